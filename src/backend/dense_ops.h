@@ -1,0 +1,138 @@
+// Arguments of the ops that treat each token alone. `reference/` defines what they compute.
+//
+// In all op arguments, pointers and tensors are in the back end's memory, T is the number of rows,
+// and "act" is BackendInfo::activation_dtype. Rows of act tensors start on 16-byte boundaries.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "backend/matrix.h"
+#include "base/tensor.h"
+
+namespace hadal {
+
+// gain * x / sqrt(mean(x^2) + eps). An eps of 0 means that there is no norm.
+struct Norm {
+  const float* gain = nullptr;
+  float eps = 0;
+
+  HADAL_HOST_DEVICE bool absent() const { return eps == 0; }
+};
+
+struct EmbedArgs {
+  Matrix table;                     // [vocabulary, d] in F32, BF16 or F16
+  const int32_t* tokens = nullptr;  // [T]
+  Tensor out;                       // [T, n * d], act: n copies of each token's row
+};
+
+struct RmsNormArgs {
+  Tensor x;  // [T, d], act
+  Norm norm;
+  Tensor out;  // [T, d], act; may be x
+};
+
+// out[out_rows[i]] = x[x_rows[i]] for i < count. A null list means i itself.
+struct CopyRowsArgs {
+  Tensor x;
+  Tensor out;  // The same type and width: act, f32 or i32, at any alignment.
+  int count = 0;
+  const int32_t* x_rows = nullptr;
+  const int32_t* out_rows = nullptr;
+};
+
+// out[:, j] = keep * out[:, j] + scale * (the sum of x's blocks), for each block j of `width`
+// columns. With `keep` 0, out is not read.
+struct AddBlocksArgs {
+  Tensor x;    // [T, m * width], act
+  Tensor out;  // [T, n * width], act
+  int width = 0;
+  float scale = 1;
+  float keep = 1;
+};
+
+// With several groups, group g maps columns [g * cols, (g + 1) * cols) of the input to columns
+// [g * rows, (g + 1) * rows) of the output.
+struct Projection {
+  Matrix weight;
+  Tensor out;  // [T, groups * rows], act or f32 (at any alignment); never the input
+  const float* bias = nullptr;  // [groups * rows]
+  bool accumulate = false;      // Add to `out`.
+};
+
+inline constexpr int kMaxProjections = 8;
+
+// Several projections of one input.
+struct LinearArgs {
+  Tensor x;                                 // [T, groups * cols], act
+  Norm norm;                                // Applied to x first; only with one group.
+  std::span<const Projection> projections;  // Host memory, read during the call.
+};
+
+// down(silu(gate(x)) * up(x)). `gate` and `up` have the same format.
+struct Ffn {
+  Matrix gate;  // [width, d]
+  Matrix up;    // [width, d]
+  Matrix down;  // [d, width]
+
+  bool absent() const { return gate.absent(); }
+};
+
+enum class RouterScore { kSoftmax, kSigmoid, kSqrtSoftplus };
+enum class GroupRank { kBestKey, kSumOfTwoBestKeys };
+
+inline constexpr int kMaxRoutedExperts = 512;
+inline constexpr int kMaxExpertsPerToken = 16;  // Fused shared experts included.
+
+// Experts are chosen by key = score + bias, and weighted by score. The lower index wins a tie.
+struct Router {
+  Matrix gate;  // [n_routed_experts, d]
+  RouterScore score = RouterScore::kSoftmax;
+  const float* bias = nullptr;  // [n_routed_experts]
+  int top_k = 0;
+  int n_group = 1;  // At most 32.
+  int topk_group = 1;
+  GroupRank group_rank = GroupRank::kBestKey;
+  bool normalize = false;               // Divide the weights by their sum plus 1e-20.
+  float scale = 1;                      // routed_scaling_factor
+  const int32_t* hash_table = nullptr;  // [vocabulary, top_k]: replaces the choice; may repeat.
+};
+
+// The weighted sum of each token's routed experts, plus the shared FFN. A dense layer has only
+// `shared`. Groups of `experts` past n_routed_experts are fused shared experts: every token takes
+// them with weight 1.
+struct FeedForwardArgs {
+  Tensor x;  // [T, d], act
+  Norm norm;
+  Router router;
+  Ffn experts;
+  Ffn shared;
+  float swiglu_limit = 0;           // 0: none.
+  const int32_t* tokens = nullptr;  // [T], for the hash table
+  Tensor out;                       // [T, d], act; may be x
+  bool accumulate = false;
+  int32_t* expert_ids = nullptr;     // Optional result, [T, top_k], best first or in table order.
+  int32_t* expert_counts = nullptr;  // Optional, [n_routed_experts]: each choice adds 1.
+};
+
+// One row of HyperConnectArgs::mix: post[j], then M[i][j] for source i and destination j.
+inline constexpr int kHyperMixWidth = 20;
+
+// mHC between two sublayers: hc_post of the one that ended, then hc_pre and the input norm of the
+// next. Either half may be absent.
+struct HyperConnectArgs {
+  Tensor streams;  // [T, 4 * d], act, contiguous; hc_post updates it in place
+  Tensor mix;      // [T, kHyperMixWidth], f32, contiguous; hc_post reads it, then hc_pre writes it
+  Tensor y;        // [T, d], act: the sublayer's output. Absent: no hc_post.
+
+  int fn_rows = 0;               // 24 for hc_pre; 4 for hc_head, which leaves `mix` alone; 0: none.
+  const float* fn = nullptr;     // [fn_rows, 4 * d]
+  const float* base = nullptr;   // [fn_rows]
+  const float* scale = nullptr;  // [3], or [1] for hc_head
+  float hc_eps = 0;
+  int sinkhorn_iters = 0;
+  Norm norm;   // Of the collapsed streams. Its eps also serves the norm before `fn`.
+  Tensor out;  // [T, d], act; may be y
+};
+
+}  // namespace hadal

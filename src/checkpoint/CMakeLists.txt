@@ -1,0 +1,2 @@
+hadal_library(checkpoint PUBLIC hadal_base)
+hadal_tests(checkpoint hadal_checkpoint)

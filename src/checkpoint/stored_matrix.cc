@@ -1,0 +1,108 @@
+#include "checkpoint/stored_matrix.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/numeric.h"
+
+namespace hadal {
+namespace {
+
+template <typename T>
+T LoadUnaligned(const std::byte* data, int64_t index) {
+  T value;
+  std::memcpy(&value, data + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+float UnscaledValue(WeightFormat format, const std::byte* row, int64_t col) {
+  switch (format) {
+    case WeightFormat::kF32:
+      return LoadFloat(row, DType::kF32, col);
+    case WeightFormat::kBf16:
+      return LoadFloat(row, DType::kBf16, col);
+    case WeightFormat::kF16:
+      return LoadFloat(row, DType::kF16, col);
+    case WeightFormat::kMxfp4:
+      return E2m1ToFloat(LoadUnaligned<uint8_t>(row, col / 2) >> (col % 2 * 4) & 15);
+    default:
+      return LoadFloat(row, DType::kE4m3, col);
+  }
+}
+
+}  // namespace
+
+const FormatTraits& TraitsOf(WeightFormat format) {
+  static constexpr std::array<FormatTraits, 6> kTraits = {{
+      {"F32", 32, 0, 0},
+      {"BF16", 16, 0, 0},
+      {"F16", 16, 0, 0},
+      {"FP8 blocks", 8, kFp8BlockSize, kFp8BlockSize},
+      {"FP8 per channel", 8, 1, 0},
+      {"MXFP4", 4, 1, kMxfp4GroupSize},
+  }};
+  return kTraits[static_cast<int>(format)];
+}
+
+float LoadFloat(const std::byte* data, DType dtype, int64_t index) {
+  switch (dtype) {
+    case DType::kBf16:
+      return Bf16ToFloat(LoadUnaligned<uint16_t>(data, index));
+    case DType::kF16:
+      return F16ToFloat(LoadUnaligned<uint16_t>(data, index));
+    case DType::kE4m3:
+      return E4m3ToFloat(LoadUnaligned<uint8_t>(data, index));
+    case DType::kE8m0:
+      return E8m0ToFloat(LoadUnaligned<uint8_t>(data, index));
+    default:
+      HADAL_CHECK(dtype == DType::kF32);
+      return LoadUnaligned<float>(data, index);
+  }
+}
+
+StoredMatrix StoredMatrix::Rows(int64_t first, int64_t count) const {
+  HADAL_CHECK(first + count <= rows, "rows {} + {} of {}", first, count, rows);
+  StoredMatrix part = *this;
+  part.rows = count;
+  part.values += first * row_stride_bytes;
+  if (const int block = TraitsOf(format).scale_rows; block > 0) {
+    HADAL_CHECK(first % block == 0, "row {}", first);
+    part.scales += first / block * scale_stride * ElementBytes(scale_dtype);
+  }
+  return part;
+}
+
+StoredMatrix StoredMatrix::Cols(int64_t first, int64_t count) const {
+  HADAL_CHECK(first + count <= cols, "columns {} + {} of {}", first, count, cols);
+  const FormatTraits& traits = TraitsOf(format);
+  StoredMatrix part = *this;
+  part.cols = count;
+  part.values += first * traits.value_bits / 8;
+  if (traits.scale_cols > 0) {
+    HADAL_CHECK(first % traits.scale_cols == 0, "column {}", first);
+    part.scales += first / traits.scale_cols * ElementBytes(scale_dtype);
+  }
+  return part;
+}
+
+float StoredMatrix::ScaleAt(int64_t row, int64_t col) const {
+  const FormatTraits& traits = TraitsOf(format);
+  if (traits.scale_rows == 0) return 1.0F;
+  const int64_t block_col = traits.scale_cols > 0 ? col / traits.scale_cols : 0;
+  return LoadFloat(scales, scale_dtype, row / traits.scale_rows * scale_stride + block_col);
+}
+
+void StoredMatrix::DecodeRow(int64_t row, float* out) const {
+  const std::byte* source = values + row * row_stride_bytes;
+  const int64_t run = TraitsOf(format).scale_cols > 0 ? TraitsOf(format).scale_cols : cols;
+  for (int64_t first = 0; first < cols; first += run) {
+    const float scale = ScaleAt(row, first);
+    for (int64_t col = first; col < std::min(first + run, cols); ++col) {
+      out[col] = scale * UnscaledValue(format, source, col);
+    }
+  }
+}
+
+}  // namespace hadal
