@@ -1,0 +1,19 @@
+// `hadal inspect`: says on standard output what serving a checkpoint here would do. It reads
+// configs and file headers, and no weights.
+#pragma once
+
+#include <string>
+
+#include "engine/options.h"
+
+namespace hadal {
+
+struct InspectOptions {
+  EngineOptions engine;
+  std::string chat_format;  // The name of the prompt format that `serve` would use.
+};
+
+// Throws Error.
+void RunInspect(const InspectOptions& options);
+
+}  // namespace hadal

@@ -1,0 +1,47 @@
+// What an engine is started with. Fields carry the names of their flags. A value that is left out
+// is worked out from the checkpoint and the machine.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+
+#include "backend/create.h"
+
+namespace hadal {
+
+enum class LoadFormat {
+  kAuto,
+  kDummy,  // Random weights of the real shapes; only config.json is read.
+};
+
+enum class KvCacheDtype {
+  kAuto,  // What the model was trained with on a fast back end, and unrounded on `reference`.
+  kBf16,
+  kFp8E4m3,
+};
+
+struct EngineOptions {
+  std::filesystem::path model_path;  // A local folder.
+  BackendOptions backend;
+  LoadFormat load_format = LoadFormat::kAuto;
+  std::optional<int> num_layers;  // Run only the first layers, for measurements.
+
+  std::optional<int> context_length;          // Default: the model's, or as much as fits.
+  std::optional<double> mem_fraction_static;  // The share of free memory to use, in (0, 1].
+  std::optional<int64_t> max_total_tokens;    // The size of the cache.
+  std::optional<int> max_running_requests;
+  std::optional<int> chunked_prefill_size;  // Prompt tokens in one step.
+  int max_queued_requests = 4096;           // Waiting beside those that run.
+  KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
+
+  // Drafts in each step; 0 turns speculation off. Default: follows acceptance and load.
+  std::optional<int> speculative_num_steps;
+  bool shared_experts_fusion = true;
+  bool radix_cache = true;
+  std::optional<int64_t> host_cache_bytes;  // For evicted prefixes; 0 turns spilling off.
+  bool cuda_graph = true;
+  std::optional<int> cuda_graph_max_bs;
+};
+
+}  // namespace hadal

@@ -1,0 +1,83 @@
+// What goes into the engine and what comes out of it, in tokens. Text is the caller's business.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "base/error.h"
+
+namespace hadal {
+
+enum class RequestId : uint64_t {};
+
+struct SamplingParams {
+  float temperature = 1;  // 0: greedy.
+  int top_k = 0;          // 0: all tokens.
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  std::optional<uint64_t> seed;  // Default: a random one.
+};
+
+struct TokenBias {
+  int32_t token = 0;
+  float bias = 0;  // -infinity bans the token.
+};
+
+struct Request {
+  std::vector<int32_t> prompt;
+  SamplingParams sampling;
+  std::vector<TokenBias> logit_bias;
+
+  // Default: the room left in the context. More than that room is kContextOverflow. With 0 the
+  // prompt is only read, or scored.
+  std::optional<int> max_tokens;
+  int min_tokens = 0;  // No token that would stop the request is drawn before this many.
+  std::vector<int32_t> stop_token_ids;
+  bool ignore_eos = false;  // The model's end tokens do not stop it; stop_token_ids still do.
+
+  // Report log-probabilities, each with this many of the likeliest tokens (0 to 20).
+  std::optional<int> logprobs;
+  std::optional<int> prompt_logprobs;
+};
+
+struct TokenLogprob {
+  int32_t token = 0;
+  float logprob = 0;
+};
+
+// Of the model's own distribution, before biases, penalties and temperature.
+struct TokenScore {
+  float logprob = 0;
+  std::vector<TokenLogprob> top;  // Best first.
+};
+
+enum class FinishReason {
+  kStop,  // The last token is an end token or one of stop_token_ids.
+  kLength,
+  kCancelled,
+  kError,
+};
+
+// What a request produced since its previous event. Every request ends with exactly one event that
+// has a finish reason.
+struct RequestEvent {
+  std::vector<int32_t> tokens;
+  std::vector<TokenScore> scores;  // One for each of `tokens`, if `logprobs` was set.
+  // In the first event only, if `prompt_logprobs` was set: entry i scores prompt token i + 1.
+  std::vector<TokenScore> prompt_scores;
+  int cached_tokens = 0;     // Prompt tokens taken from the prefix cache; the same in every event.
+  double queue_seconds = 0;  // From Submit to the request's first step; likewise.
+  std::optional<FinishReason> finish_reason;
+  std::optional<Error> error;  // With kError.
+};
+
+// Called on the engine's thread, between steps: it should hand the event on and return. It may
+// call the engine's methods, and must not throw.
+using EventCallback = std::function<void(RequestEvent)>;
+
+}  // namespace hadal
