@@ -1,0 +1,64 @@
+// A chat request as the prompt encoder sees it, whichever protocol it came by. JSON is held as
+// text, in any spacing, with its keys in the client's order.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace hadal {
+
+// OpenAI's "developer" is kSystem. kLatestReminder is V4's role for the date and locale; other
+// formats write it as a system message.
+enum class Role { kSystem, kUser, kAssistant, kTool, kLatestReminder };
+
+struct ToolCall {
+  std::string id;
+  std::string name;
+  std::string arguments;  // Normally a JSON object. A call that was cut off is accepted too.
+};
+
+struct Message {
+  Role role = Role::kUser;
+  std::string content;
+  std::string reasoning;             // kAssistant only.
+  std::vector<ToolCall> tool_calls;  // kAssistant only.
+  std::string tool_call_id;          // kTool only: the call that this answers.
+};
+
+struct Tool {
+  std::string name;
+  // The whole JSON object that OpenAI calls "function": name, description, parameters and
+  // whatever else the client put there.
+  std::string definition;
+};
+
+enum class ToolChoice { kAuto, kNone, kRequired, kNamed };
+
+enum class Effort { kLow, kHigh, kMax };
+
+// Also takes "minimal", "medium", "xhigh" and "ultra", in any letter case. "none" is not a level:
+// it means that thinking is off.
+std::optional<Effort> ParseEffort(std::string_view name);
+
+struct Conversation {
+  std::vector<Message> messages;
+
+  std::vector<Tool> tools;
+  ToolChoice tool_choice = ToolChoice::kAuto;
+  std::string named_tool;  // With ToolChoice::kNamed.
+
+  // Formats that cannot think, or always do, ignore this.
+  bool thinking = false;
+  Effort effort = Effort::kHigh;
+
+  // The last message is the assistant's, and the model is to go on writing it.
+  bool continue_final_message = false;
+
+  // These two tell the model what to write; they do not constrain it.
+  std::string response_schema;  // A JSON schema, or empty.
+  bool json_object = false;
+};
+
+}  // namespace hadal

@@ -1,0 +1,28 @@
+// The long texts that a checkpoint was trained to see in its prompt. They belong to the
+// checkpoint, so they are read from its Python encoder, without running it.
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "text/chat_format.h"
+
+namespace hadal {
+
+inline constexpr std::string_view kToolsSlot = "{{TOOLS}}";
+
+struct FixedTexts {
+  std::string tool_instructions;      // Holds kToolsSlot. Empty if the format has no tools.
+  std::array<std::string, 3> effort;  // Indexed by Effort.
+  std::string tool_source;            // Where each came from, in words.
+  std::string effort_source;
+};
+
+// Reads encoding/encoding_dsv*.py under `folder`, and uses Hadal's own wording for what is not
+// there. `tool_instructions`, unless empty, names a file that replaces the tool text.
+FixedTexts LoadFixedTexts(ChatFormat format, const std::filesystem::path& folder,
+                          const std::filesystem::path& tool_instructions = {});
+
+}  // namespace hadal
