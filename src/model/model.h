@@ -1,0 +1,106 @@
+// A model on one back end: its plan, weights, activations and forward passes. One thread at a time
+// uses it, and the back end must outlive it.
+//
+// The order is: construct, plan the memory, Load, BindCache, then steps. The step functions only
+// enqueue, so they can be captured. Before Load and BindCache they may be called only under
+// Backend::MeasureScratch. Their pointers and tensors are in the back end's memory.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "backend/backend.h"
+#include "model/config.h"
+#include "model/plan.h"
+
+namespace hadal {
+
+enum class LoadFormat {
+  kSafetensors,
+  kDummy,  // Random weights in the shapes and formats that the config announces.
+};
+
+enum class KvCacheDtype {
+  kAuto,  // Packed for V3.2 and V4 if the back end prefers that; otherwise its plain format.
+  kBf16,
+  kFp8E4m3,  // The packed formats. Qwen2 and Llama have none.
+};
+
+struct ModelOptions {
+  std::filesystem::path path;  // A checkpoint's folder; with kDummy, that or a config file.
+  LoadFormat load_format = LoadFormat::kSafetensors;
+  int num_layers = 0;  // Keep only the first layers; 0: all.
+  KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
+  bool use_drafter = true;  // If the checkpoint has one.
+  bool fuse_shared_experts = true;
+  int max_tokens = 2048;  // The most rows in a batch.
+};
+
+struct DraftArgs {
+  int num_sequences = 0;
+  const int32_t* sequence_slots = nullptr;  // [num_sequences]; may hold kIdleSlot
+  // [num_sequences]: the row of the latest batch that is at position lengths[slot] - 1.
+  const int32_t* last_rows = nullptr;
+  int num_drafts = 0;  // 1 to DrafterPlan::max_drafts.
+  SlotProgress
+      progress;       // Reads lengths and pending[slot][0]; writes pending[slot][1..num_drafts].
+  Tensor page_table;  // These two are as in Batch.
+  int position_limit = 0;
+  // [num_sequences * num_drafts, vocab_size], f32. Row s * num_drafts + i receives the logits whose
+  // best token is draft i of sequence s.
+  Tensor logits;
+};
+
+using LoadProgress = std::function<void(int64_t loaded_bytes, int64_t total_bytes)>;
+
+class Model {
+ public:
+  // Checks the config and every tensor's header, and throws Error naming what is wrong. Allocates
+  // nothing on the back end and reads no weight.
+  Model(Backend& backend, const ModelOptions& options);
+  ~Model();
+
+  // `num_hidden_layers` is the number of layers kept.
+  const ModelConfig& config() const;
+  const ModelPlan& plan() const;
+
+  // Allocates the plan's weight_bytes and activation_bytes, and reads or makes up the weights.
+  // `progress` may throw to give up.
+  void Load(const LoadProgress& progress = {});
+
+  // Borrows one address for each of the plan's pools, [pages, page_bytes], and for each of its
+  // rings, [slots, slot_bytes]. They are aligned to kBufferAlignment.
+  void BindCache(std::span<void* const> pools, std::span<void* const> rings);
+
+  // Runs the layers on `tokens`, [batch.num_tokens], and keeps each row's hidden state.
+  void Forward(const Batch& batch, const int32_t* tokens);
+
+  // The logits of some rows of the latest Forward; not valid after ExtendDrafter. `out` is
+  // [count <= max_tokens, vocab_size], f32, and `rows` is [count].
+  void Logits(const int32_t* rows, const Tensor& out);
+  void LogitsOfRange(int first_row, const Tensor& out);
+
+  // Brings the drafter's cache up to date with the batch of the latest Forward. `next_tokens`,
+  // [batch.num_tokens], holds the token after each row: the prompt's, or the sample. Any valid id
+  // will do for a row that was rejected.
+  void ExtendDrafter(const Batch& batch, const int32_t* next_tokens);
+
+  // Drafts greedily, once after each ExtendDrafter.
+  void Draft(const DraftArgs& args);
+
+  // Whether steps enqueued or captured from now on count the router's choices.
+  void CountExperts(bool enabled);
+  // Waits for the back end. Returns the choices of each expert for each of the plan's layers (none
+  // for a dense one), and starts again from zero.
+  std::vector<std::vector<int32_t>> TakeExpertCounts();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace hadal

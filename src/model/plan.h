@@ -1,0 +1,92 @@
+// What a model will need and read, known from its config and its tensors' headers alone.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backend/batch.h"
+#include "checkpoint/stored_matrix.h"
+
+namespace hadal {
+
+// One layer's PagedCache. A page holds the same kPageTokens positions in every pool.
+struct PoolPlan {
+  std::string name;
+  CacheFormat format = CacheFormat::kF32;
+  int64_t page_bytes = 0;
+  int64_t entry_bytes = 0;
+  int ratio = 1;  // Tokens in an entry.
+  int top_k = 0;  // The most entries that a token reads; 0: all.
+  bool drafter = false;
+};
+
+// Positions that a ring holds beyond those that a token reads.
+inline constexpr int kRingSlack = 32;
+
+// One layer's RingCache: [slots, capacity, entry_bytes], with position p at index p % capacity.
+struct RingPlan {
+  std::string name;
+  CacheFormat format = CacheFormat::kF32;
+  int64_t entry_bytes = 0;
+  int capacity = 0;
+  int history = 0;  // Positions that a token reads before its own group.
+  int group = 1;    // A compressor's ratio; 1 for a window.
+  bool drafter = false;
+
+  int64_t slot_bytes() const { return capacity * entry_bytes; }
+  // How many of its latest positions a sequence needs, to go on after `length` tokens.
+  int PositionsToResume(int length) const;
+};
+
+enum class DrafterKind {
+  kNone,
+  kMtp,  // Its cache entry at position t depends on token t + 1 too.
+  kDspark,
+};
+
+std::string_view NameOf(DrafterKind kind);
+
+struct DrafterPlan {
+  DrafterKind kind = DrafterKind::kNone;
+  int max_drafts = 0;
+  // Model::Draft runs this many rows for each sequence, and they count against `max_tokens`. They
+  // lie below position length + max(drafts - 1, 0) in pages, and `position_limit` must exceed
+  // length + max(drafts, rows_per_sequence).
+  int rows_per_sequence = 0;
+};
+
+struct LayerPlan {
+  std::string name;       // The prefix of its tensors, such as "model.layers.3".
+  std::string attention;  // "GQA", "MLA", "sparse MLA", "window", "CSA" or "HCA".
+  bool drafter = false;
+  // The distinct formats of each part's projections. A dense layer has only `shared_formats`.
+  std::vector<WeightFormat> attention_formats;
+  std::vector<WeightFormat> expert_formats;
+  std::vector<WeightFormat> shared_formats;
+  int n_routed_experts = 0;
+  int64_t expert_bytes = 0;  // Of one routed expert.
+  bool fused = false;        // The shared experts run among the routed ones.
+  std::string unfused_reason;
+};
+
+struct ModelPlan {
+  int64_t weight_bytes = 0;
+  int64_t activation_bytes = 0;
+  std::vector<PoolPlan> pools;
+  std::vector<RingPlan> rings;
+  std::vector<LayerPlan> layers;  // The drafter's come last.
+  DrafterPlan drafter;
+
+  // The weights that every decode step reads: all but routed experts, lookup tables and the
+  // drafter.
+  int64_t step_weight_bytes = 0;
+
+  int64_t PageBytes() const;  // Over all pools.
+  int64_t SlotBytes() const;  // Over all rings.
+  // The cache that one decoded token reads when it sees `context` positions, without the drafter's.
+  int64_t CacheBytesRead(int64_t context) const;
+};
+
+}  // namespace hadal
