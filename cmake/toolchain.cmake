@@ -43,5 +43,5 @@ if(HADAL_CUDA)
     message(FATAL_ERROR "HADAL_CUDA is ${HADAL_CUDA}, but nvcc was not found")
   endif()
 endif()
-# nvcc cannot evaluate fmt 9's compile-time check of format strings.
-add_compile_definitions("$<$<COMPILE_LANGUAGE:CUDA>:FMT_CONSTEVAL=>")
+# fmt 9 turns constexpr off under nvcc, and then cannot check its format strings.
+add_compile_definitions("$<$<COMPILE_LANGUAGE:CUDA>:FMT_USE_CONSTEXPR=1>")

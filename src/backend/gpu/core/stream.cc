@@ -1,0 +1,99 @@
+#include "backend/gpu/core/stream.h"
+
+#include <algorithm>
+#include <array>
+
+#include "backend/backend.h"
+#include "base/error.h"
+
+namespace hadal::gpu {
+
+void CheckCuda(cudaError_t status, std::source_location where) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  Fail(status == cudaErrorMemoryAllocation ? ErrorCode::kOutOfMemory : ErrorCode::kInternal,
+       "CUDA: {} ({}:{})", cudaGetErrorString(status), where.file_name(), where.line());
+}
+
+Stream::Stream(const cudaDeviceProp& device, bool hopper_kernels)
+    : num_sms_(device.multiProcessorCount),
+      max_shared_bytes_(device.sharedMemPerBlockOptin),
+      early_launch_(device.major >= 9),
+      hopper_kernels_(hopper_kernels) {
+  CheckCuda(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking));
+  CheckCuda(cudaMalloc(&counters_, kNumCounters * sizeof(int32_t)));
+  CheckCuda(cudaMemsetAsync(counters_, 0, kNumCounters * sizeof(int32_t), handle_));
+}
+
+Stream::~Stream() {
+  cudaFree(scratch_);
+  cudaFree(counters_);
+  cudaStreamDestroy(handle_);
+}
+
+size_t Stream::MeasureScratch(const std::function<void()>& step) {
+  measuring_ = true;
+  scratch_peak_ = 0;
+  try {
+    step();
+  } catch (...) {
+    measuring_ = false;
+    throw;
+  }
+  measuring_ = false;
+  return scratch_peak_ + kSplitScratchBytes;
+}
+
+void Stream::ReserveScratch(size_t bytes) {
+  if (bytes <= scratch_capacity_) return;
+  CheckCuda(cudaFree(scratch_));
+  scratch_ = nullptr;
+  scratch_capacity_ = 0;
+  CheckCuda(cudaMalloc(&scratch_, bytes + kBufferAlignment));
+  scratch_capacity_ = bytes;
+}
+
+void Stream::LaunchKernel(const void* kernel, const LaunchShape& shape, void** params) {
+  if (measuring_ || shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
+  if (size_t& limit = shared_limits_[kernel]; shape.shared_bytes > limit) {
+    CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   static_cast<int>(shape.shared_bytes)));
+    limit = shape.shared_bytes;
+  }
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config = {.gridDim = shape.grid,
+                               .blockDim = shape.block,
+                               .dynamicSmemBytes = shape.shared_bytes,
+                               .stream = handle_,
+                               .attrs = attributes.data()};
+  if (early_launch_) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster.x * shape.cluster.y * shape.cluster.z > 1) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {shape.cluster.x, shape.cluster.y, shape.cluster.z};
+  }
+  const cudaError_t status = cudaLaunchKernelExC(&config, kernel, params);
+  if (status == cudaSuccess) return;
+  const char* name = "a kernel";
+  cudaFuncGetName(&name, kernel);
+  Fail(ErrorCode::kInternal, "CUDA: {} when launching {} with {}x{}x{} blocks and {} shared bytes",
+       cudaGetErrorString(status), name, shape.grid.x, shape.grid.y, shape.grid.z,
+       shape.shared_bytes);
+}
+
+void* Scratch::TakeBytes(size_t bytes) {
+  const size_t offset = stream_.scratch_used_;
+  stream_.scratch_used_ += RoundUp(bytes, kBufferAlignment);
+  stream_.scratch_peak_ = std::max(stream_.scratch_peak_, stream_.scratch_used_);
+  HADAL_CHECK(stream_.measuring_ || stream_.scratch_used_ <= stream_.scratch_capacity_,
+              "an op needs {} bytes of scratch, {} were planned", stream_.scratch_used_,
+              stream_.scratch_capacity_);
+  const size_t misalignment = reinterpret_cast<uintptr_t>(stream_.scratch_) % kBufferAlignment;
+  return stream_.scratch_ + (kBufferAlignment - misalignment) % kBufferAlignment + offset;
+}
+
+}  // namespace hadal::gpu

@@ -1,0 +1,101 @@
+// The queue that kernels are launched on, with the scratch memory that they share.
+// The GPU back end owns it, and one thread at a time uses it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <source_location>
+#include <type_traits>
+#include <unordered_map>
+
+namespace hadal::gpu {
+
+// Throws kOutOfMemory or kInternal, with the place of the call.
+void CheckCuda(cudaError_t status, std::source_location where = std::source_location::current());
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes = 0;
+  dim3 cluster = {1, 1, 1};  // Other than 1 only in Hopper kernels.
+};
+
+class Stream {
+ public:
+  // An op's scratch must not shrink as rows or position_limit grow, except by this much in all.
+  // It is the room for the partial results of small batches, which are split finer.
+  static constexpr size_t kSplitScratchBytes = size_t{96} << 20;
+  static constexpr int kNumCounters = 16384;
+
+  Stream(const cudaDeviceProp& device, bool hopper_kernels);
+  ~Stream();
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+
+  cudaStream_t handle() const { return handle_; }
+  int num_sms() const { return num_sms_; }
+  size_t max_shared_bytes() const { return max_shared_bytes_; }
+  // Whether the kernels in the sm90/ folders may be used.
+  bool hopper_kernels() const { return hopper_kernels_; }
+  // While scratch is being measured nothing is launched, and no pointer is real.
+  bool measuring() const { return measuring_; }
+
+  // The kernel may start before the one ahead of it has ended: see AwaitInputs(). An empty grid
+  // launches nothing.
+  template <typename... Params>
+  void Launch(void (*kernel)(Params...), const LaunchShape& shape,
+              std::type_identity_t<Params>... params) {
+    void* pointers[] = {&params...};
+    LaunchKernel(reinterpret_cast<const void*>(kernel), shape, pointers);
+  }
+
+  // kNumCounters integers that are 0 between kernels, to find the last block of a group.
+  int32_t* counters() const { return counters_; }
+
+  size_t MeasureScratch(const std::function<void()>& step);
+  void ReserveScratch(size_t bytes);
+
+ private:
+  friend class Scratch;
+
+  void LaunchKernel(const void* kernel, const LaunchShape& shape, void** params);
+
+  cudaStream_t handle_ = nullptr;
+  int num_sms_;
+  size_t max_shared_bytes_;
+  bool early_launch_;
+  bool hopper_kernels_;
+  bool measuring_ = false;
+  int32_t* counters_ = nullptr;
+  std::byte* scratch_ = nullptr;
+  size_t scratch_capacity_ = 0;
+  size_t scratch_used_ = 0;
+  size_t scratch_peak_ = 0;
+  std::unordered_map<const void*, size_t> shared_limits_;
+};
+
+// Lends uninitialised scratch, aligned to 1024 bytes, until it goes out of scope. Scopes nest, and
+// only the innermost may take.
+class Scratch {
+ public:
+  explicit Scratch(Stream& stream) : stream_(stream), start_(stream.scratch_used_) {}
+  ~Scratch() { stream_.scratch_used_ = start_; }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  template <typename T>
+  T* Take(size_t count) {
+    return static_cast<T*>(TakeBytes(count * sizeof(T)));
+  }
+
+ private:
+  void* TakeBytes(size_t bytes);
+
+  Stream& stream_;
+  size_t start_;
+};
+
+}  // namespace hadal::gpu
