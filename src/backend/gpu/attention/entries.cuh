@@ -1,0 +1,145 @@
+// Where cache entries are, and how one wave normalises, rotates and stores one.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/attention_ops.h"
+#include "backend/gpu/core/device.cuh"
+
+namespace hadal::gpu {
+
+// The parts of the packed entries, in bytes from their start.
+inline constexpr int kLatentFp8Scales = kLatentDim;
+inline constexpr int kLatentFp8Rope = kLatentDim + 4 * sizeof(float);
+inline constexpr int kEntryFp8Rope = kLatentDim - kRopeDim;
+inline constexpr int kEntryFp8Scales = kEntryFp8Rope + kRopeDim * sizeof(Bf16);
+
+// `pages` is the sequence's row of the page table.
+__device__ inline std::byte* PagedEntry(const PagedCache& cache, const int32_t* pages, int index) {
+  const int shift = __ffs(kPageTokens) - __ffs(cache.ratio);
+  const int64_t entry = (int64_t{pages[index >> shift]} << shift) + (index & ((1 << shift) - 1));
+  return static_cast<std::byte*>(cache.data) + entry * EntryBytes(cache.format, cache.width);
+}
+
+__device__ inline std::byte* RingEntry(const RingCache& ring, int slot, int position) {
+  const int64_t entry = int64_t{slot} * ring.capacity + position % ring.capacity;
+  return static_cast<std::byte*>(ring.data) + entry * EntryBytes(ring.format, ring.width);
+}
+
+// The rotation of one RoPE pair.
+struct Turn {
+  float cosine;
+  float sine;
+
+  __device__ void Apply(float& x, float& y) const {
+    const float turned = x * cosine - y * sine;
+    y = x * sine + y * cosine;
+    x = turned;
+  }
+  __device__ Turn Inverse() const { return {cosine, -sine}; }
+};
+
+// Angles reach a million radians, where the hardware's sine is useless. Reducing them in double
+// precision is as exact as sincosf, without that function's stack frame.
+__device__ inline Turn TurnOf(const Rope& rope, int position, int pair) {
+  constexpr double kTurnsPerRadian = 0.15915494309189535;
+  const double turns = kTurnsPerRadian * (static_cast<float>(position) * rope.frequencies[pair]);
+  Turn turn;
+  sincospif(2 * static_cast<float>(turns - rint(turns)), &turn.sine, &turn.cosine);
+  return {turn.cosine * rope.magnitude, turn.sine * rope.magnitude};
+}
+
+// The E8M0 code of the scale for an E4M3 group whose largest magnitude is `peak`.
+__device__ inline uint32_t E4m3ScaleCode(float peak) {
+  return (__float_as_uint(__fdiv_rn(fmaxf(peak, 1e-4F), 448.0F)) + 0x7fffffU) >> 23;
+}
+
+// kLatentDim values spread over a wave. All lanes call every method together.
+struct WaveVector {
+  static constexpr int kRuns = kLatentDim / (8 * kWaveSize);
+
+  // The first of the eight columns that this lane holds in `run`.
+  __device__ static int Column(int run) { return 8 * (run * kWaveSize + LaneIndex()); }
+
+  template <typename T>
+  __device__ static WaveVector Load(const T* source) {
+    WaveVector vector;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) Load8(source + Column(run), vector.values[run]);
+    return vector;
+  }
+
+  // RMSNorm without a gain.
+  __device__ void Normalize(float eps) {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < 8 * kRuns; ++i) squares += values[i / 8][i % 8] * values[i / 8][i % 8];
+    const float factor = rsqrtf(WaveSum(squares) / kLatentDim + eps);
+#pragma unroll
+    for (int i = 0; i < 8 * kRuns; ++i) values[i / 8][i % 8] *= factor;
+  }
+
+  __device__ void Multiply(const WaveVector& gain) {
+#pragma unroll
+    for (int i = 0; i < 8 * kRuns; ++i) values[i / 8][i % 8] *= gain.values[i / 8][i % 8];
+  }
+
+  // Interleaved RoPE on the last kRopeDim values. Lane i brings the turn of pair i.
+  __device__ void RotateTail(Turn own) {
+    const int first_pair = (Column(kRuns - 1) - (kLatentDim - kRopeDim)) / 2;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int lane = max(first_pair, 0) + i;
+      const Turn turn = {__shfl_sync(kAllLanes, own.cosine, lane),
+                         __shfl_sync(kAllLanes, own.sine, lane)};
+      if (first_pair >= 0) turn.Apply(values[kRuns - 1][2 * i], values[kRuns - 1][2 * i + 1]);
+    }
+  }
+
+  __device__ void Store(Bf16* destination) const {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) Store8(destination + Column(run), values[run]);
+  }
+
+  // This lane's values of `run` as E4M3, with the scale that each kGroup columns share.
+  template <int kGroup>
+  __device__ uint2 Quantize(int run, uint32_t& scale_code) const {
+    const float(&v)[8] = values[run];
+    float peak = 0;
+#pragma unroll
+    for (const float value : v) peak = fmaxf(peak, fabsf(value));
+    scale_code = E4m3ScaleCode(WaveMax<kGroup / 8>(peak));
+    const float inverse = __uint_as_float((254 - scale_code) << 23);
+    return {PackE4m3(v[0] * inverse, v[1] * inverse, v[2] * inverse, v[3] * inverse),
+            PackE4m3(v[4] * inverse, v[5] * inverse, v[6] * inverse, v[7] * inverse)};
+  }
+
+  float values[kRuns][8];
+};
+
+// Stores a V4 entry, already normalised and rotated, as kBf16 or kEntryFp8.
+__device__ inline void StoreEntry(const WaveVector& vector, CacheFormat format, std::byte* entry) {
+  if (format == CacheFormat::kBf16) {
+    vector.Store(reinterpret_cast<Bf16*>(entry));
+    return;
+  }
+#pragma unroll
+  for (int run = 0; run < WaveVector::kRuns; ++run) {
+    const int column = WaveVector::Column(run);
+    uint32_t scale_code;
+    const uint2 bytes = vector.Quantize<64>(run, scale_code);
+    if (column < kEntryFp8Rope) {
+      *reinterpret_cast<uint2*>(entry + column) = bytes;
+    } else {
+      const uint4 tail = Pack8(vector.values[run]);
+      auto* halves = reinterpret_cast<uint2*>(entry + 2 * column - kEntryFp8Rope);
+      halves[0] = {tail.x, tail.y};
+      halves[1] = {tail.z, tail.w};
+      scale_code = 0;  // The padding byte.
+    }
+    if (column % 64 == 0) entry[kEntryFp8Scales + column / 64] = static_cast<std::byte>(scale_code);
+  }
+}
+
+}  // namespace hadal::gpu
