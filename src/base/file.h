@@ -1,4 +1,4 @@
-// Whole small files. Errors name the file.
+// Files. Every failure is an Error that names the file.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,33 @@ namespace hadal {
 // Over ten times the largest published tokenizer or shard index.
 inline constexpr int64_t kMaxTextFileBytes = int64_t{128} << 20;
 
+// An open regular file.
+class File {
+ public:
+  enum class Mode {
+    kRead,
+    kAppend,  // Creates the file and its folders if they are missing.
+  };
+
+  File(std::filesystem::path path, Mode mode);
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  int descriptor() const { return descriptor_; }
+  int64_t Size() const;
+  // Fewer bytes come back at the end of the file.
+  std::string Read(int64_t offset, int64_t count) const;
+  void Append(std::string_view bytes);
+  void Clear();
+
+ private:
+  [[noreturn]] void FailTo(std::string_view action) const;
+
+  std::filesystem::path path_;
+  int descriptor_ = -1;
+};
+
 // The file without its UTF-8 byte order mark. Throws kNotFound, or kInvalidArgument if it is
 // unreadable, too large or a Git LFS pointer.
 std::string ReadTextFile(const std::filesystem::path& path, int64_t max_bytes = kMaxTextFileBytes);
@@ -18,7 +45,7 @@ std::string ReadTextFile(const std::filesystem::path& path, int64_t max_bytes = 
 // Creates missing folders. Readers see the old contents or the new, never a part.
 void WriteFile(const std::filesystem::path& path, std::string_view contents);
 
-// Throws if `contents` is the stub that a clone without Git LFS leaves in place of `path`.
+// Throws if `contents` opens like the stub that a clone without Git LFS leaves in place of `path`.
 void RefuseLfsPointer(const std::filesystem::path& path, std::string_view contents);
 
 }  // namespace hadal

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
-#include <string>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -53,6 +53,8 @@ class Checkpoint {
 
   const StoredTensor* Use(std::string_view name);
   const StoredTensor& Require(std::string_view name);
+  const StoredTensor* UseScales(std::string_view module);
+  void ReleaseBytes(std::span<const std::byte> bytes) const;
 
   std::vector<SafetensorsFile> files_;
   std::map<std::string_view, Entry> entries_;

@@ -26,6 +26,9 @@ struct StoredTensor {
 
   int64_t num_elements() const { return std::ssize(bytes) / ElementBytes(dtype); }
 
+  void RequireShape(const Shape& expected) const;
+  void RequireFloats() const;  // Throws unless the type is F32, BF16 or F16.
+
   // Every element, converted. They throw kInvalidArgument if the type is of the other kind.
   std::vector<float> ToFloats() const;
   // Also throws for a value outside [0, limit).
@@ -44,7 +47,11 @@ class SafetensorsFile {
 
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
 
+  // Gives back the memory that reading `bytes` took, if they lie in this file.
+  void Release(std::span<const std::byte> bytes) const;
+
  private:
+  int64_t size_bytes_ = 0;
   std::unique_ptr<void, std::function<void(void*)>> mapping_;
   std::vector<StoredTensor> tensors_;
 };

@@ -1,0 +1,94 @@
+#include "checkpoint/matrix_format.h"
+
+#include "base/error.h"
+
+namespace hadal {
+namespace {
+
+Shape ScaleGrid(int64_t rows, int64_t cols, int block_rows, int block_cols) {
+  return {CeilDiv(rows, block_rows), CeilDiv(cols, block_cols)};
+}
+
+WeightFormat DetectFp8(const StoredTensor& scales, int64_t rows, int64_t cols) {
+  if (!IsFloat(scales.dtype) && scales.dtype != DType::kE8m0 && scales.dtype != DType::kU8) {
+    Fail(ErrorCode::kUnsupported, "{}: FP8 scales of type {} are not supported", scales.name,
+         DTypeName(scales.dtype));
+  }
+  const Shape blocks = ScaleGrid(rows, cols, kFp8BlockSize, kFp8BlockSize);
+  if (scales.shape == blocks) return WeightFormat::kFp8Block;
+  if (scales.shape == Shape{rows} || scales.shape == Shape{rows, 1}) {
+    return WeightFormat::kFp8Channel;
+  }
+  if (scales.shape == ScaleGrid(rows, cols, 32, 32)) {
+    Fail(ErrorCode::kUnsupported,
+         "{}: FP8 in 32 x 32 blocks, as in DeepSeek V4.1, is not supported", scales.name);
+  }
+  Fail(ErrorCode::kInvalidArgument,
+       "{}: expected shape {} for FP8 in 128 x 128 blocks or [{}] for FP8 per channel, found {}",
+       scales.name, FormatShape(blocks), rows, FormatShape(scales.shape));
+}
+
+void CheckMxfp4(const StoredTensor& values, const StoredTensor& scales, int64_t rows,
+                int64_t cols) {
+  if (scales.dtype == DType::kE4m3) {
+    Fail(ErrorCode::kUnsupported, "{}: NVFP4 is not supported; use the FP8 or MXFP4 checkpoint",
+         scales.name);
+  }
+  if (scales.dtype != DType::kE8m0 && scales.dtype != DType::kU8) {
+    Fail(ErrorCode::kUnsupported,
+         "{}: integer weights with {} scales are not supported; MXFP4 has F8_E8M0 or U8 scales",
+         scales.name, DTypeName(scales.dtype));
+  }
+  if (cols % kMxfp4GroupSize != 0) {
+    Fail(ErrorCode::kUnsupported, "{}: MXFP4 needs a multiple of {} columns, found {}", scales.name,
+         kMxfp4GroupSize, cols);
+  }
+  values.RequireShape({rows, cols / 2});
+  scales.RequireShape(ScaleGrid(rows, cols, 1, kMxfp4GroupSize));
+}
+
+WeightFormat DetectFormat(const StoredTensor& values, const StoredTensor* scales, int64_t rows,
+                          int64_t cols) {
+  const bool is_packed = values.dtype == DType::kI8 || values.dtype == DType::kU8;
+  if (!is_packed) values.RequireShape({rows, cols});
+  if (IsFloat(values.dtype)) {
+    if (scales != nullptr) {
+      Fail(ErrorCode::kInvalidArgument, "{}: is {}, yet has the scales {}", values.name,
+           DTypeName(values.dtype), scales->name);
+    }
+    if (values.dtype == DType::kF32) return WeightFormat::kF32;
+    return values.dtype == DType::kF16 ? WeightFormat::kF16 : WeightFormat::kBf16;
+  }
+  if (!is_packed && values.dtype != DType::kE4m3) {
+    Fail(ErrorCode::kUnsupported, "{}: weights of type {} are not supported", values.name,
+         DTypeName(values.dtype));
+  }
+  if (scales == nullptr) {
+    Fail(ErrorCode::kInvalidArgument,
+         "{}: is {}, but has no scale, weight_scale or weight_scale_inv tensor beside it",
+         values.name, DTypeName(values.dtype));
+  }
+  if (!is_packed) return DetectFp8(*scales, rows, cols);
+  CheckMxfp4(values, *scales, rows, cols);
+  return WeightFormat::kMxfp4;
+}
+
+}  // namespace
+
+StoredMatrix DetectMatrix(const StoredTensor& values, const StoredTensor* scales, int64_t rows,
+                          int64_t cols) {
+  const WeightFormat format = DetectFormat(values, scales, rows, cols);
+  StoredMatrix matrix = {.format = format,
+                         .rows = rows,
+                         .cols = cols,
+                         .values = values.bytes.data(),
+                         .row_stride_bytes = cols * TraitsOf(format).value_bits / 8};
+  if (scales != nullptr) {
+    matrix.scales = scales->bytes.data();
+    matrix.scale_dtype = scales->dtype == DType::kU8 ? DType::kE8m0 : scales->dtype;
+    matrix.scale_stride = scales->shape.size() == 2 ? scales->shape[1] : 1;
+  }
+  return matrix;
+}
+
+}  // namespace hadal
