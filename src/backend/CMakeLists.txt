@@ -1,0 +1,11 @@
+hadal_library(backend PUBLIC hadal_checkpoint FOLDERS host reference)
+# GCC vectorises loops of unknown length only from -O3.
+target_compile_options(hadal_backend PRIVATE $<$<CONFIG:Release>:-O3>)
+
+if(HADAL_WITH_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/CMakeLists.txt)
+  add_subdirectory(gpu)
+  target_link_libraries(hadal_backend PRIVATE hadal_gpu)
+  set_source_files_properties(create.cc PROPERTIES COMPILE_DEFINITIONS HADAL_WITH_CUDA)
+endif()
+
+hadal_tests(backend hadal_backend)

@@ -1,0 +1,51 @@
+#include "backend/create.h"
+
+#include "backend/reference/reference_backend.h"
+#include "base/error.h"
+#include "base/log.h"
+
+#ifdef HADAL_WITH_CUDA
+#include "backend/gpu/gpu_backend.h"
+#endif
+
+namespace hadal {
+namespace {
+
+std::unique_ptr<Backend> CreateCudaBackend([[maybe_unused]] KernelSet kernels) {
+#ifdef HADAL_WITH_CUDA
+  return CreateGpuBackend(kernels);
+#else
+  Fail(ErrorCode::kUnavailable, "this build of Hadal has no CUDA support");
+#endif
+}
+
+std::unique_ptr<Backend> CreateBestBackend(const BackendOptions& options) {
+  try {
+    std::unique_ptr<Backend> backend = CreateCudaBackend(options.kernels);
+    Log(LogLevel::kInfo, "using the GPU: {}", backend->info().description);
+    return backend;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kUnavailable) throw;
+    Log(LogLevel::kInfo, "using the CPU: {}", error.what());
+    return CreateReferenceBackend();
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Backend> CreateBackend(const BackendOptions& options) {
+  switch (options.device) {
+    case Device::kCuda:
+      return CreateCudaBackend(options.kernels);
+    case Device::kHip:
+      Fail(ErrorCode::kUnavailable, "this build of Hadal has no HIP support; use --device cpu");
+    case Device::kCpu:
+      return CreateReferenceBackend();
+    case Device::kReference:
+      return CreateReferenceBackend();
+    default:
+      return CreateBestBackend(options);
+  }
+}
+
+}  // namespace hadal

@@ -1,0 +1,132 @@
+#include "backend/host/host_matrix.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <span>
+
+#include "base/error.h"
+#include "base/numeric.h"
+
+namespace hadal {
+namespace {
+
+// A random byte picks each element from such a table.
+template <typename T>
+using Choices = std::array<T, 256>;
+
+template <typename T>
+void FillFrom(const Choices<T>& choices, std::span<std::byte> memory, uint64_t seed,
+              ThreadPool& pool) {
+  constexpr int64_t kWordsPerTask = 1 << 15;
+  T* elements = reinterpret_cast<T*>(memory.data());
+  const int64_t num_words = memory.size() / sizeof(T) / 8;  // Panels make this exact.
+  pool.ParallelFor(CeilDiv(num_words, kWordsPerTask), [&](int64_t task, int) {
+    const int64_t end = std::min(num_words, (task + 1) * kWordsPerTask);
+    for (int64_t word = task * kWordsPerTask; word < end; ++word) {
+      const uint64_t bits = MixBits(seed + word);
+      for (int i = 0; i < 8; ++i) elements[word * 8 + i] = choices[bits >> (8 * i) & 255];
+    }
+  });
+}
+
+// Evenly spaced values of mean 0.
+template <typename Encode>
+auto UniformChoices(float deviation, Encode encode) {
+  Choices<decltype(encode(0.0F))> choices;
+  for (int i = 0; i < 256; ++i)
+    choices[i] = encode((i - 127.5F) / 128 * std::sqrt(3.0F) * deviation);
+  return choices;
+}
+
+// E8M0 has only powers of two. A mix of the two neighbours of `scale` has its mean square.
+Choices<uint8_t> E8m0Choices(float scale) {
+  const uint8_t upper = CeilToE8m0(std::max(scale, 0x1p-125F));
+  const float ratio = scale / E8m0ToFloat(upper - 1);
+  const float share_of_upper = (ratio * ratio - 1) / 3;
+  Choices<uint8_t> choices;
+  for (int i = 0; i < 256; ++i) choices[i] = i < share_of_upper * 256 ? upper : upper - 1;
+  return choices;
+}
+
+}  // namespace
+
+HostMatrix::HostMatrix(const Matrix& matrix)
+    : shape_(matrix.shape),
+      data_(static_cast<std::byte*>(matrix.data)),
+      padded_rows_(RoundUp(shape_.rows, kPanelRows)),
+      row_bytes_(int64_t{shape_.cols} * TraitsOf(shape_.format).value_bits / 8),
+      rows_per_scale_(std::max(TraitsOf(shape_.format).scale_rows, 1)),
+      scale_dtype_(shape_.format == WeightFormat::kMxfp4 ? DType::kE8m0 : DType::kF32),
+      scales_offset_(shape_.groups * padded_rows_ * row_bytes_) {
+  const FormatTraits& traits = TraitsOf(shape_.format);
+  if (traits.scale_rows == 0) return;
+  scales_per_row_ = traits.scale_cols > 0 ? CeilDiv(shape_.cols, traits.scale_cols) : 1;
+  group_scale_bytes_ =
+      CeilDiv(padded_rows_, rows_per_scale_) * scales_per_row_ * ElementBytes(scale_dtype_);
+}
+
+std::byte* HostMatrix::Values(int group, int64_t row) const {
+  return data_ + (group * padded_rows_ + row) * row_bytes_;
+}
+
+std::byte* HostMatrix::Scales(int group, int64_t row) const {
+  return data_ + scales_offset_ + group * group_scale_bytes_ +
+         row / rows_per_scale_ * scales_per_row_ * ElementBytes(scale_dtype_);
+}
+
+StoredMatrix HostMatrix::Group(int group) const {
+  return {.format = shape_.format,
+          .rows = shape_.rows,
+          .cols = shape_.cols,
+          .values = Values(group, 0),
+          .row_stride_bytes = row_bytes_,
+          .scales = Scales(group, 0),
+          .scale_dtype = scale_dtype_,
+          .scale_stride = scales_per_row_};
+}
+
+void HostMatrix::LoadPanel(int group, int first_row, const StoredMatrix& stored) const {
+  HADAL_CHECK(group < shape_.groups && stored.format == shape_.format &&
+                  stored.rows == shape_.rows && stored.cols == shape_.cols,
+              "[{}, {}] as group {} of {} x [{}, {}]", stored.rows, stored.cols, group,
+              shape_.groups, shape_.rows, shape_.cols);
+  for (int row = first_row; row < std::min(first_row + kPanelRows, shape_.rows); ++row) {
+    std::memcpy(Values(group, row), stored.values + row * stored.row_stride_bytes, row_bytes_);
+    if (scale_dtype_ == DType::kE8m0) {
+      std::memcpy(Scales(group, row), stored.scales + row * stored.scale_stride, scales_per_row_);
+    } else if (row % rows_per_scale_ == 0) {
+      auto* scales = reinterpret_cast<float*>(Scales(group, row));
+      for (int i = 0; i < scales_per_row_; ++i) scales[i] = stored.ScaleAt(row, i * kFp8BlockSize);
+    }
+  }
+}
+
+void HostMatrix::Fill(uint64_t seed, float deviation, ThreadPool& pool) const {
+  constexpr float kFp8Deviation = 128;
+  constexpr float kE2m1Deviation = 2.926F;  // Of its 16 codes.
+  const std::span values(data_, scales_offset_);
+  const std::span scales(data_ + scales_offset_, shape_.groups * group_scale_bytes_);
+  seed = MixBits(seed);
+  switch (shape_.format) {
+    case WeightFormat::kF32:
+      return FillFrom(UniformChoices(deviation, [](float x) { return x; }), values, seed, pool);
+    case WeightFormat::kBf16:
+      return FillFrom(UniformChoices(deviation, FloatToBf16), values, seed, pool);
+    case WeightFormat::kF16:
+      return FillFrom(UniformChoices(deviation, FloatToF16), values, seed, pool);
+    case WeightFormat::kMxfp4: {
+      Choices<uint8_t> every_pair;
+      for (int i = 0; i < 256; ++i) every_pair[i] = i;
+      FillFrom(every_pair, values, seed, pool);
+      return FillFrom(E8m0Choices(deviation / kE2m1Deviation), scales, MixBits(seed), pool);
+    }
+    default:
+      FillFrom(UniformChoices(kFp8Deviation, FloatToE4m3), values, seed, pool);
+      std::fill_n(reinterpret_cast<float*>(scales.data()), scales.size() / sizeof(float),
+                  deviation / kFp8Deviation);
+  }
+}
+
+}  // namespace hadal

@@ -1,0 +1,48 @@
+// The layout of a Matrix in host memory: the values of all groups, then their scales. Values keep
+// their stored format. Scales are f32, or E8M0 in MXFP4.
+//
+// Each group is padded to whole panels of kPanelRows rows. Inside a panel the reference back end
+// keeps rows one after another, and the CPU back end reorders them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/matrix.h"
+#include "base/thread_pool.h"
+
+namespace hadal {
+
+inline constexpr int kPanelRows = 32;
+
+class HostMatrix {
+ public:
+  explicit HostMatrix(const Matrix& matrix);
+
+  const MatrixShape& shape() const { return shape_; }
+  size_t total_bytes() const { return scales_offset_ + shape_.groups * group_scale_bytes_; }
+
+  // Where the values and the scales of a row start, if rows follow one another.
+  std::byte* Values(int group, int64_t row) const;
+  std::byte* Scales(int group, int64_t row) const;
+  StoredMatrix Group(int group) const;
+
+  // Copies the rows of one panel, in order, from a matrix of one group's shape.
+  void LoadPanel(int group, int first_row, const StoredMatrix& stored) const;
+
+  // See Backend::FillMatrix. The result is valid in any order of the rows.
+  void Fill(uint64_t seed, float deviation, ThreadPool& pool) const;
+
+ private:
+  MatrixShape shape_;
+  std::byte* data_;
+  int64_t padded_rows_;
+  int64_t row_bytes_;
+  int rows_per_scale_;
+  int64_t scales_per_row_ = 0;
+  DType scale_dtype_;
+  int64_t group_scale_bytes_ = 0;
+  int64_t scales_offset_;
+};
+
+}  // namespace hadal

@@ -1,0 +1,13 @@
+// What this process may use of the machine, within its container's limits.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+
+namespace hadal {
+
+// `root` is the folder that holds proc/ and sys/.
+size_t AvailableMemoryBytes(const std::filesystem::path& root = "/");
+int UsableCores(const std::filesystem::path& root = "/");
+
+}  // namespace hadal

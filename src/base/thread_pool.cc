@@ -1,0 +1,95 @@
+#include "base/thread_pool.h"
+
+#include <chrono>
+#include <system_error>
+
+#include "base/error.h"
+
+namespace hadal {
+namespace {
+
+constexpr std::chrono::microseconds kSpinTime{200};
+
+void Pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
+// Returns whether `ready` came true in time. Yields often, since the cores may be oversubscribed.
+template <typename Condition>
+bool SpinUntil(const Condition& ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int i = 0; i < 256; ++i) {
+      if (ready()) return true;
+      Pause();
+    }
+    std::this_thread::yield();
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int num_threads) {
+  try {
+    for (int thread = 1; thread < num_threads; ++thread) {
+      workers_.emplace_back([this, thread] {
+        while (WaitForLoop()) RunUnclaimed(thread);
+      });
+    }
+  } catch (const std::system_error& error) {
+    Stop();
+    Fail(ErrorCode::kUnavailable, "cannot start {} threads: {}", num_threads, error.what());
+  }
+}
+
+ThreadPool::~ThreadPool() { Stop(); }
+
+void ThreadPool::Stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::Run(const Loop& loop) {
+  if (loop.count <= 1 || workers_.empty()) {
+    for (int64_t index = 0; index < loop.count; ++index) loop.call(loop.body, index, 0);
+    return;
+  }
+  loop_ = loop;
+  unfinished_ = loop.count;
+  unclaimed_ = loop.count;
+  if (num_sleeping_ > 0) {
+    const std::lock_guard lock(mutex_);
+    wake_.notify_all();
+  }
+  RunUnclaimed(0);
+  while (!SpinUntil([this] { return unfinished_ == 0; })) {
+    std::this_thread::sleep_for(std::chrono::microseconds(20));
+  }
+}
+
+void ThreadPool::RunUnclaimed(int thread) {
+  int64_t num_finished = 0;
+  for (int64_t left = unclaimed_--; left > 0; left = unclaimed_--) {
+    loop_.call(loop_.body, loop_.count - left, thread);
+    ++num_finished;
+  }
+  if (num_finished > 0) unfinished_ -= num_finished;
+}
+
+bool ThreadPool::WaitForLoop() {
+  if (SpinUntil([this] { return unclaimed_ > 0; })) return true;
+  std::unique_lock lock(mutex_);
+  ++num_sleeping_;
+  wake_.wait(lock, [this] { return stopping_ || unclaimed_ > 0; });
+  --num_sleeping_;
+  return !stopping_;
+}
+
+}  // namespace hadal
