@@ -17,18 +17,37 @@ T LoadUnaligned(const std::byte* data, int64_t index) {
   return value;
 }
 
-float UnscaledValue(WeightFormat format, const std::byte* row, int64_t col) {
+template <size_t kSize>
+std::array<float, kSize> Tabulate(float (*decode)(uint8_t)) {
+  std::array<float, kSize> table;
+  for (size_t code = 0; code < kSize; ++code) table[code] = decode(code);
+  return table;
+}
+
+// Columns [first, end) of a row, which share `scale`.
+void DecodeRun(WeightFormat format, const std::byte* row, int64_t first, int64_t end, float scale,
+               float* out) {
+  static const auto kE4m3 = Tabulate<256>(E4m3ToFloat);
+  static const auto kE2m1 = Tabulate<16>(E2m1ToFloat);
   switch (format) {
     case WeightFormat::kF32:
-      return LoadFloat(row, DType::kF32, col);
+      for (int64_t i = first; i < end; ++i) out[i] = LoadUnaligned<float>(row, i);
+      return;
     case WeightFormat::kBf16:
-      return LoadFloat(row, DType::kBf16, col);
+      for (int64_t i = first; i < end; ++i) out[i] = Bf16ToFloat(LoadUnaligned<uint16_t>(row, i));
+      return;
     case WeightFormat::kF16:
-      return LoadFloat(row, DType::kF16, col);
+      for (int64_t i = first; i < end; ++i) out[i] = F16ToFloat(LoadUnaligned<uint16_t>(row, i));
+      return;
     case WeightFormat::kMxfp4:
-      return E2m1ToFloat(LoadUnaligned<uint8_t>(row, col / 2) >> (col % 2 * 4) & 15);
+      for (int64_t i = first; i < end; i += 2) {
+        const auto pair = LoadUnaligned<uint8_t>(row, i / 2);
+        out[i] = scale * kE2m1[pair & 15];
+        out[i + 1] = scale * kE2m1[pair >> 4];
+      }
+      return;
     default:
-      return LoadFloat(row, DType::kE4m3, col);
+      for (int64_t i = first; i < end; ++i) out[i] = scale * kE4m3[LoadUnaligned<uint8_t>(row, i)];
   }
 }
 
@@ -98,10 +117,7 @@ void StoredMatrix::DecodeRow(int64_t row, float* out) const {
   const std::byte* source = values + row * row_stride_bytes;
   const int64_t run = TraitsOf(format).scale_cols > 0 ? TraitsOf(format).scale_cols : cols;
   for (int64_t first = 0; first < cols; first += run) {
-    const float scale = ScaleAt(row, first);
-    for (int64_t col = first; col < std::min(first + run, cols); ++col) {
-      out[col] = scale * UnscaledValue(format, source, col);
-    }
+    DecodeRun(format, source, first, std::min(first + run, cols), ScaleAt(row, first), out);
   }
 }
 
