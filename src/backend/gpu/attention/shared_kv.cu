@@ -1,0 +1,370 @@
+// The portable shared-KV kernel, which is also the fastest for few rows.
+//
+// A block takes 16 heads of one token and a piece of its entries, 32 at a time. Wave w owns columns
+// 64w to 64w + 63 of queries, entries and output, so entries go from global memory straight to the
+// registers of the one wave that uses them. Only the scores cross waves: each tile has one barrier
+// after the partial scores and one after the weights. Memory latency bounds small batches, and
+// bandwidth large ones.
+#include "backend/gpu/attention/shared_kv.cuh"
+#include "backend/gpu/attention/softmax.cuh"
+#include "backend/gpu/attention/splits.cuh"
+#include "backend/gpu/core/transpose.cuh"
+#include "base/error.h"
+
+namespace hadal::gpu {
+namespace {
+
+constexpr int kHeads = 16;
+constexpr int kTileEntries = 32;
+constexpr int kGroups = kTileEntries / 8;
+constexpr int kSliceDim = 64;
+constexpr int kWaves = kLatentDim / kSliceDim;
+constexpr int kThreads = kWaves * kWaveSize;
+constexpr int kBlocksPerSm = 2;
+constexpr int kRowLanes = kThreads / kHeads;  // In the softmax; each has two entries.
+static_assert(kTileEntries == kWaveSize && kTileEntries == 2 * kRowLanes);
+static_assert(kWaves >= kMaxDecodeRows && kSliceDim == kRopeDim);
+
+// A thread's share of 64 columns of one row. With t = lane % 4, run r is the eight columns from
+// 32r + 8t. That is not the order of MmaBf16, but queries, entries and output all agree on it.
+struct Slice {
+  __device__ static int Column(int run) { return 32 * run + 8 * (LaneIndex() % 4); }
+  __device__ static Slice Load(const Bf16* source) {
+    return {*reinterpret_cast<const uint4*>(source + Column(0)),
+            *reinterpret_cast<const uint4*>(source + Column(1))};
+  }
+  __device__ uint32_t pair(int i) const {
+    const uint4& run = runs[i / 4];
+    return i % 4 == 0 ? run.x : i % 4 == 1 ? run.y : i % 4 == 2 ? run.z : run.w;
+  }
+
+  uint4 runs[2];
+};
+
+struct Shared {
+  float scores[kWaves][kHeads][kTileEntries + 8];  // Padded against bank conflicts.
+  alignas(16) Bf16 weights[kHeads][kTileEntries + 8];
+  float squares[kWaves][kHeads];
+  float factors[kHeads];
+  float normalizers[kHeads];
+};
+
+__device__ bool HoldsRotaryTail() { return WaveIndex() == kWaves - 1; }
+
+// Rotates the eight rotary columns from `column` in a thread's two rows.
+__device__ void RotateRuns(uint4& upper, uint4& lower, int column, Turn own) {
+  const auto rotate = [&](uint32_t& a, uint32_t& b, int i) {
+    const Turn turn = ShuffleTurn(own, column / 2 + i);
+    a = RotateBf16(a, turn);
+    b = RotateBf16(b, turn);
+  };
+  rotate(upper.x, lower.x, 0);
+  rotate(upper.y, lower.y, 1);
+  rotate(upper.z, lower.z, 2);
+  rotate(upper.w, lower.w, 3);
+}
+
+__device__ void AddScores(float (&scores)[4], uint4 upper, uint4 lower, uint4 entry) {
+  MmaBf16(scores, {upper.x, lower.x, upper.y, lower.y}, entry.x, entry.y);
+  MmaBf16(scores, {upper.z, lower.z, upper.w, lower.w}, entry.z, entry.w);
+}
+
+// Heads lane / 4 and lane / 4 + 8 of the block. MLA's rotary product is spread over the waves too:
+// wave w takes run w / kGroups of it for group w % kGroups.
+template <bool kMla>
+struct Queries {
+  __device__ static int RopeColumn() { return Slice::Column(WaveIndex() / kGroups); }
+
+  __device__ Queries(const SharedKvArgs& args, int row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int head = min(blockIdx.x * kHeads + LaneIndex() / 4 + 8 * half, args.heads - 1);
+      slices[half] =
+          Slice::Load(args.q.Row<Bf16>(row) + head * kLatentDim + WaveIndex() * kSliceDim);
+      if constexpr (kMla) {
+        rope[half] = *reinterpret_cast<const uint4*>(args.q_rope.Row<Bf16>(row) +
+                                                     head * (kNopeDim + kRopeDim) + RopeColumn());
+      }
+    }
+  }
+
+  // V4's norm of each head is a factor on its scores, so only its sum of squares is needed.
+  __device__ void Prepare(Turn turn, Shared& shared) {
+    if constexpr (kMla) {
+      RotateRuns(rope[0], rope[1], RopeColumn(), turn);
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float squares = 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const float2 pair = UnpackBf16(slices[half].pair(i));
+          squares += pair.x * pair.x + pair.y * pair.y;
+        }
+        squares = WaveSum<4>(squares);
+        if (LaneIndex() % 4 == 0) shared.squares[WaveIndex()][LaneIndex() / 4 + 8 * half] = squares;
+      }
+      if (HoldsRotaryTail()) {
+        RotateRuns(slices[0].runs[0], slices[1].runs[0], Slice::Column(0), turn);
+        RotateRuns(slices[0].runs[1], slices[1].runs[1], Slice::Column(1), turn);
+      }
+    }
+  }
+
+  Slice slices[2];
+  uint4 rope[2];
+};
+
+// This wave's columns of 32 entries. A thread has entry lane / 4 of each group of eight.
+template <bool kMla, bool kPacked>
+struct Tile {
+  __device__ static bool IsQuantized() { return kPacked && (kMla || !HoldsRotaryTail()); }
+
+  // Starts the loads. Lane i brings the address of entry i.
+  __device__ void Fetch(const std::byte* own) {
+    const auto entry_of = [own](int group) {
+      const auto address = reinterpret_cast<unsigned long long>(own);
+      const auto* entry = reinterpret_cast<const std::byte*>(
+          __shfl_sync(kAllLanes, address, 8 * group + LaneIndex() / 4));
+      __builtin_assume(__isGlobal(entry));
+      return entry;
+    };
+    const int column = WaveIndex() * kSliceDim;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const std::byte* entry = entry_of(group);
+      uint4(&runs)[2] = slices[group].runs;
+      if constexpr (!kPacked) {
+        slices[group] = Slice::Load(reinterpret_cast<const Bf16*>(entry) + column);
+      } else if (IsQuantized()) {
+        const uint2 low = *reinterpret_cast<const uint2*>(entry + column + Slice::Column(0));
+        const uint2 high = *reinterpret_cast<const uint2*>(entry + column + Slice::Column(1));
+        runs[0] = {low.x, low.y, high.x, high.y};
+        runs[1].x = LoadScaleCode<kMla>(entry, column);
+      } else {
+        runs[0] = LoadHalves(entry + kEntryFp8Rope + 2 * Slice::Column(0));
+        runs[1] = LoadHalves(entry + kEntryFp8Rope + 2 * Slice::Column(1));
+      }
+    }
+    if constexpr (kMla) {
+      const std::byte* tail =
+          entry_of(WaveIndex() % kGroups) + (kPacked ? kLatentFp8Rope : 2 * kLatentDim);
+      rope = *reinterpret_cast<const uint4*>(tail + 2 * Queries<kMla>::RopeColumn());
+    }
+  }
+
+  __device__ void Dequantize() {
+    if (!IsQuantized()) return;
+#pragma unroll
+    for (Slice& slice : slices) {
+      const uint4 bytes = slice.runs[0];
+      const uint32_t scale_code = slice.runs[1].x;
+      slice = {Dequantize8({bytes.x, bytes.y}, scale_code),
+               Dequantize8({bytes.z, bytes.w}, scale_code)};
+    }
+  }
+
+  __device__ void Score(const Queries<kMla>& q, Shared& shared) const {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      float scores[4] = {};
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        AddScores(scores, q.slices[0].runs[run], q.slices[1].runs[run], slices[group].runs[run]);
+      }
+      if constexpr (kMla) {
+        if (group == WaveIndex() % kGroups) AddScores(scores, q.rope[0], q.rope[1], rope);
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float* row = shared.scores[WaveIndex()][LaneIndex() / 4 + 8 * half];
+        reinterpret_cast<float2*>(row)[4 * group + LaneIndex() % 4] = {scores[2 * half],
+                                                                       scores[2 * half + 1]};
+      }
+    }
+  }
+
+  // Block j of `out` has the columns of Slice::pair(j).
+  __device__ void Accumulate(const Shared& shared, float (&out)[32]) const {
+    ScaleRows(out, {shared.factors[LaneIndex() / 4], shared.factors[LaneIndex() / 4 + 8]});
+#pragma unroll
+    for (int group = 0; group < kGroups; group += 2) {
+      uint32_t weights[4];
+      LoadMatrices(weights, &shared.weights[LaneIndex() % 16][8 * (group + LaneIndex() / 16)]);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        MmaBf16(ColumnBlock(out, j), weights, TransposeFragment(slices[group].pair(j)),
+                TransposeFragment(slices[group + 1].pair(j)));
+      }
+    }
+  }
+
+  Slice slices[kGroups];
+  uint4 rope;
+};
+
+// The running softmax of one head, shared by kRowLanes lanes.
+struct HeadSoftmax {
+  __device__ static int Head() { return threadIdx.x / kRowLanes; }
+  __device__ static int Lane() { return threadIdx.x % kRowLanes; }
+
+  __device__ void Advance(Shared& shared, float scale, int visible) {
+    float2 scores = {0, 0};
+#pragma unroll
+    for (int wave = 0; wave < kWaves; ++wave) {
+      const float2 part = reinterpret_cast<const float2*>(shared.scores[wave][Head()])[Lane()];
+      scores = {scores.x + part.x, scores.y + part.y};
+    }
+    scores.x = 2 * Lane() < visible ? scores.x * scale : -kInfinity;
+    scores.y = 2 * Lane() + 1 < visible ? scores.y * scale : -kInfinity;
+    const float raised = fmaxf(peak, WaveMax<kRowLanes>(fmaxf(scores.x, scores.y)));
+    const float decay = Exp2(peak - raised);
+    const float2 weights = {Exp2(scores.x - raised), Exp2(scores.y - raised)};
+    peak = raised;
+    sum = sum * decay + weights.x + weights.y;
+    reinterpret_cast<uint32_t*>(shared.weights[Head()])[Lane()] = PackBf16(weights.x, weights.y);
+    if (Lane() == 0) shared.factors[Head()] = decay;
+  }
+
+  float peak = kNoScore;
+  float sum = 0;  // Of this lane's entries.
+};
+
+__device__ float QueryNormFactor(const Shared& shared, float eps) {
+  float squares = 0;
+#pragma unroll
+  for (int wave = 0; wave < kWaves; ++wave) squares += shared.squares[wave][HeadSoftmax::Head()];
+  return rsqrtf(squares / kLatentDim + eps);
+}
+
+__device__ void UndoRotation(float (&out)[32], Turn own) {
+#pragma unroll
+  for (int j = 0; j < 8; ++j) {
+    const Turn turn = ShuffleTurn(own, Slice::Column(j / 4) / 2 + j % 4).Inverse();
+    turn.Apply(out[4 * j], out[4 * j + 1]);
+    turn.Apply(out[4 * j + 2], out[4 * j + 3]);
+  }
+}
+
+__device__ void StoreOutput(const float (&out)[32], const Shared& shared, const Splits& splits,
+                            const Piece& piece) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int head = LaneIndex() / 4 + 8 * half;
+    Bf16* destination = piece.Destination(splits, blockIdx.x * kHeads + head);
+    if (destination == nullptr) continue;
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      float values[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        values[i] = out[16 * run + i / 2 * 4 + 2 * half + i % 2] * shared.normalizers[head];
+      }
+      Store8(destination + WaveIndex() * kSliceDim + Slice::Column(run), values);
+    }
+  }
+}
+
+template <bool kMla, bool kPacked>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    SharedKvKernel(const __grid_constant__ SharedKvArgs args,
+                   const __grid_constant__ Splits splits) {
+  __shared__ Shared shared;
+  const int head = blockIdx.x * kHeads + HeadSoftmax::Head();
+  const float sink = kMla ? 0 : args.sinks[min(head, args.heads - 1)] * kLog2E;
+  BeginKernel();
+  Piece piece(splits, blockIdx.y,
+              [&](int row) { return CeilDiv(EntryList<kMla>(args, row).size(), kTileEntries); });
+  const int row = piece.unit();
+  const EntryList<kMla> list(args, row);
+  if (!piece.Claim(splits, CeilDiv(list.size(), kTileEntries))) return;
+  const int begin = piece.first_tile() * kTileEntries;
+  const int end = piece.end_tile() * kTileEntries;
+
+  Queries<kMla> q(args, row);
+  const std::byte* entry = list.Entry(args, begin + LaneIndex());
+  // Every block that may read this step's entries writes them first, all with the same bytes.
+  if (!args.fresh.kv.absent() && end + list.offset() >= list.size()) {
+    const int back = WaveIndex();
+    if (back <= list.offset()) {
+      StoreFreshEntry<kMla>(args, row - back, list.slot(), list.position() - back);
+    }
+    __syncthreads();
+  }
+  Tile<kMla, kPacked> tile;
+  tile.Fetch(entry);
+  const Turn turn = TurnOf(args.rope, list.position(), LaneIndex());
+  q.Prepare(turn, shared);
+
+  HeadSoftmax softmax;
+  if (!kMla && begin == 0) softmax = {fmaxf(sink, kNoScore), HeadSoftmax::Lane() == 0 ? 1.0F : 0};
+  float scale = args.scale * kLog2E;
+  float out[32] = {};
+  for (int first = begin; first < end; first += kTileEntries) {
+    const bool more = first + kTileEntries < end;
+    if (more) entry = list.Entry(args, first + kTileEntries + LaneIndex());
+    tile.Dequantize();
+    tile.Score(q, shared);
+    __syncthreads();
+    if (!kMla && first == begin) scale *= QueryNormFactor(shared, args.q_eps);
+    softmax.Advance(shared, scale, list.size() - first);
+    if (!more) {
+      const float total = WaveSum<kRowLanes>(softmax.sum);
+      if (HeadSoftmax::Lane() == 0) {
+        shared.normalizers[HeadSoftmax::Head()] = __fdividef(1, total);
+        piece.StoreLogSum(splits, head, softmax.peak + __log2f(total));
+      }
+    }
+    __syncthreads();
+    tile.Accumulate(shared, out);
+    if (more) tile.Fetch(entry);
+  }
+  if (!kMla && HoldsRotaryTail()) UndoRotation(out, turn);
+  StoreOutput(out, shared, splits, piece);
+}
+
+constexpr int kStoreWaves = 4;
+
+// A wave takes a row. Rows that a later one of their sequence would overwrite in the ring are left.
+template <bool kMla>
+__global__ void __launch_bounds__(kStoreWaves* kWaveSize)
+    StoreFreshKernel(const __grid_constant__ SharedKvArgs args) {
+  BeginKernel();
+  const TokenRows& rows = args.rows;
+  const int row = blockIdx.x * kStoreWaves + WaveIndex();
+  if (row >= rows.count) return;
+  if (!kMla && args.staged == nullptr) {
+    const int later = row + args.recent.capacity;
+    if (later < rows.count && rows.offsets[later] >= args.recent.capacity) return;
+  }
+  StoreFreshEntry<kMla>(args, row, rows.slots[row], rows.positions[row]);
+}
+
+}  // namespace
+
+void StoreFreshEntries(Stream& stream, const SharedKvArgs& args) {
+  stream.Launch(args.is_mla() ? StoreFreshKernel<true> : StoreFreshKernel<false>,
+                {.grid = CeilDiv(args.rows.count, kStoreWaves), .block = kStoreWaves * kWaveSize},
+                args);
+}
+
+void AttendSharedKv(Stream& stream, const SharedKvArgs& args) {
+  if (args.rows.count == 0) return;
+  HADAL_CHECK(args.format != CacheFormat::kF32, "the GPU's caches are BF16 or packed");
+  Scratch scratch(stream);
+  const int head_blocks = CeilDiv(args.heads, kHeads);
+  const Splits splits = PlanSplits(scratch, {.out = args.out,
+                                             .heads = args.heads,
+                                             .max_tiles = CeilDiv(args.MaxEntries(), kTileEntries),
+                                             .blocks_per_piece = head_blocks,
+                                             .resident_blocks = kBlocksPerSm * stream.num_sms()});
+  const bool packed = args.format != CacheFormat::kBf16;
+  const auto kernel = args.is_mla()
+                          ? (packed ? SharedKvKernel<true, true> : SharedKvKernel<true, false>)
+                          : (packed ? SharedKvKernel<false, true> : SharedKvKernel<false, false>);
+  stream.Launch(kernel, {.grid = dim3(head_blocks, splits.num_pieces), .block = kThreads}, args,
+                splits);
+  MergeSplits(stream, splits);
+}
+
+}  // namespace hadal::gpu

@@ -1,0 +1,87 @@
+// The running softmax of flash attention, in base 2.
+#pragma once
+
+#include "backend/gpu/core/device.cuh"
+
+namespace hadal::gpu {
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+
+// The maximum before any key. It is finite, so a row whose keys are all masked yields no NaN.
+inline constexpr float kNoScore = -1e30F;
+
+__device__ inline float Exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// An accumulator is a row of MmaBf16 results: d[4j] to d[4j + 3] are columns 8j to 8j + 7.
+template <int kCount>
+__device__ inline auto& ColumnBlock(float (&d)[kCount], int j) {
+  return reinterpret_cast<float(&)[4]>(d[4 * j]);
+}
+
+// Which of its two rows a thread's d[i] is in.
+__device__ constexpr int RowHalf(int i) { return i / 2 % 2; }
+
+// Hides the columns from visible[half] on.
+template <int kCount>
+__device__ inline void MaskScores(float (&scores)[kCount], int visible_upper, int visible_lower) {
+  const int own = 2 * (LaneIndex() % 4);
+  const int visible[2] = {visible_upper - own, visible_lower - own};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (i / 4 * 8 + i % 2 >= visible[RowHalf(i)]) scores[i] = -kInfinity;
+  }
+}
+
+template <int kCount>
+__device__ inline void ScaleRows(float (&d)[kCount], const float (&factors)[2]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) d[i] *= factors[RowHalf(i)];
+}
+
+// An accumulator as the A operands of the next product, one for each 16 columns.
+template <int kCount>
+__device__ inline void PackOperands(const float (&d)[kCount], uint32_t (&a)[kCount / 8][4]) {
+#pragma unroll
+  for (int i = 0; i < kCount / 2; ++i) a[i / 4][i % 4] = PackBf16(d[2 * i], d[2 * i + 1]);
+}
+
+// The state of a thread's two rows. Each of the four lanes of a row sums only its own columns.
+struct RunningSoftmax {
+  // Turns scores into weights. What was accumulated so far must then be scaled by `decay`.
+  template <int kCount>
+  __device__ void Advance(float (&scores)[kCount], float scale, float (&decay)[2]) {
+    float top[2] = {-kInfinity, -kInfinity};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) top[RowHalf(i)] = fmaxf(top[RowHalf(i)], scores[i]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float raised = fmaxf(peak[half], WaveMax<4>(top[half]) * scale);
+      decay[half] = Exp2(peak[half] - raised);
+      peak[half] = raised;
+      sum[half] *= decay[half];
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = Exp2(fmaf(scores[i], scale, -peak[RowHalf(i)]));
+      sum[RowHalf(i)] += scores[i];
+    }
+  }
+
+  __device__ void Finish(float (&normalizer)[2], float (&log_sum)[2]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = WaveSum<4>(sum[half]);
+      normalizer[half] = total > 0 ? __fdividef(1, total) : 0;
+      log_sum[half] = peak[half] + __log2f(total);
+    }
+  }
+
+  float peak[2] = {kNoScore, kNoScore};
+  float sum[2] = {0, 0};
+};
+
+}  // namespace hadal::gpu

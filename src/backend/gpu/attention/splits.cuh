@@ -1,0 +1,98 @@
+// An attention block's view of Splits: which key tiles it takes, and where its result goes.
+#pragma once
+
+#include "backend/gpu/attention/splits.h"
+#include "backend/gpu/core/device.cuh"
+
+namespace hadal::gpu {
+
+// Where row `row` of a unit goes in the end; null past the last token.
+__device__ inline Bf16* OutputRow(const Splits& splits, int unit, int row) {
+  const int token = unit * splits.unit_tokens + row / splits.heads;
+  if (row >= splits.unit_rows() || token >= splits.out.rows) return nullptr;
+  return splits.out.Row<Bf16>(token) + row % splits.heads * splits.width;
+}
+
+class Piece {
+ public:
+  // `count_tiles(unit)` is at least 1. Whole waves call this, and all get the same answer.
+  template <typename CountTiles>
+  __device__ Piece(const Splits& splits, int id, CountTiles count_tiles) : id_(id) {
+    if (splits.even_pieces > 0) {
+      unit_ = id / splits.even_pieces;
+      index_ = id % splits.even_pieces;
+      count_ = splits.even_pieces;
+    } else {
+      Deal(splits, count_tiles);
+    }
+  }
+
+  // Given the tiles of unit(), settles this piece's share. False if it has none.
+  __device__ bool Claim(const Splits& splits, int tiles) {
+    const int share = CeilDiv(tiles, count_);
+    count_ = CeilDiv(tiles, share);
+    first_tile_ = index_ * share;
+    end_tile_ = min(tiles, first_tile_ + share);
+    if (splits.even_pieces != 1 && index_ == 0 && threadIdx.x == 0) {
+      splits.ranges[unit_] = {id_, count_};
+    }
+    return index_ < count_;
+  }
+
+  __device__ int unit() const { return unit_; }
+  __device__ int first_tile() const { return first_tile_; }
+  __device__ int end_tile() const { return end_tile_; }
+
+  // Where to write the normalised result of a row; null if the unit has no such row.
+  __device__ Bf16* Destination(const Splits& splits, int row) const {
+    Bf16* out = OutputRow(splits, unit_, row);
+    if (out == nullptr || count_ == 1) return out;
+    return splits.partials + (int64_t{id_} * splits.unit_rows() + row) * splits.width;
+  }
+
+  __device__ void StoreLogSum(const Splits& splits, int row, float log_sum) const {
+    if (count_ > 1 && row < splits.unit_rows()) {
+      splits.log_sums[id_ * splits.unit_rows() + row] = log_sum;
+    }
+  }
+
+ private:
+  template <typename CountTiles>
+  __device__ void Deal(const Splits& splits, CountTiles count_tiles) {
+    int total = 0;
+    for (int unit = LaneIndex(); unit < splits.units; unit += kWaveSize) total += count_tiles(unit);
+    // The half keeps exact shares from rounding down, and is too little to deal one piece more.
+    const float pieces_per_tile = __fdividef(splits.shared_pieces + 0.5F, WaveSum(total));
+    int dealt = 0;
+    for (int first = 0; first < splits.units; first += kWaveSize) {
+      const int unit = first + LaneIndex();
+      const int own =
+          unit < splits.units ? max(1, static_cast<int>(count_tiles(unit) * pieces_per_tile)) : 0;
+      int end = own;
+#pragma unroll
+      for (int step = 1; step < kWaveSize; step *= 2) {
+        const int before = __shfl_up_sync(kAllLanes, end, step);
+        if (LaneIndex() >= step) end += before;
+      }
+      end += dealt;
+      if (const uint32_t owners = __ballot_sync(kAllLanes, id_ < end); owners != 0) {
+        const int lane = __ffs(owners) - 1;
+        unit_ = first + lane;
+        count_ = __shfl_sync(kAllLanes, own, lane);
+        index_ = id_ - __shfl_sync(kAllLanes, end - own, lane);
+        return;
+      }
+      dealt = __shfl_sync(kAllLanes, end, kWaveSize - 1);
+    }
+  }
+
+  int id_;
+  // A piece that is left over counts as one too many of unit 0.
+  int unit_ = 0;
+  int index_ = 1;
+  int count_ = 1;
+  int first_tile_ = 0;
+  int end_tile_ = 0;
+};
+
+}  // namespace hadal::gpu
