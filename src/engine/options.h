@@ -7,24 +7,14 @@
 #include <optional>
 
 #include "backend/create.h"
+#include "model/model.h"
 
 namespace hadal {
-
-enum class LoadFormat {
-  kAuto,
-  kDummy,  // Random weights of the real shapes; only config.json is read.
-};
-
-enum class KvCacheDtype {
-  kAuto,  // What the model was trained with on a fast back end, and unrounded on `reference`.
-  kBf16,
-  kFp8E4m3,
-};
 
 struct EngineOptions {
   std::filesystem::path model_path;  // A local folder.
   BackendOptions backend;
-  LoadFormat load_format = LoadFormat::kAuto;
+  LoadFormat load_format = LoadFormat::kSafetensors;
   std::optional<int> num_layers;  // Run only the first layers, for measurements.
 
   std::optional<int> context_length;          // Default: the model's, or as much as fits.
