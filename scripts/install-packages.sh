@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Installs the Debian or Ubuntu packages of one group that are missing.
+# Usage: install-packages.sh build|tools|oracles. HADAL_NO_INSTALL=1 turns it off.
+set -euo pipefail
+
+case "${1:-}" in
+  build)
+    packages=(ca-certificates cmake g++ ninja-build pkg-config python3
+      libboost-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgmock-dev libgtest-dev libhwy-dev
+      libpcre2-dev libspdlog-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev) ;;
+  tools) packages=(clang-format-19 clang-tidy-19 python3-venv) ;;
+  oracles) packages=(python3-venv) ;;
+  *) echo "usage: $0 build|tools|oracles" >&2; exit 2 ;;
+esac
+
+[[ -z "${HADAL_NO_INSTALL:-}" ]] || exit 0
+if ! command -v apt-get >/dev/null; then
+  echo "This system has no apt-get. It needs its own equivalents of: ${packages[*]}" >&2
+  exit 0
+fi
+
+is_installed() {
+  [[ "$(dpkg-query --show --showformat='${db:Status-Status}\n' "$1" 2>/dev/null)" =~ (^|$'\n')installed ]]
+}
+
+missing=()
+for package in "${packages[@]}"; do
+  # The variants of libcurl conflict, and any of them will do.
+  [[ $package == libcurl4-openssl-dev ]] && is_installed libcurl4-gnutls-dev && continue
+  is_installed "$package" || missing+=("$package")
+done
+((${#missing[@]} > 0)) || exit 0
+
+apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+if ((EUID != 0)); then
+  if ! command -v sudo >/dev/null; then
+    echo "Packages are missing and there is no sudo. As root, run:" >&2
+    echo "  apt-get update && apt-get install ${missing[*]}" >&2
+    exit 1
+  fi
+  apt=(sudo "${apt[@]}")
+fi
+
+echo "Installing ${missing[*]}"
+# One unreachable third-party source fails the update, though the lists that matter are fresh.
+"${apt[@]}" update || true
+"${apt[@]}" install --yes --no-install-recommends "${missing[@]}" >/dev/null

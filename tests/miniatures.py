@@ -1,0 +1,119 @@
+#!/usr/bin/env python3
+"""Serves each miniature on each device and chunk size, and runs the miniatures' own checker.
+
+A line gives the start-up time, then for scoring and decoding the mean difference of
+log-probabilities and the share of best tokens that agree. Standard library only.
+"""
+
+import argparse
+import functools
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from harness.report import Check, require, run_checks
+from harness.server import ROOT, Server, add_server_arguments, serve
+
+BASIC = ("scoring", "decoding", "chat")
+CHECKS = {
+    "v2-bf16": BASIC,
+    "v3-fp8": (*BASIC, "tools", "drafts"),
+    "r1-mxfp4": (*BASIC, "drafts"),
+    "v32-fp8": (*BASIC, "tools", "cache", "drafts"),
+    "v4-mtp": (*BASIC, "tools", "cache", "drafts"),
+    "v4-dspark": (*BASIC, "tools", "cache", "drafts"),
+}
+ALL_CHECKS = CHECKS["v4-mtp"]
+DEFAULT_CHUNK = "default"
+
+
+def shorten(output: str) -> str:
+    """The checker's report on one line."""
+    for pattern, replacement in (
+        (r"mean difference (\S+) .*agrees (\S+) .*", r"\1 \2"),
+        (r"(\d+) of (\d+) .*", r"\1/\2"),
+        (r"(\d+) conversations.*", r"\1"),
+        (r"ok +(\w+):", r"\1"),
+    ):
+        output = re.sub(pattern, replacement, output)
+    return ", ".join(output.splitlines()[:-1])
+
+
+def run_checker(server: Server, minis: Path, name: str, arguments: list[str]) -> str:
+    expected = minis / "expected" / f"{name}.json"
+    command = [sys.executable, str(minis / "check.py"), server.url, str(expected), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    require(result.returncode == 0, "\n" + (result.stdout + result.stderr).rstrip())
+    return shorten(result.stdout)
+
+
+def check_miniature(args: argparse.Namespace, name: str, device: str, chunk: str) -> str:
+    checks = [check for check in CHECKS[name] if check in args.checks]
+    flags = ["--device", device]
+    if chunk != DEFAULT_CHUNK:
+        flags += ["--chunked-prefill-size", chunk]
+    if name == "v3-fp8" and "tools" in checks:
+        flags += ["--tool-instructions", str(args.minis / "../data/chat/prompts/tools_v3.1.txt")]
+    if "drafts" in checks and "--speculative-num-steps" not in args.flags:
+        flags += ["--speculative-num-steps", "5" if name == "v4-dspark" else "1"]
+    with serve(args.binary, args.minis / name, flags + args.flags) as server:
+        exact = ["--exact"] if device == "reference" else []
+        figures = run_checker(server, args.minis, name, checks + exact)
+    return f"ready in {server.startup_s:.2f} s, {figures}"
+
+
+def check_together(args: argparse.Namespace) -> str:
+    """Chunking, batching and speculation, all at once, leave greedy output as it is."""
+    cases = json.loads((args.minis / "expected/v32-fp8.json").read_text())["scoring"]
+    # The replies lie before, across and beyond the indexer's 128 entries.
+    prompts = [case["tokens"][:n] for case, n in zip(cases, (23, 101, 150, 259), strict=True)]
+
+    def complete(server: Server, prompt: list[int]) -> list[int]:
+        fields = {"max_tokens": 64, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        return list(server.generate("/v1/completions", prompt=prompt, **fields)["token_ids"])
+
+    model = args.minis / "v32-fp8"
+    flags = ["--device", "reference", "--speculative-num-steps"]
+    with serve(args.binary, model, [*flags, "0", "--disable-radix-cache"]) as server:
+        alone = [complete(server, prompt) for prompt in prompts]
+    with (
+        serve(args.binary, model, [*flags, "1", "--chunked-prefill-size", "12"]) as server,
+        ThreadPoolExecutor(len(prompts)) as pool,
+    ):
+        together = list(pool.map(functools.partial(complete, server), prompts))
+    require(together == alone, f"together {together}, alone {alone}")
+    return f"{len(prompts)} requests, the same {sum(map(len, alone))} tokens"
+
+
+def list_checks(args: argparse.Namespace) -> Iterator[Check]:
+    for device in args.devices:
+        for name in args.models:
+            if set(CHECKS[name]).isdisjoint(args.checks):
+                continue
+            for chunk in args.chunks:
+                check = functools.partial(check_miniature, args, name, device, chunk)
+                yield f"{name:9} {device} chunk {chunk:7}", check
+    if "reference" in args.devices and "v32-fp8" in args.models and "drafts" in args.checks:
+        yield "v32-fp8 together against alone", functools.partial(check_together, args)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_server_arguments(parser, devices=["reference", "cpu"])
+    parser.add_argument("--minis", type=Path, default=ROOT / "../shared/minis")
+    parser.add_argument("--models", nargs="+", choices=CHECKS, default=CHECKS)
+    parser.add_argument("--chunks", nargs="+", default=[DEFAULT_CHUNK, "12", "100"])
+    parser.add_argument("--checks", nargs="+", choices=ALL_CHECKS, default=ALL_CHECKS)
+    parser.add_argument("--jobs", type=int, default=1, help="servers at a time")
+    args = parser.parse_args()
+    if not (args.minis / "check.py").exists():
+        parser.error(f"{args.minis} does not hold the miniatures")
+    return run_checks(list_checks(args), args.jobs)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

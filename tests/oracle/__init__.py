@@ -1,0 +1,1 @@
+"""What transformers computes for a model, exactly and with a fast back end's rounding."""
