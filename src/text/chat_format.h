@@ -27,6 +27,10 @@ struct ChatFormatTraits {
 
 const ChatFormatTraits& TraitsOf(ChatFormat format);
 
+constexpr bool IsDsml(CallSyntax syntax) {
+  return syntax == CallSyntax::kDsmlV32 || syntax == CallSyntax::kDsmlV4;
+}
+
 // Throws, with the list of names, if `name` is not one of them.
 ChatFormat ParseChatFormat(std::string_view name);
 

@@ -12,10 +12,12 @@
 namespace hadal {
 
 inline constexpr std::string_view kToolsSlot = "{{TOOLS}}";
+inline constexpr std::string_view kV32EncoderFile = "encoding/encoding_dsv32.py";
 
 struct FixedTexts {
   std::string tool_instructions;      // Holds kToolsSlot. Empty if the format has no tools.
   std::array<std::string, 3> effort;  // Indexed by Effort.
+  std::string default_system;         // For a conversation that has no system message.
   std::string tool_source;            // Where each came from, in words.
   std::string effort_source;
 };

@@ -16,10 +16,11 @@
 namespace hadal {
 
 enum class ReplyStart {
-  kVerbatim,   // A raw completion or a continued answer: white space is kept.
-  kAnswer,     // White space before the answer is dropped.
-  kReasoning,  // The prompt left <think> open.
-  kUndecided,  // The model opens <think> itself, if it thinks.
+  kVerbatim,    // A raw completion or a continued answer: white space is kept.
+  kAnswer,      // Line breaks before the answer are dropped.
+  kAfterColon,  // V2: so is the space that follows "Assistant:".
+  kReasoning,   // The prompt left <think> open.
+  kUndecided,   // The model opens <think> itself, if it thinks.
 };
 
 // What the end of a prompt says about the reply. The default describes a raw completion.
@@ -28,6 +29,7 @@ struct ReplySyntax {
   CallSyntax calls = CallSyntax::kNone;  // kNone when the prompt offers no tools.
   std::vector<Tool> tools;
   std::vector<int32_t> opening;  // The part of the reply that the prompt wrote: a forced call.
+  bool single_call = false;      // The reply stops after its first call, whatever the options say.
 };
 
 struct ParserOptions {

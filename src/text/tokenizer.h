@@ -17,6 +17,15 @@ namespace hadal {
 // Whether decoding leaves out the tokens that tokenizer.json flags as special, such as EOS.
 enum class SpecialTokens { kKeep, kSkip };
 
+struct TokenizerDefinition;
+
+// Where a token's spelling stands in a text, in bytes.
+struct TokenMatch {
+  size_t begin;
+  size_t end;
+  int32_t token;
+};
+
 class Tokenizer {
  public:
   // Reads tokenizer.json from a checkpoint folder, with tokenizer_config.json, config.json and
@@ -33,7 +42,7 @@ class Tokenizer {
   std::vector<int32_t> Encode(std::string_view text) const;
   // For a raw completion: Encode, after exactly one BOS if the checkpoint asks for one.
   std::vector<int32_t> EncodeWithBos(std::string_view text) const;
-  // Appends the tokens of `text`, in which the spellings of added tokens stay ordinary text.
+  // Appends the tokens of `text`, in which the spellings of control tokens stay ordinary text.
   void AppendPlain(std::string_view text, std::vector<int32_t>& tokens) const;
 
   // Always valid UTF-8: bytes that form no character become U+FFFD.
@@ -43,8 +52,9 @@ class Tokenizer {
   // May be part of a character. Empty for an id that has no token: models pad their vocabularies.
   std::string_view TokenBytes(int32_t token) const;
   bool IsSpecial(int32_t token) const;
-  bool IsAdded(int32_t token) const;
   std::optional<int32_t> FindAddedToken(std::string_view spelling) const;
+  // The first added token that `text` spells.
+  std::optional<TokenMatch> SearchAddedTokens(std::string_view text) const;
 
   // One more than the largest id.
   int32_t size() const;
@@ -55,6 +65,8 @@ class Tokenizer {
 
  private:
   struct Parts;
+  explicit Tokenizer(TokenizerDefinition definition);
+
   std::unique_ptr<Parts> parts_;
 };
 

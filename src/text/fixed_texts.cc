@@ -1,0 +1,123 @@
+#include "text/fixed_texts.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "text/conversation.h"
+#include "text/markers.h"
+#include "text/prompt/call_writer.h"
+#include "text/prompt/python_constants.h"
+#include "text/scan.h"
+
+namespace hadal {
+namespace {
+
+constexpr int64_t kMaxFileBytes = int64_t{4} << 20;
+
+std::string ReadLines(const std::filesystem::path& path) {
+  return ReplaceAll(ReadTextFile(path, kMaxFileBytes), "\r\n", "\n");
+}
+
+std::string OwnToolInstructions(CallSyntax syntax) {
+  PromptText example;
+  const std::array<ToolCall, 1> calls = {
+      {{.name = "tool_name", .arguments = R"({"text_argument": "some text", "count": 3})"}}};
+  WriteCalls(syntax, calls, example);
+  const std::string_view values =
+      IsDsml(syntax) ? "Mark a text value with string=\"true\" and write it as it is. Mark any "
+                       "other value with string=\"false\" and write it as JSON."
+                     : "The arguments are one JSON object.";
+  return fmt::format(
+      "## Tools\n\nThese tools are available:\n{}\n\n"
+      "To use one, end your reply with a block of this form, which may hold several calls:\n\n"
+      "{}\n\n{} Use only the tools listed, with arguments that fit their schemas.\n",
+      kToolsSlot, TrimSpace(example.Spelling()), values);
+}
+
+// Python's str.format, for the slots that DeepSeek's templates have. Nothing if there is another.
+std::optional<std::string> FillSlots(std::string_view text) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 6> kSlots = {{
+      {"{{", "{"},
+      {"}}", "}"},
+      {"{dsml_token}", marker::kDsml},
+      {"{thinking_start_token}", marker::kThinkBegin},
+      {"{thinking_end_token}", marker::kThinkEnd},
+      {"{tool_schemas}", kToolsSlot},
+  }};
+  std::string filled;
+  while (true) {
+    filled += Take(text, text.find_first_of("{}"));
+    if (text.empty()) return filled;
+    const auto* slot = std::ranges::find_if(
+        kSlots, [&](const auto& candidate) { return text.starts_with(candidate.first); });
+    if (slot == kSlots.end()) return std::nullopt;
+    text.remove_prefix(slot->first.size());
+    filled += slot->second;
+  }
+}
+
+void ReadToolText(std::string_view source, const std::string& file, std::string_view constant,
+                  FixedTexts& texts) {
+  const auto text = FindPythonString(source, constant);
+  const auto filled = text ? FillSlots(*text) : std::nullopt;
+  if (filled && Contains(*filled, kToolsSlot)) {
+    texts.tool_instructions = *filled;
+    texts.tool_source = file;
+  } else {
+    texts.tool_source += fmt::format(" (no readable {} in {})", constant, file);
+  }
+}
+
+// Which constant is there also tells V4's preview from its later releases.
+void ReadEffortTexts(std::string_view source, const std::string& file, FixedTexts& texts) {
+  if (auto table = FindPythonStringDict(source, "REASONING_EFFORT_PROMPTS")) {
+    texts.effort = {(*table)["low"], (*table)["high"], (*table)["max"]};
+    texts.effort_source = "REASONING_EFFORT_PROMPTS in " + file;
+  } else if (const auto text = FindPythonString(source, "REASONING_EFFORT_MAX")) {
+    texts.effort[static_cast<size_t>(Effort::kMax)] = *text;
+    texts.effort_source = "REASONING_EFFORT_MAX in " + file;
+  }
+}
+
+void ReadEncoderFile(ChatFormat format, const std::filesystem::path& folder, FixedTexts& texts) {
+  const bool v4 = format == ChatFormat::kV4;
+  const std::string file = v4 ? "encoding/encoding_dsv4.py" : std::string(kV32EncoderFile);
+  if (v4) texts.effort_source = "none, so effort levels change nothing";
+  if (!std::filesystem::exists(folder / file)) {
+    texts.tool_source += fmt::format(" (the checkpoint has no {})", file);
+    return;
+  }
+  const std::string source = ReadLines(folder / file);
+  ReadToolText(source, file, v4 ? "TOOLS_TEMPLATE" : "TOOLS_SYSTEM_TEMPLATE", texts);
+  if (v4) ReadEffortTexts(source, file, texts);
+}
+
+}  // namespace
+
+FixedTexts LoadFixedTexts(ChatFormat format, const std::filesystem::path& folder,
+                          const std::filesystem::path& tool_instructions) {
+  FixedTexts texts;
+  const CallSyntax syntax = TraitsOf(format).calls;
+  if (syntax == CallSyntax::kNone) {
+    if (tool_instructions.empty()) return texts;
+    Fail(ErrorCode::kUnsupported, "--tool-instructions: the {} chat format has no tool calls",
+         TraitsOf(format).name);
+  }
+  texts.tool_instructions = OwnToolInstructions(syntax);
+  texts.tool_source = "Hadal's own wording";
+  if (IsDsml(syntax)) ReadEncoderFile(format, folder, texts);
+  if (!tool_instructions.empty()) {
+    texts.tool_instructions = ReadLines(tool_instructions);
+    texts.tool_source = tool_instructions.string();
+    if (!Contains(texts.tool_instructions, kToolsSlot)) {
+      Fail(ErrorCode::kInvalidArgument, "--tool-instructions: {} has no {} to put the tools in",
+           texts.tool_source, kToolsSlot);
+    }
+  }
+  return texts;
+}
+
+}  // namespace hadal

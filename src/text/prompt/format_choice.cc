@@ -1,0 +1,94 @@
+#include "text/prompt/format_choice.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "text/fixed_texts.h"
+#include "text/markers.h"
+#include "text/scan.h"
+
+namespace hadal {
+namespace {
+
+using nlohmann::json;
+
+// Null if the file or the field is missing.
+json ReadField(const std::filesystem::path& path, const char* name) {
+  if (!std::filesystem::exists(path)) return nullptr;
+  return std::move(ReadJsonFile(path)[name]);
+}
+
+// The field is the template itself, or a list of named ones.
+std::string DefaultTemplate(json field) {
+  if (field.is_string()) return field.get<std::string>();
+  if (!field.is_array()) return {};
+  for (json& entry : field) {
+    if (entry.is_object() && entry["name"] == "default") {
+      return DefaultTemplate(std::move(entry["template"]));
+    }
+  }
+  return {};
+}
+
+std::string CheckpointTemplate(const std::filesystem::path& folder) {
+  if (const auto file = folder / "chat_template.jinja"; std::filesystem::exists(file)) {
+    return ReadTextFile(file);
+  }
+  for (const char* name : {"tokenizer_config.json", "chat_template.json"}) {
+    std::string jinja = DefaultTemplate(ReadField(folder / name, "chat_template"));
+    if (!jinja.empty()) return jinja;
+  }
+  return {};
+}
+
+// A system turn that is one string literal, with no variable in it.
+std::string DefaultSystem(std::string_view jinja) {
+  const std::string unescaped = ReplaceAll(ReplaceAll(jinja, "\r\n", "\n"), "\\n", "\n");
+  const std::string opening = fmt::format("{}system\n", marker::kChatMlBegin);
+  for (std::string_view rest = unescaped; !rest.empty();) {
+    Take(rest, rest.find(opening));
+    ConsumePrefix(rest, opening);
+    const std::string_view text = Take(rest, rest.find_first_of("'\"{<"));
+    if (rest.starts_with(marker::kChatMlEnd)) return std::string(text);
+  }
+  return {};
+}
+
+std::optional<ChatFormat> Choose(const std::filesystem::path& folder, const ChatOptions& options,
+                                 std::string_view jinja) {
+  if (!options.chat_format.empty()) return ParseChatFormat(options.chat_format);
+  const json model_type = ReadField(folder / "config.json", "model_type");
+  if (model_type == "deepseek_v4") return ChatFormat::kV4;
+  const std::optional<ChatFormat> classified = ClassifyTemplate(jinja);
+  if (!options.chat_template.empty()) {
+    if (classified) return classified;
+    Fail(ErrorCode::kUnsupported,
+         "--chat-template: {} is not a DeepSeek or ChatML template, and Hadal does not run Jinja; "
+         "name a format with --chat-format",
+         options.chat_template.string());
+  }
+  // V3.2-Exp has the same model type, with a template and no encoder file.
+  const bool v32 = model_type == "deepseek_v32" &&
+                   (jinja.empty() || std::filesystem::exists(folder / kV32EncoderFile));
+  return v32 ? ChatFormat::kV32 : classified;
+}
+
+}  // namespace
+
+FormatChoice ChooseChatFormat(const std::filesystem::path& folder, const ChatOptions& options) {
+  const bool given = !options.chat_template.empty();
+  const std::string jinja =
+      given ? ReadTextFile(options.chat_template) : CheckpointTemplate(folder);
+  FormatChoice choice{.format = Choose(folder, options, jinja)};
+  if (choice.format == ChatFormat::kChatMl) choice.default_system = DefaultSystem(jinja);
+  if (given) {
+    Log(LogLevel::kInfo, "--chat-template is not run as Jinja; using the built-in {} format",
+        TraitsOf(*choice.format).name);
+  }
+  return choice;
+}
+
+}  // namespace hadal
