@@ -1,0 +1,322 @@
+// mHC in two kernels. The first applies hc_post and projects the new streams by `fn`, split over
+// slices of the hidden width. The second adds up the slices and finishes hc_pre. The norm before
+// `fn` is one factor per token, so it is applied after the projection.
+#include <algorithm>
+
+#include "backend/gpu/core/block.cuh"
+#include "backend/gpu/core/hints.cuh"
+#include "backend/gpu/ops.h"
+#include "base/error.h"
+
+namespace hadal::gpu {
+namespace {
+
+constexpr int kFnRows = kStreams + kHyperMixWidth;
+// What a slice contributes to a token: its projections, its sum of squares, and padding.
+constexpr int kSquares = kFnRows;
+constexpr int kSumsWidth = kFnRows + 4;
+
+constexpr int kSliceWaves = 4;
+constexpr int kSliceThreads = kSliceWaves * kWaveSize;
+constexpr int kSliceColumns = kSliceWaves * 32;
+constexpr int kTileTokens = 8;
+constexpr int kMixesPerBlock = 4;
+
+// A wave's 32 columns of `fn` in each stream, as A operands. Each value is split into two BF16,
+// which keeps 16 bits of it: rows g and g + 8 of an operand are the two parts of one row.
+class FnSlice {
+ public:
+  static constexpr int kTiles = kFnRows / 8;
+
+  // `column` is the first of this lane's eight.
+  __device__ FnSlice(const HyperConnectArgs& args, int width, int column) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const int row = 8 * tile + LaneIndex() / 4;
+#pragma unroll
+      for (int stream = 0; stream < kStreams; ++stream) {
+        float values[8] = {};
+        if (row < args.fn_rows && column < width) {
+          Load8(args.fn + (row * kStreams + stream) * width + column, values);
+        }
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+          uint32_t* parts = &operands_[tile][stream][pair / 2][pair % 2 * 2];
+          parts[0] = PackBf16(values[2 * pair], values[2 * pair + 1]);
+          const float2 high = UnpackBf16(parts[0]);
+          parts[1] = PackBf16(values[2 * pair] - high.x, values[2 * pair + 1] - high.y);
+        }
+      }
+    }
+  }
+
+  // Lane 4g + t brings token g. Writes the projections of all tokens to sums[token].
+  __device__ void Project(const uint4 (&x)[kStreams], float (*sums)[kSumsWidth]) const {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      float d[4] = {};
+#pragma unroll
+      for (int stream = 0; stream < kStreams; ++stream) {
+        MmaBf16(d, operands_[tile][stream][0], x[stream].x, x[stream].y);
+        MmaBf16(d, operands_[tile][stream][1], x[stream].z, x[stream].w);
+      }
+      const int row = 8 * tile + LaneIndex() / 4;
+      const int token = LaneIndex() % 4 * 2;
+      sums[token][row] = d[0] + d[2];
+      sums[token + 1][row] = d[1] + d[3];
+    }
+  }
+
+ private:
+  uint32_t operands_[kTiles][kStreams][2][4];
+};
+
+// hc_post on eight columns of a token's streams.
+__device__ void MixStreams(const float* mix, const Bf16* sublayer_out, uint4 (&x)[kStreams]) {
+  float weights[1 + kStreams][kStreams];
+  float sources[1 + kStreams][8];
+  Load8(sublayer_out, sources[0]);
+#pragma unroll
+  for (int i = 0; i <= kStreams; ++i) {
+    const float4 row = reinterpret_cast<const float4*>(mix)[i];
+    weights[i][0] = row.x, weights[i][1] = row.y, weights[i][2] = row.z, weights[i][3] = row.w;
+    if (i > 0) Unpack8(x[i - 1], sources[i]);
+  }
+#pragma unroll
+  for (int j = 0; j < kStreams; ++j) {
+    float mixed[8] = {};
+#pragma unroll
+    for (int i = 0; i <= kStreams; ++i) {
+      for (int c = 0; c < 8; ++c) mixed[c] += weights[i][j] * sources[i][c];
+    }
+    x[j] = Pack8(mixed);
+  }
+}
+
+__device__ float SumOfSquares(const uint4 (&x)[kStreams]) {
+  float squares[kStreams] = {};
+#pragma unroll
+  for (int stream = 0; stream < kStreams; ++stream) {
+    float values[8];
+    Unpack8(x[stream], values);
+    for (const float value : values) squares[stream] += value * value;
+  }
+  return (squares[0] + squares[1]) + (squares[2] + squares[3]);
+}
+
+// A block keeps one slice of `fn` in registers, fetched while the sublayer still runs, and walks
+// over tiles of eight tokens. Prefill is bound by reading and writing the streams.
+// slice_sums: [T, slices, kSumsWidth].
+__global__ void __launch_bounds__(kSliceThreads, 3)
+    MixAndProjectKernel(HyperConnectArgs args, float* slice_sums) {
+  // Tiles alternate between two buffers, so that one barrier per tile is enough.
+  __shared__ __align__(16) float wave_sums[2][kSliceWaves][kTileTokens][kSumsWidth];
+  AdmitNextKernel();
+  const int width = args.streams.cols / kStreams;
+  const int num_tokens = args.streams.rows;
+  const int column = blockIdx.x * kSliceColumns + WaveIndex() * 32 + LaneIndex() % 4 * 8;
+  const int step = gridDim.y * kTileTokens;
+  const FnSlice fn(args, width, column);
+  AwaitInputs();
+
+  for (int first = blockIdx.y * kTileTokens, side = 0; first < num_tokens; first += step) {
+    const int token = first + LaneIndex() / 4;
+    uint4 x[kStreams] = {};
+    if (token < num_tokens && column < width) {
+      Bf16* streams = args.streams.Row<Bf16>(token) + column;
+      for (int i = 0; i < kStreams; ++i) x[i] = *reinterpret_cast<uint4*>(streams + i * width);
+      if (token + step < num_tokens) {
+        for (int i = 0; i < kStreams; ++i)
+          Prefetch(streams + step * args.streams.stride + i * width);
+        if (!args.y.absent()) Prefetch(args.y.Row<Bf16>(token + step) + column);
+      }
+      if (!args.y.absent()) {
+        MixStreams(args.mix.Row<float>(token), args.y.Row<Bf16>(token) + column, x);
+        for (int i = 0; i < kStreams; ++i) *reinterpret_cast<uint4*>(streams + i * width) = x[i];
+      }
+    }
+    if (args.fn_rows == 0) continue;
+
+    auto& sums = wave_sums[side];
+    side ^= 1;
+    fn.Project(x, sums[WaveIndex()]);
+    // The four lanes of a token also fill the padding.
+    sums[WaveIndex()][LaneIndex() / 4][kSquares + LaneIndex() % 4] = WaveSum<4>(SumOfSquares(x));
+    __syncthreads();
+    const int row = threadIdx.x / (kSumsWidth / 4);
+    const int quad = threadIdx.x % (kSumsWidth / 4);
+    if (row < kTileTokens && first + row < num_tokens) {
+      float4 total = {};
+      for (const auto& wave : sums) {
+        const float4 part = reinterpret_cast<const float4*>(wave[row])[quad];
+        total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+      }
+      float* out = slice_sums + (int64_t{first + row} * gridDim.x + blockIdx.x) * kSumsWidth;
+      reinterpret_cast<float4*>(out)[quad] = total;
+    }
+  }
+}
+
+// Rows kFirst to kFirst + kCount of scale * (fn * normalised streams) + base, for a whole wave.
+template <int kFirst, int kCount>
+class Logits {
+ public:
+  // Reads only weights.
+  __device__ explicit Logits(const HyperConnectArgs& args) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values_[i] = args.base[kFirst + i];
+#pragma unroll
+    for (int i = 0; i < kCount / 4; ++i) scales_[i] = args.scale[min(kFirst / 4 + i, 2)];
+  }
+
+  // token_sums: [slices, kSumsWidth].
+  __device__ void Add(const HyperConnectArgs& args, const float* token_sums, int slices) {
+    float sums[kCount] = {};
+    float squares = 0;
+#pragma unroll 1
+    for (int slice = LaneIndex(); slice < slices; slice += kWaveSize) {
+      const float* row = token_sums + slice * kSumsWidth;
+      squares += row[kSquares];
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4) {
+        const float4 part = *reinterpret_cast<const float4*>(row + kFirst + i);
+        sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
+      }
+    }
+#pragma unroll
+    for (float& sum : sums) sum = WaveSum(sum);
+    const float factor = rsqrtf(__fdividef(WaveSum(squares), args.streams.cols) + args.norm.eps);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values_[i] += scales_[i / 4] * factor * sums[i];
+  }
+
+  __device__ float operator[](int i) const { return values_[i]; }
+
+ private:
+  float values_[kCount];
+  float scales_[kCount / 4];
+};
+
+__device__ float Sigmoid(float x) { return FastReciprocal(1 + __expf(-x)); }
+
+// Sinkhorn's iteration on m = diag(row_scale) * m0 * diag(column_scale). Only the two vectors
+// change, which halves the chain of dependent instructions that a decode step waits for. Dividing
+// a row by (its sum + eps) turns 1 / row_scale into (m0 * column_scale) + eps / row_scale.
+__device__ void Sinkhorn(float (&m)[kStreams][kStreams], float eps, int iterations) {
+  float row_scale[kStreams] = {1, 1, 1, 1};
+  float row_divisor[kStreams] = {1, 1, 1, 1};
+  float column_scale[kStreams];
+  float column_divisor[kStreams] = {1, 1, 1, 1};
+  for (int iteration = 1;; ++iteration) {
+    for (int j = 0; j < kStreams; ++j) {
+      column_divisor[j] *= eps;
+      for (int i = 0; i < kStreams; ++i) column_divisor[j] += m[i][j] * row_scale[i];
+      column_scale[j] = FastReciprocal(column_divisor[j]);
+    }
+    if (iteration >= iterations) break;
+    for (int i = 0; i < kStreams; ++i) {
+      row_divisor[i] *= eps;
+      for (int j = 0; j < kStreams; ++j) row_divisor[i] += m[i][j] * column_scale[j];
+      row_scale[i] = FastReciprocal(row_divisor[i]);
+    }
+  }
+  for (int i = 0; i < kStreams; ++i) {
+    for (int j = 0; j < kStreams; ++j) m[i][j] *= row_scale[i] * column_scale[j];
+  }
+}
+
+// One wave writes a token's row of `mix`. Its lanes all compute the same values.
+__device__ void WriteMix(const HyperConnectArgs& args, const float* slice_sums, int slices,
+                         int64_t token) {
+  Logits<kStreams, kHyperMixWidth> logits(args);
+  AwaitInputs();
+  logits.Add(args, slice_sums + token * slices * kSumsWidth, slices);
+  float m[kStreams][kStreams];
+#pragma unroll
+  for (int i = 0; i < kStreams; ++i) {
+    float peak = -kInfinity;
+    float sum = 0;
+    for (int j = 0; j < kStreams; ++j) peak = fmaxf(peak, m[i][j] = logits[kStreams * (i + 1) + j]);
+    for (float& value : m[i]) sum += value = __expf(value - peak);
+    for (float& value : m[i]) value = value * FastReciprocal(sum) + args.hc_eps;
+  }
+  auto* out = reinterpret_cast<float4*>(args.mix.Row<float>(token));
+  const float4 post = {2 * Sigmoid(logits[0]), 2 * Sigmoid(logits[1]), 2 * Sigmoid(logits[2]),
+                       2 * Sigmoid(logits[3])};
+  Sinkhorn(m, args.hc_eps, args.sinkhorn_iters);
+  if (LaneIndex() != 0) return;
+  out[0] = post;
+  for (int i = 0; i < kStreams; ++i) out[1 + i] = {m[i][0], m[i][1], m[i][2], m[i][3]};
+}
+
+// A block collapses and normalises a token's streams, eight columns to a thread.
+__device__ void Collapse(const HyperConnectArgs& args, const float* slice_sums, int slices,
+                         int64_t token) {
+  const int width = args.streams.cols / kStreams;
+  const int column = 8 * threadIdx.x;
+  Logits<0, kStreams> logits(args);
+  float gains[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+  if (column < width && args.norm.gain != nullptr) Load8(args.norm.gain + column, gains);
+  AwaitInputs();
+  uint4 x[kStreams] = {};
+  if (column < width) {
+    const Bf16* streams = args.streams.Row<Bf16>(token) + column;
+    for (int i = 0; i < kStreams; ++i) x[i] = *reinterpret_cast<const uint4*>(streams + i * width);
+  }
+  logits.Add(args, slice_sums + token * slices * kSumsWidth, slices);
+  float collapsed[8] = {};
+#pragma unroll
+  for (int stream = 0; stream < kStreams; ++stream) {
+    const float weight = Sigmoid(logits[stream]) + args.hc_eps;
+    float values[8];
+    Unpack8(x[stream], values);
+    for (int i = 0; i < 8; ++i) collapsed[i] += weight * values[i];
+  }
+  float squares = 0;
+  for (const float value : collapsed) squares += value * value;
+  const float factor = rsqrtf(__fdividef(BlockSum(squares), width) + args.norm.eps);
+  for (int i = 0; i < 8; ++i) collapsed[i] *= factor * gains[i];
+  if (column < width) Store8(args.out.Row<Bf16>(token) + column, collapsed);
+}
+
+// The first `mix_blocks` blocks run Sinkhorn, the longest chain, beside those that collapse. These
+// start from the last token, whose streams are most likely still in L2.
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    FinishKernel(HyperConnectArgs args, const float* slice_sums, int slices, int mix_blocks) {
+  AdmitNextKernel();
+  if (blockIdx.x >= mix_blocks) {
+    Collapse(args, slice_sums, slices, gridDim.x - 1 - blockIdx.x);
+    return;
+  }
+  const int token = blockIdx.x * kMixesPerBlock + WaveIndex();
+  if (WaveIndex() < kMixesPerBlock && token < args.streams.rows) {
+    WriteMix(args, slice_sums, slices, token);
+  } else {
+    AwaitInputs();
+  }
+}
+
+}  // namespace
+
+void HyperConnect(Stream& stream, const HyperConnectArgs& args) {
+  const int num_tokens = args.streams.rows;
+  const int width = args.streams.cols / kStreams;
+  if (width > 8 * kMaxBlockThreads) {
+    Fail(ErrorCode::kUnsupported, "mHC on the GPU takes a hidden size of at most {}, not {}",
+         8 * kMaxBlockThreads, width);
+  }
+  const int slices = CeilDiv(width, kSliceColumns);
+  Scratch scratch(stream);
+  float* slice_sums = scratch.Take<float>(int64_t{num_tokens} * slices * kSumsWidth);
+  const int walkers =
+      std::min(CeilDiv(num_tokens, kTileTokens), std::max(3 * stream.num_sms() / slices, 1));
+  stream.Launch(MixAndProjectKernel, {dim3(slices, walkers), kSliceThreads}, args, slice_sums);
+  if (args.fn_rows == 0) return;
+
+  const int mix_blocks = args.fn_rows == kFnRows ? CeilDiv(num_tokens, kMixesPerBlock) : 0;
+  const int threads = std::max(RoundUp(width / 8, kWaveSize), kMixesPerBlock * kWaveSize);
+  stream.Launch(FinishKernel, {dim3(mix_blocks + num_tokens), dim3(threads)}, args, slice_sums,
+                slices, mix_blocks);
+}
+
+}  // namespace hadal::gpu
