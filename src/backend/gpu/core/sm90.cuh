@@ -32,6 +32,11 @@ class Barrier {
                  "r"(bytes)
                  : "memory");
   }
+  // Arrives once this thread's earlier CopyAsync16() calls have landed.
+  __device__ void ArriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
   // Until the phase of this parity has ended. Parity 1 passes at once on a new barrier.
   __device__ void Wait(uint32_t parity) {
     uint32_t done;
