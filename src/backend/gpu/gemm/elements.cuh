@@ -1,0 +1,97 @@
+// Encoding, decoding and addressing of the weights in a unit (layout.h).
+#pragma once
+
+#include "backend/gpu/core/device.cuh"
+#include "backend/gpu/gemm/layout.h"
+
+namespace hadal::gpu {
+
+__device__ inline int PieceOffset(int row, int piece) {
+  return row * kRowBytes + (piece ^ (row % 8)) * 16;
+}
+
+// Eight E2M1 codes share a word, the even ones in its low half. In a BF16, bit 15 and bits 8 to 6
+// hold a code's value times 2^-126, subnormal included. The first three codes of a half lie three
+// bits apart, so that one shift and one mask place each; the fourth takes the bits that are left.
+__device__ inline uint32_t InterleaveE2m1(uint32_t nibbles) {
+  uint32_t word = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const uint32_t sign = nibbles >> (4 * i + 3) & 1;
+    const uint32_t magnitude = nibbles >> (4 * i) & 7;
+    const uint32_t half = i < 6 ? (sign << 15 | magnitude << 6) >> (i / 2 * 3)
+                                : sign << 14 | (magnitude & 4) << 11 | (magnitude & 3) << 10;
+    word |= half << (i % 2 * 16);
+  }
+  return word;
+}
+
+// The eight values of `word` times their scale, as BF16 pairs, without kE2m1SumFactor.
+__device__ inline void WidenE2m1(uint32_t word, uint32_t scale_byte, uint32_t* pairs) {
+  constexpr uint32_t kPlaced = 0x81c081c0U;
+  const uint32_t scale = scale_byte * 0x00800080U;
+  pairs[0] = MultiplyBf16(word & kPlaced, scale);
+  pairs[1] = MultiplyBf16(word << 3 & kPlaced, scale);
+  pairs[2] = MultiplyBf16(word << 6 & kPlaced, scale);
+  pairs[3] = MultiplyBf16(
+      (word << 1 & 0x80008000U) | (word >> 5 & 0x01000100U) | (word >> 4 & 0x00c000c0U), scale);
+}
+
+__device__ inline uint32_t SplitF32(float value) {
+  return PackBf16(value, value - __bfloat162float(__float2bfloat16(value)));
+}
+
+// Saturates, since activations are computed with BF16's range.
+__device__ inline uint32_t PackF16(float low, float high) {
+  constexpr float kLargest = 65504.0F;
+  const __half2 pair = __floats2half2_rn(fminf(fmaxf(low, -kLargest), kLargest),
+                                         fminf(fmaxf(high, -kLargest), kLargest));
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+// The low two bytes of `bits`.
+__device__ inline float2 UnpackE4m3(uint32_t bits) {
+  return __half22float2(__nv_cvt_fp8x2_to_halfraw2(bits & 0xffff, __NV_E4M3));
+}
+
+// For every element but kE2m1.
+__device__ inline std::byte* ElementAddress(const PackedMatrix& matrix, int group, int row,
+                                            int col) {
+  const int unit_cols = UnitCols(matrix.element);
+  const int byte = col % unit_cols * (kRowBytes / unit_cols);
+  return matrix.Units(matrix.Strip(group, row / kStripRows)) +
+         col / unit_cols * UnitBytes(matrix.element) +
+         PieceOffset(StoredRow(row % kStripRows), byte / 16) + byte % 16;
+}
+
+// One scaled weight. Not for inner loops.
+__device__ inline float LoadWeight(const PackedMatrix& matrix, int group, int row, int col) {
+  const int strip = matrix.Strip(group, row / kStripRows);
+  if (matrix.element == Element::kE2m1) {
+    constexpr int kCols = UnitCols(Element::kE2m1);
+    const std::byte* unit = matrix.Units(strip) + col / kCols * UnitBytes(Element::kE2m1);
+    const int index = StoredRow(row % kStripRows) * kCols + col % kCols;
+    uint32_t pairs[4];
+    WidenE2m1(reinterpret_cast<const uint32_t*>(unit)[index / 8],
+              static_cast<uint32_t>(unit[kE2m1ScalesOffset + index / kMxfp4GroupSize]), pairs);
+    const float2 pair = UnpackBf16(pairs[index % 8 / 2]);
+    return (index % 2 == 0 ? pair.x : pair.y) * kE2m1SumFactor;
+  }
+  const std::byte* address = ElementAddress(matrix, group, row, col);
+  switch (matrix.element) {
+    case Element::kBf16:
+      return __bfloat162float(*reinterpret_cast<const Bf16*>(address));
+    case Element::kF16:
+      return __half2float(*reinterpret_cast<const __half*>(address));
+    case Element::kSplitF32: {
+      const float2 parts = UnpackBf16(*reinterpret_cast<const uint32_t*>(address));
+      return parts.x + parts.y;
+    }
+    default:
+      return UnpackE4m3(static_cast<uint32_t>(*address)).x *
+             (matrix.row_scales ? matrix.row_scales[strip * kStripRows + row % kStripRows]
+                                : matrix.BlockScales(strip)[col / kFp8BlockSize]);
+  }
+}
+
+}  // namespace hadal::gpu

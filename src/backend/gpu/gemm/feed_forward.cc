@@ -1,0 +1,162 @@
+// The feed-forward op: router, sort, gate and up, down, weighted sum.
+
+#include <algorithm>
+#include <vector>
+
+#include "backend/gpu/gemm/gemm.h"
+#include "backend/gpu/gemm/routing.h"
+#include "backend/gpu/ops.h"
+
+namespace hadal::gpu {
+namespace {
+
+// The two products of an FFN, through hidden activations in scratch.
+struct FfnGemms {
+  Gemm gate_up;
+  Gemm down;
+};
+
+// Applies groups [first_group, first_group + groups) of `ffn` to every token, side by side.
+FfnGemms PlanDense(Scratch& scratch, const Ffn& ffn, int first_group, int groups, const Tensor& x,
+                   float swiglu_limit, const Tensor& out) {
+  const int width = ffn.gate.shape.rows;
+  const Tensor hidden = TakeActivations(scratch, x.rows, groups * width);
+  return {.gate_up = {.weight = Packed(ffn.gate).Groups(first_group, groups),
+                      .up = Packed(ffn.up).Groups(first_group, groups),
+                      .swiglu_limit = swiglu_limit,
+                      .x = x,
+                      .out = hidden,
+                      .out_group_stride = width,
+                      .allow_fp8_input = groups == 1},
+          .down = {.weight = Packed(ffn.down).Groups(first_group, groups),
+                   .x = hidden,
+                   .x_group_stride = width,
+                   .out = out,
+                   .out_group_stride = ffn.down.shape.rows,
+                   .allow_fp8_input = groups == 1}};
+}
+
+FfnGemms PlanRouted(Scratch& scratch, const FeedForwardArgs& args, const Tensor& x,
+                    const RoutingArgs& routing) {
+  const int64_t pairs = x.rows * routing.slots;
+  const Tensor hidden = TakeActivations(scratch, pairs, args.experts.gate.shape.rows);
+  const ExpertTiles tiles = {
+      .tiles = routing.tiles, .count = routing.num_tiles, .capacity = routing.tile_capacity};
+  FfnGemms gemms = {.gate_up = {.weight = Packed(args.experts.gate),
+                                .up = Packed(args.experts.up),
+                                .swiglu_limit = args.swiglu_limit,
+                                .x = x,
+                                .out = hidden,
+                                .routing = tiles,
+                                .allow_fp8_input = true},
+                    .down = {.weight = Packed(args.experts.down),
+                             .x = hidden,
+                             .out = TakeActivations(scratch, pairs, x.cols),
+                             .routing = tiles,
+                             .allow_fp8_input = true}};
+  gemms.gate_up.routing.x_rows = routing.row_tokens;
+  gemms.down.routing.settled = true;
+  return gemms;
+}
+
+// Streaming re-reads an expert for each tile, so tiles hold about twice an expert's mean load.
+int TileCapacity(const Stream& stream, const FeedForwardArgs& args) {
+  const double load =
+      static_cast<double>(args.x.rows) * args.router.top_k / args.router.gate.shape.rows;
+  const bool can_tile = stream.hopper_kernels() && args.x.rows > kMaxStreamedTokens &&
+                        args.experts.gate.shape.format != WeightFormat::kF32 &&
+                        args.experts.down.shape.format != WeightFormat::kF32;
+  if (load <= 4) return 8;
+  if (load <= 8 || args.x.rows <= 16) return 16;
+  return can_tile ? kTileTokens : kMaxStreamedTokens;
+}
+
+// Leaves the normalised input in `x`.
+RoutingArgs RouteTokens(Stream& stream, Scratch& scratch, const FeedForwardArgs& args, int slots,
+                        const Tensor& x) {
+  constexpr int kMaxCutTokens = 256;  // Above this, the tokens alone fill the chip.
+  const int tokens = args.x.rows;
+  const int experts = args.router.gate.shape.rows;
+  const int parts = tokens <= kMaxCutTokens ? kMaxRouterParts : 1;
+  const int64_t cols = int64_t{parts} * experts;
+  const Gemm gate = {
+      .weight = Packed(args.router.gate),
+      .x = args.x,
+      .out = Tensor::Dense(scratch.Take<float>(tokens * cols), DType::kF32, tokens, cols),
+      .out_group_stride = experts,
+      .parts = parts};
+  RunGemms(stream, {&gate, 1}, {.norm = args.norm, .copy = x});
+
+  const int pairs = tokens * slots;
+  const int capacity = TileCapacity(stream, args);
+  // Each expert in use may have one tile that is not full.
+  const int in_use = std::min(pairs, experts + slots - args.router.top_k);
+  const int num_tiles = tokens == 1 ? pairs : in_use + (pairs - in_use) / capacity;
+  const RoutingArgs routing = {.router = args.router,
+                               .logits = gate.out,
+                               .tokens = args.tokens,
+                               .slots = slots,
+                               .expert_ids = args.expert_ids,
+                               .expert_counts = args.expert_counts,
+                               .pair_experts = scratch.Take<int32_t>(pairs),
+                               .pair_weights = scratch.Take<float>(pairs),
+                               .pair_rows = scratch.Take<int32_t>(pairs),
+                               .row_tokens = scratch.Take<int32_t>(pairs),
+                               .tiles = scratch.Take<ExpertTile>(num_tiles),
+                               .num_tiles = num_tiles,
+                               .tile_capacity = capacity};
+  Route(stream, routing);
+  return routing;
+}
+
+void MixtureOfExperts(Stream& stream, const FeedForwardArgs& args) {
+  Scratch scratch(stream);
+  const int64_t tokens = args.x.rows;
+  const int experts = args.router.gate.shape.rows;
+  const int fused = args.experts.gate.shape.groups - experts;
+  // With few tokens, fused experts run as unrouted products in the same launch: their weights can
+  // then be fetched while the router still works.
+  const bool sorts_fused = tokens > kMaxStreamedTokens || !args.shared.absent();
+  const int slots = args.router.top_k + (sorts_fused ? fused : 0);
+  const Tensor x = args.norm.absent() ? args.x : TakeActivations(scratch, tokens, args.x.cols);
+  const RoutingArgs routing = RouteTokens(stream, scratch, args, slots, x);
+
+  std::vector<FfnGemms> ffns;
+  Tensor shared_out;
+  if (!args.shared.absent()) {
+    shared_out = TakeActivations(scratch, tokens, x.cols);
+    ffns.push_back(PlanDense(scratch, args.shared, 0, 1, x, args.swiglu_limit, shared_out));
+  } else if (fused > 0 && !sorts_fused) {
+    shared_out = TakeActivations(scratch, tokens, fused * x.cols);
+    ffns.push_back(
+        PlanDense(scratch, args.experts, experts, fused, x, args.swiglu_limit, shared_out));
+  }
+  ffns.push_back(PlanRouted(scratch, args, x, routing));
+  for (Gemm FfnGemms::* const stage : {&FfnGemms::gate_up, &FfnGemms::down}) {
+    std::vector<Gemm> gemms;
+    gemms.reserve(ffns.size());
+    for (const FfnGemms& ffn : ffns) gemms.push_back(ffn.*stage);
+    RunGemms(stream, gemms);
+  }
+  Combine(stream, {.routed = ffns.back().down.out,
+                   .pair_rows = routing.pair_rows,
+                   .pair_weights = routing.pair_weights,
+                   .slots = slots,
+                   .shared = shared_out,
+                   .out = args.out,
+                   .accumulate = args.accumulate});
+}
+
+}  // namespace
+
+void FeedForward(Stream& stream, const FeedForwardArgs& args) {
+  if (args.x.rows == 0) return;
+  if (!args.experts.absent()) return MixtureOfExperts(stream, args);
+  Scratch scratch(stream);
+  FfnGemms ffn = PlanDense(scratch, args.shared, 0, 1, args.x, args.swiglu_limit, args.out);
+  ffn.down.accumulate = args.accumulate;
+  RunGemms(stream, {&ffn.gate_up, 1}, {.norm = args.norm});
+  RunGemms(stream, {&ffn.down, 1});
+}
+
+}  // namespace hadal::gpu

@@ -1,0 +1,68 @@
+// One matrix product as the kernels see it: plain, per group, or per routed expert.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "backend/dense_ops.h"
+#include "backend/gpu/core/stream.h"
+#include "backend/gpu/gemm/layout.h"
+
+namespace hadal::gpu {
+
+// Up to this many tokens, a product is bound by reading its weights, and they are streamed.
+inline constexpr int kMaxStreamedTokens = 32;
+// The tokens in a tile of the Hopper kernel.
+inline constexpr int kTileTokens = 128;
+
+// Adjacent rows that one expert multiplies. A tile that is not needed has none.
+struct alignas(16) ExpertTile {
+  int32_t expert;
+  int32_t first_row;
+  int32_t rows;
+};
+
+struct ExpertTiles {
+  const ExpertTile* tiles = nullptr;  // [count], device memory
+  int count = 0;                      // 0: the product is not routed.
+  int capacity = 0;                   // The most rows in a tile: 8, 16, 32 or kTileTokens.
+  const int32_t* x_rows = nullptr;    // The input row of each row. Null: the row itself.
+  // An earlier routed product has already waited for `tiles`, so they may be read like weights.
+  bool settled = false;
+};
+
+struct Gemm {
+  PackedMatrix weight;
+  PackedMatrix up;  // If present, `weight` is the gate, and the result is their SwiGLU.
+  float swiglu_limit = 0;
+
+  Tensor x;  // BF16
+  int x_group_stride = 0;
+  Tensor out;  // BF16 or f32
+  int out_group_stride = 0;
+  const float* bias = nullptr;
+  bool accumulate = false;
+
+  ExpertTiles routing;
+  // Cuts the columns of a small one-group matrix among blocks. Part p goes where group p would.
+  int parts = 1;
+  bool allow_fp8_input = false;  // Large batches may round x to E4M3, as DeepSeek's own code does.
+
+  HADAL_HOST_DEVICE bool gated() const { return !up.absent(); }
+  HADAL_HOST_DEVICE bool routed() const { return routing.count > 0; }
+};
+
+// A norm of the input that all products of a call share.
+struct InputNorm {
+  Norm norm;
+  Tensor copy;  // Optional: receives the normalised input.
+};
+
+inline Tensor TakeActivations(Scratch& scratch, int64_t rows, int64_t cols) {
+  return Tensor::Dense(scratch.Take<uint16_t>(rows * cols), DType::kBf16, rows, cols);
+}
+
+// Runs up to kMaxProjections independent products, each on the kernel that suits it.
+void RunGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& input = {});
+
+}  // namespace hadal::gpu

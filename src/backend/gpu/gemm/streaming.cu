@@ -1,0 +1,329 @@
+// Work split: a block takes a tile of tokens and a few strips. Its eight waves divide the strips
+// and, in turn, each strip's units, and add up through shared memory at the end.
+//
+// Speed: bound by reading weights. A wave fills its ring before it waits for the kernel ahead, so
+// memory stays busy across the gaps between kernels.
+
+#include <algorithm>
+
+#include "backend/gpu/gemm/epilogue.cuh"
+#include "backend/gpu/gemm/streaming.h"
+#include "backend/gpu/gemm/weight_ring.cuh"
+#include "base/error.h"
+
+namespace hadal::gpu {
+namespace {
+
+constexpr int kWaves = 8;
+constexpr int kThreads = kWaves * kWaveSize;
+
+// A few tokens are copied to shared memory in one go, and can be normalised there. The limit leaves
+// room for two blocks in 227 KB, or one in 99 KB.
+constexpr int kMaxStagedTokens = 4;
+constexpr int kMaxStagedBytes = 30 << 10;
+constexpr int kNormChunks = 4;    // Of eight values, for each thread.
+constexpr int kStagePadding = 8;  // Keeps the tokens' rows in different banks.
+
+struct Job {
+  Gemm gemm;
+  int end_block;    // Of this job, in the grid.
+  int splits;       // Waves that share a strip.
+  int row_blocks;   // Blocks that cover a group's rows.
+  int token_tiles;  // 1 when routed.
+  bool staged;
+};
+
+struct Jobs {
+  Job jobs[kMaxProjections];
+  InputNorm input;
+};
+
+__device__ void LoadGains(const Norm& norm, int cols, float (&gains)[kNormChunks][8]) {
+#pragma unroll
+  for (int i = 0; i < kNormChunks; ++i) {
+    const int col = (i * kThreads + threadIdx.x) * 8;
+#pragma unroll
+    for (float& gain : gains[i]) gain = 1;
+    if (norm.gain != nullptr && col < cols) Load8(norm.gain + col, gains[i]);
+  }
+}
+
+// Each thread normalises the chunks that it copied itself.
+__device__ void NormaliseRow(Bf16* row, int cols, float eps, const float (&gains)[kNormChunks][8],
+                             Bf16* copy) {
+  float squares = 0;
+  float values[8];
+#pragma unroll
+  for (int i = 0; i < kNormChunks; ++i) {
+    const int col = (i * kThreads + threadIdx.x) * 8;
+    if (col >= cols) break;
+    Load8(row + col, values);
+#pragma unroll
+    for (const float value : values) squares += value * value;
+  }
+  const float scale = rsqrtf(BlockSum(squares) / cols + eps);
+#pragma unroll
+  for (int i = 0; i < kNormChunks; ++i) {
+    const int col = (i * kThreads + threadIdx.x) * 8;
+    if (col >= cols) break;
+    Load8(row + col, values);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) values[j] *= scale * gains[i][j];
+    Store8(row + col, values);
+    if (copy != nullptr) Store8(copy + col, values);
+  }
+}
+
+// Waits for the kernel ahead, then brings a group's columns of all tokens to `staged`.
+__device__ void StageInput(const Gemm& gemm, int group, const InputNorm& input, Bf16* staged) {
+  const int cols = gemm.weight.cols;
+  const int tokens = gemm.x.rows;
+  float gains[kNormChunks][8];
+  LoadGains(input.norm, cols, gains);
+  AwaitInputs();
+  for (int token = 0; token < tokens; ++token) {
+    const Bf16* source = gemm.x.Row<Bf16>(token) + group * gemm.x_group_stride;
+    for (int col = threadIdx.x * 8; col < cols; col += kThreads * 8) {
+      CopyAsync16(staged + token * (cols + kStagePadding) + col, source + col);
+    }
+  }
+  CommitCopies();
+  AwaitCopies<0>();
+  if (!input.norm.absent()) {
+    const bool copies = blockIdx.x == 0 && !input.copy.absent();
+    for (int token = 0; token < tokens; ++token) {
+      NormaliseRow(staged + token * (cols + kStagePadding), cols, input.norm.eps, gains,
+                   copies ? input.copy.Row<Bf16>(token) : nullptr);
+    }
+  }
+  __syncthreads();
+}
+
+// What one block computes.
+struct Assignment {
+  int group;    // Of the weights.
+  int x_group;  // These two differ from `group` when the product is routed or cut into parts.
+  int out_group;
+  int part;
+  int row_block;
+  int first_token;
+  int tokens;
+};
+
+__device__ Assignment Assign(const Job& job, int block, int tile_tokens) {
+  const Gemm& gemm = job.gemm;
+  const int row_block = block / job.token_tiles % job.row_blocks;
+  const int outer = block / job.token_tiles / job.row_blocks;
+  if (gemm.routed()) {
+    // Admitting the next kernel only after this wait is what settles the tiles for it.
+    if (!gemm.routing.settled) AwaitInputs();
+    int4 tile;
+    asm volatile("ld.global.cg.v4.s32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(tile.x), "=r"(tile.y), "=r"(tile.z), "=r"(tile.w)
+                 : "l"(gemm.routing.tiles + outer)
+                 : "memory");
+    return {.group = tile.x, .row_block = row_block, .first_token = tile.y, .tokens = tile.z};
+  }
+  const int first_token = block % job.token_tiles * tile_tokens;
+  const bool cut = gemm.parts > 1;
+  return {.group = cut ? 0 : outer,
+          .x_group = cut ? 0 : outer,
+          .out_group = outer,
+          .part = cut ? outer : 0,
+          .row_block = row_block,
+          .first_token = first_token,
+          .tokens = min(tile_tokens, static_cast<int>(gemm.x.rows) - first_token)};
+}
+
+template <int kRuns, int kStrips>
+__device__ void Multiply(Element element, const WeightRing<kStrips>& ring, int first_unit,
+                         const LaneInputs<kRuns>& inputs, float (&sums)[kStrips][kRuns][4]) {
+  switch (element) {
+    case Element::kBf16:
+      return MultiplyRing<Element::kBf16>(ring, first_unit, inputs, sums);
+    case Element::kF16:
+      return MultiplyRing<Element::kF16>(ring, first_unit, inputs, sums);
+    case Element::kSplitF32:
+      return MultiplyRing<Element::kSplitF32>(ring, first_unit, inputs, sums);
+    case Element::kE4m3:
+      return MultiplyRing<Element::kE4m3>(ring, first_unit, inputs, sums);
+    case Element::kE2m1:
+      return MultiplyRing<Element::kE2m1>(ring, first_unit, inputs, sums);
+  }
+}
+
+// Each wave has left its sums at the start of its ring, as [kStrips, tile tokens, kStripRows].
+template <int kRuns, int kStrips>
+__device__ void ReduceAndStore(const Job& job, const Assignment& mine, const std::byte* rings) {
+  const Gemm& gemm = job.gemm;
+  const int strips_per_wave = gemm.gated() ? 1 : kStrips;
+  const int block_strips = kWaves / job.splits * strips_per_wave;
+  const int quads = block_strips * kStripRows / 4;
+  for (int item = threadIdx.x; item < mine.tokens * quads; item += kThreads) {
+    const int token = item / quads;
+    const int quad = item % quads;
+    const int row = mine.row_block * quads * 4 + quad * 4;
+    if (row >= gemm.weight.rows) continue;
+    const auto total = [&](int strip) {
+      const std::byte* first = rings + quad / 4 / strips_per_wave * job.splits * kRingBytes;
+      float4 sum = {};
+      for (int split = 0; split < job.splits; ++split) {
+        const float4 part = reinterpret_cast<const float4*>(
+            first + split * kRingBytes)[(strip * kRuns * kTokensPerMma + token) * 4 + quad % 4];
+        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+      }
+      return sum;
+    };
+    float4 values = FinishSums(gemm.weight, mine.group, row, total(quad / 4 % strips_per_wave));
+    if (kStrips == 2 && gemm.gated()) {
+      values = SwiGlu(values, FinishSums(gemm.up, mine.group, row, total(1)), gemm.swiglu_limit);
+    }
+    StoreOutputs(gemm, mine.first_token + token, mine.out_group, row, values);
+  }
+}
+
+template <int kRuns, int kStrips>
+__global__ void __launch_bounds__(kThreads, kStrips == 1 ? 3 : kRuns < 4 ? 2 : 1)
+    StreamingGemmKernel(const __grid_constant__ Jobs all) {
+  extern __shared__ __align__(128) std::byte shared[];
+  int index = 0;
+  while (blockIdx.x >= all.jobs[index].end_block) ++index;
+  const Job& job = all.jobs[index];
+  const Gemm& gemm = job.gemm;
+  const Assignment mine = Assign(job, blockIdx.x - (index > 0 ? all.jobs[index - 1].end_block : 0),
+                                 kRuns * kTokensPerMma);
+  AdmitNextKernel();
+  if (mine.tokens == 0) return;
+
+  const Element element = gemm.weight.element;
+  const int wave_row = mine.row_block * (kWaves / job.splits) + WaveIndex() / job.splits;
+  const int first_unit = mine.part * job.splits + WaveIndex() % job.splits;
+  const int step = job.splits * gemm.parts;
+  WeightRing<kStrips> ring = {.ring = shared + WaveIndex() * kRingBytes,
+                              .step = step,
+                              .count = CeilDiv(gemm.weight.units_per_strip - first_unit, step),
+                              .cache_policy = CachePolicy(job.token_tiles == 1)};
+#pragma unroll
+  for (int i = 0; i < kStrips; ++i) {
+    const PackedMatrix& matrix = i == 1 && gemm.gated() ? gemm.up : gemm.weight;
+    const int strip = matrix.Strip(mine.group, gemm.gated() ? wave_row : wave_row * kStrips + i);
+    ring.units[i] = matrix.Units(strip) + first_unit * UnitBytes(element);
+    ring.scales[i] = matrix.BlockScales(strip) + first_unit;
+  }
+#pragma unroll 1
+  for (int stage = 0; stage < ring.Stages(element); ++stage) ring.Fetch(element, stage);
+
+  Bf16* staged = reinterpret_cast<Bf16*>(shared + kWaves * kRingBytes);
+  const bool is_staged = kRuns == 1 && job.staged;
+  if (is_staged) {
+    StageInput(gemm, mine.x_group, all.input, staged);
+  } else {
+    AwaitInputs();
+  }
+  LaneInputs<kRuns> inputs;
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    const int token = run * kTokensPerMma + LaneIndex() / 4;
+    const bool present = token < mine.tokens;
+    int row = mine.first_token + token;
+    if (present && gemm.routing.x_rows != nullptr) row = gemm.routing.x_rows[row];
+    inputs.end[run] = present ? gemm.weight.cols : 0;
+    inputs.rows[run] = is_staged ? staged + row * (gemm.weight.cols + kStagePadding)
+                                 : gemm.x.Row<Bf16>(row) + mine.x_group * gemm.x_group_stride;
+  }
+
+  float sums[kStrips][kRuns][4] = {};
+  Multiply(element, ring, first_unit, inputs, sums);
+
+  auto* partial = reinterpret_cast<float*>(ring.ring);
+#pragma unroll
+  for (int i = 0; i < kStrips * kRuns * 4; ++i) {
+    const int token = i / 4 * kTokensPerMma + LaneIndex() % 4 * 2 + i % 2;
+    partial[token * kStripRows + LogicalRow(i / 2 % 2 * 8 + LaneIndex() / 4)] =
+        sums[i / 4 / kRuns][i / 4 % kRuns][i % 4];
+  }
+  __syncthreads();
+  ReduceAndStore<kRuns, kStrips>(job, mine, shared);
+}
+
+int StagedBytes(int64_t tokens, int64_t cols) {
+  return tokens * (cols + kStagePadding) * sizeof(Bf16);
+}
+
+bool CanStage(int64_t tokens, int64_t cols) {
+  return tokens <= kMaxStagedTokens && StagedBytes(tokens, cols) <= kMaxStagedBytes;
+}
+
+int TileTokens(std::span<const Gemm> gemms) {
+  int64_t tokens = 0;
+  for (const Gemm& gemm : gemms) {
+    if (gemm.routed()) return gemm.routing.capacity;
+    tokens = std::max(tokens, gemm.x.rows);
+  }
+  return tokens <= 8 ? 8 : tokens <= 16 ? 16 : 32;
+}
+
+// More waves to a strip make more, shorter blocks. That pays until the chip is full and a wave's
+// share is short enough not to leave a long tail.
+Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_wave, int num_sms) {
+  constexpr int kShortShareBytes = 24 << 10;
+  const PackedMatrix& weight = gemm.weight;
+  const int wave_rows = CeilDiv(weight.strips(), gemm.gated() ? 1 : strips_per_wave);
+  const int token_tiles = gemm.routed() ? 1 : CeilDiv(gemm.x.rows, tile_tokens);
+  const int outer = gemm.routed() ? gemm.routing.count : weight.groups * gemm.parts;
+  const int units = CeilDiv(weight.units_per_strip, gemm.parts);
+  const auto blocks = [&](int splits) {
+    return outer * token_tiles * CeilDiv(wave_rows, kWaves / splits);
+  };
+  const auto share_bytes = [&](int splits) {
+    return units * strips_per_wave * UnitBytes(weight.element) / splits;
+  };
+  int splits = 1;
+  while (splits < kWaves && 2 * splits <= units &&
+         (blocks(splits) < num_sms * 3 / 2 || share_bytes(splits) > kShortShareBytes)) {
+    splits *= 2;
+  }
+  return {.gemm = gemm,
+          .end_block = blocks(splits),
+          .splits = splits,
+          .row_blocks = CeilDiv(wave_rows, kWaves / splits),
+          .token_tiles = token_tiles};
+}
+
+}  // namespace
+
+bool CanNormaliseWhileStreaming(const Tensor& x) {
+  return CanStage(x.rows, x.cols) && x.cols <= kNormChunks * kThreads * 8;
+}
+
+void StreamGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& input) {
+  HADAL_CHECK(gemms.size() <= kMaxProjections);
+  const int tile_tokens = TileTokens(gemms);
+  const bool any_routed = std::ranges::any_of(gemms, &Gemm::routed);
+  // Two strips halve the input traffic, which matters from two runs of tokens on.
+  const bool two_strips = tile_tokens > kTokensPerMma || std::ranges::any_of(gemms, &Gemm::gated);
+
+  Jobs all = {.input = input};
+  int blocks = 0;
+  int staged_bytes = 0;
+  for (size_t i = 0; i < gemms.size(); ++i) {
+    const Gemm& gemm = gemms[i];
+    Job& job = all.jobs[i] = PlanJob(gemm, tile_tokens, two_strips ? 2 : 1, stream.num_sms());
+    job.end_block = blocks += job.end_block;
+    job.staged = !any_routed && CanStage(gemm.x.rows, gemm.weight.cols);
+    HADAL_CHECK(job.staged || input.norm.absent());
+    if (job.staged)
+      staged_bytes = std::max(staged_bytes, StagedBytes(gemm.x.rows, gemm.weight.cols));
+  }
+  const auto kernel = tile_tokens == 32   ? StreamingGemmKernel<4, 2>
+                      : tile_tokens == 16 ? StreamingGemmKernel<2, 2>
+                      : two_strips        ? StreamingGemmKernel<1, 2>
+                                          : StreamingGemmKernel<1, 1>;
+  stream.Launch(kernel,
+                {.grid = dim3(blocks),
+                 .block = kThreads,
+                 .shared_bytes = size_t{kWaves} * kRingBytes + staged_bytes},
+                all);
+}
+
+}  // namespace hadal::gpu

@@ -1,0 +1,17 @@
+// The portable matrix kernel. It is built for few tokens, and handles any number.
+#pragma once
+
+#include <span>
+
+#include "backend/gpu/gemm/gemm.h"
+
+namespace hadal::gpu {
+
+// Whether StreamGemms can apply a norm to this input itself.
+bool CanNormaliseWhileStreaming(const Tensor& x);
+
+// All products in one launch. Routed ones must have tiles of one capacity, at most
+// kMaxStreamedTokens. Blocks start in the order of `gemms`.
+void StreamGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& input);
+
+}  // namespace hadal::gpu

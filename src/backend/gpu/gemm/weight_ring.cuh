@@ -1,0 +1,201 @@
+// One wave's pipeline from global memory to the tensor cores. The weights are the 16-row operand
+// and the tokens the 8-column one, so up to 8 tokens cost the same as one.
+#pragma once
+
+#include "backend/gpu/core/cache_policy.cuh"
+#include "backend/gpu/gemm/elements.cuh"
+
+namespace hadal::gpu {
+
+inline constexpr int kTokensPerMma = 8;
+inline constexpr int kRingBytes = 8 * UnitBytes(Element::kE2m1);
+
+// Copies units of kStrips strips into a ring in shared memory, as far ahead as the ring holds.
+// The wave takes `count` units of each strip, `step` apart.
+template <int kStrips>
+struct WeightRing {
+  std::byte* ring;
+  const std::byte* units[kStrips];
+  const float* scales[kStrips];
+  int step;
+  int count;
+  uint64_t cache_policy;
+
+  // A slot of an E4M3 unit has the unit's scale after it.
+  __device__ static constexpr int SlotBytes(Element element) {
+    return element == Element::kE2m1 ? kRingBytes / 8 : kRingBytes / 4;
+  }
+  __device__ static constexpr int Stages(Element element) {
+    return kRingBytes / SlotBytes(element) / kStrips;
+  }
+  __device__ std::byte* Slot(Element element, int index, int strip) const {
+    return ring + ((index & (Stages(element) - 1)) * kStrips + strip) * SlotBytes(element);
+  }
+
+  // Commits one group of copies, empty past the end, so that waits can count groups.
+  __device__ void Fetch(Element element, int index) const {
+    if (index < count) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        std::byte* slot = Slot(element, index, strip);
+        const std::byte* unit = units[strip] + index * step * UnitBytes(element);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int offset = (i * kWaveSize + LaneIndex()) * 16;
+          if (i < 2 || element != Element::kE2m1 || (i == 2 && offset < UnitBytes(element))) {
+            CopyAsync16With(cache_policy, slot + offset, unit + offset);
+          }
+        }
+        if (element == Element::kE4m3 && LaneIndex() == 0) {
+          CopyAsync4(slot + UnitBytes(element), scales[strip] + index * step);
+        }
+      }
+    }
+    CommitCopies();
+  }
+};
+
+// A lane's share of a unit: for each of its two rows, kPieces pieces of 16 bytes. A dot product
+// does not care about the order of its terms, so a piece's adjacent columns simply meet the same
+// adjacent columns of the input, whatever positions the instruction gives them.
+template <Element kElement>
+struct Fragment {
+  static constexpr int kPieces = kElement == Element::kE2m1 ? 1 : 2;
+  static constexpr int kPieceCols = UnitCols(kElement) / 4 / kPieces;
+  static constexpr int kPiecePairs = kElement == Element::kSplitF32 ? 4 : kPieceCols / 2;
+
+  uint4 pieces[2][kPieces];
+  uint32_t row_scales[2];  // E2M1
+  float block_scale;       // E4M3
+
+  __device__ void Load(const std::byte* slot) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if constexpr (kElement == Element::kE2m1) {
+        const int piece = half * kWaveSize + LaneIndex();
+        pieces[half][0] = reinterpret_cast<const uint4*>(slot)[piece];
+        row_scales[half] = static_cast<uint32_t>(slot[kE2m1ScalesOffset + piece]);
+      } else {
+#pragma unroll
+        for (int p = 0; p < kPieces; ++p) {
+          pieces[half][p] = *reinterpret_cast<const uint4*>(
+              slot + PieceOffset(half * 8 + LaneIndex() / 4, p * 4 + LaneIndex() % 4));
+        }
+      }
+    }
+    if constexpr (kElement == Element::kE4m3) {
+      block_scale = *reinterpret_cast<const float*>(slot + UnitBytes(kElement));
+    }
+  }
+
+  __device__ void Decode(int half, int piece, uint32_t (&pairs)[kPiecePairs]) const {
+    const uint4 packed = pieces[half][piece];
+    const uint32_t words[4] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kElement == Element::kE2m1) {
+        WidenE2m1(words[i], row_scales[half], pairs + 4 * i);
+      } else if constexpr (kElement == Element::kE4m3) {
+        pairs[2 * i] = MultiplyBf16(WidenE4m3<0>(words[i]), kE4m3Correction);
+        pairs[2 * i + 1] = MultiplyBf16(WidenE4m3<1>(words[i]), kE4m3Correction);
+      } else {
+        pairs[i] = words[i];
+      }
+    }
+  }
+
+  // The input values that meet a piece, from column `col`; zeros from column `end` on.
+  __device__ static void LoadInput(const Bf16* x, int col, int end,
+                                   uint32_t (&pairs)[kPiecePairs]) {
+    if constexpr (kElement == Element::kSplitF32) {
+      const uint2 values = col < end ? *reinterpret_cast<const uint2*>(x + col) : uint2{};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        pairs[i] = __byte_perm(values.x, values.y, 0x1010 + 0x2222 * i);  // Value i, twice.
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPieceCols / 8; ++i) {
+        const uint4 values =
+            col + 8 * i < end ? *reinterpret_cast<const uint4*>(x + col + 8 * i) : uint4{};
+        pairs[4 * i] = values.x, pairs[4 * i + 1] = values.y;
+        pairs[4 * i + 2] = values.z, pairs[4 * i + 3] = values.w;
+      }
+    }
+    if constexpr (kElement == Element::kF16) {
+#pragma unroll
+      for (uint32_t& pair : pairs) pair = PackF16(UnpackBf16(pair).x, UnpackBf16(pair).y);
+    }
+  }
+};
+
+// A lane's tokens, one in each run of kTokensPerMma. A token that is not there has `end` 0.
+template <int kRuns>
+struct LaneInputs {
+  const Bf16* rows[kRuns];
+  int end[kRuns];
+};
+
+// Adds the products of all of the ring's units to `sums`. Its first stages have been fetched, and
+// its first unit is number `first_unit` of the strip.
+template <Element kElement, int kRuns, int kStrips>
+__device__ void MultiplyRing(const WeightRing<kStrips>& ring, int first_unit,
+                             const LaneInputs<kRuns>& inputs, float (&sums)[kStrips][kRuns][4]) {
+  using Weights = Fragment<kElement>;
+  constexpr int kStages = WeightRing<kStrips>::Stages(kElement);
+  constexpr bool kScaled = kElement == Element::kE4m3;
+#pragma unroll 1
+  for (int index = 0; index < ring.count; ++index) {
+    const int col = (first_unit + index * ring.step) * UnitCols(kElement);
+    uint32_t x[kRuns][Weights::kPieces][Weights::kPiecePairs];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+#pragma unroll
+      for (int p = 0; p < Weights::kPieces; ++p) {
+        Weights::LoadInput(inputs.rows[run], col + (p * 4 + LaneIndex() % 4) * Weights::kPieceCols,
+                           inputs.end[run], x[run][p]);
+      }
+    }
+
+    AwaitCopies<kStages - 1>();
+    __syncwarp();  // Lanes read what other lanes copied.
+    Weights weights[kStrips];
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip)
+      weights[strip].Load(ring.Slot(kElement, index, strip));
+    __syncwarp();
+    ring.Fetch(kElement, index + kStages);
+
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      float unscaled[kRuns][4] = {};
+#pragma unroll
+      for (int p = 0; p < Weights::kPieces; ++p) {
+        uint32_t low[Weights::kPiecePairs], high[Weights::kPiecePairs];
+        weights[strip].Decode(0, p, low);
+        weights[strip].Decode(1, p, high);
+#pragma unroll
+        for (int i = 0; i < Weights::kPiecePairs; i += 2) {
+          const uint32_t a[4] = {low[i], high[i], low[i + 1], high[i + 1]};
+#pragma unroll
+          for (int run = 0; run < kRuns; ++run) {
+            if constexpr (kElement == Element::kF16) {
+              MmaF16(sums[strip][run], a, x[run][p][i], x[run][p][i + 1]);
+            } else {
+              MmaBf16(kScaled ? unscaled[run] : sums[strip][run], a, x[run][p][i],
+                      x[run][p][i + 1]);
+            }
+          }
+        }
+      }
+      if constexpr (kScaled) {
+#pragma unroll
+        for (int i = 0; i < kRuns * 4; ++i) {
+          sums[strip][i / 4][i % 4] += unscaled[i / 4][i % 4] * weights[strip].block_scale;
+        }
+      }
+    }
+  }
+}
+
+}  // namespace hadal::gpu
