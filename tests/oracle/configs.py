@@ -170,7 +170,6 @@ CONFIGS: dict[str, Config] = {
 _TINY_LIMITS = {
     "hidden_size": 256,
     "index_n_heads": 32,
-    "index_topk": 64,
     "intermediate_size": 448,
     "moe_intermediate_size": 128,
     "n_group": 4,
@@ -193,4 +192,7 @@ def shrink(config: Config) -> Config:
     tiny["num_key_value_heads"] = min(
         config["num_key_value_heads"], 4 if "kv_lora_rank" in config else 2
     )
+    if "index_topk" in config:
+        # The text is a fifth as long, and the indexer should keep about the same share of it.
+        tiny["index_topk"] = config["index_topk"] * 3 // 16
     return tiny
