@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +16,9 @@ enum class Architecture { kDeepseekV2, kDeepseekV3, kDeepseekV32, kDeepseekV4, k
 
 // The architecture's `model_type`.
 std::string_view NameOf(Architecture architecture);
+
+// RoPE takes a position as a float, which counts exactly up to here.
+inline constexpr int kMaxPositions = 1 << 24;
 
 enum class RopeScaling { kNone, kLinear, kYarn, kLlama3 };
 
@@ -48,6 +50,11 @@ struct MoeConfig {
   bool norm_topk_prob = false;
   float routed_scaling_factor = 1;
 };
+
+// Tokens in a compressed entry. Compressed sparse attention has overlapping groups and an indexer;
+// heavily compressed attention has neither.
+inline constexpr int kCsaRatio = 4;
+inline constexpr int kHcaRatio = 128;
 
 struct V4Config {
   std::vector<int> compress_ratios;  // One for each layer: 0, 4 or 128.
@@ -111,8 +118,8 @@ struct ModelConfig {
   QuantizationConfig quantization;
 };
 
-// Throws kInvalidArgument or kUnsupported, naming the field.
-ModelConfig ParseModelConfig(const nlohmann::ordered_json& json);
+// Throws kInvalidArgument or kUnsupported, naming `source` and the field.
+ModelConfig ParseModelConfig(std::string_view text, std::string_view source = "config.json");
 
 // `path` is a checkpoint's folder or a config file. Also reads generation_config.json and
 // hf_quant_config.json where they exist.

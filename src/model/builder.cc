@@ -1,0 +1,81 @@
+#include "model/builder.h"
+
+#include <algorithm>
+
+#include "model/config/rope.h"
+
+namespace hadal {
+
+Builder::Builder(Backend& backend, const ModelConfig& config, const ModelOptions& options,
+                 WeightSource& source, const Memory& memory)
+    : backend_(backend),
+      config_(config),
+      options_(options),
+      weights_(backend, source, memory.weights),
+      activations_(memory.activations) {}
+
+Norm Builder::RmsNorm(const std::string& module, int width) {
+  return {.gain = weights_.Floats({module + ".weight", {width}, {.mean = 1, .deviation = 0.02F}}),
+          .eps = config_.rms_norm_eps};
+}
+
+Rope Builder::Rotary(const RopeConfig& rope, int width) {
+  return {.frequencies = weights_.Constant(RopeFrequencies(rope, width)),
+          .magnitude = static_cast<float>(rope.magnitude)};
+}
+
+CacheFormat Builder::ChooseCacheFormat(CacheFormat packed) const {
+  const bool trained_packed = config_.architecture == Architecture::kDeepseekV32 ||
+                              config_.architecture == Architecture::kDeepseekV4;
+  const bool use_packed = options_.kv_cache_dtype == KvCacheDtype::kAuto
+                              ? trained_packed && backend_.info().prefers_packed_cache
+                              : options_.kv_cache_dtype == KvCacheDtype::kFp8E4m3;
+  return use_packed ? packed : PlainCacheFormat();
+}
+
+CacheFormat Builder::PlainCacheFormat() const {
+  return options_.kv_cache_dtype == KvCacheDtype::kBf16 ? CacheFormat::kBf16
+                                                        : backend_.info().plain_cache_format;
+}
+
+Tensor Builder::Activation(std::string_view name, int cols) {
+  return Activation(name, cols, backend_.info().activation_dtype);
+}
+
+Tensor Builder::Activation(std::string_view name, int cols, DType dtype) {
+  Tensor& tensor = named_activations_[{std::string(name), cols, dtype}];
+  if (tensor.absent()) {
+    const int64_t rows = options_.max_tokens;
+    tensor = Tensor::Dense(activations_.Take(rows * cols * ElementBytes(dtype)), dtype, rows, cols);
+  }
+  return tensor;
+}
+
+int32_t* Builder::RowValues(std::string_view name) {
+  return Activation(name, 1, DType::kI32).Row<int32_t>(0);
+}
+
+void Builder::BeginLayer(const LayerSpec& layer) {
+  layer_plans_.push_back({.name = layer.name, .drafter = layer.drafter});
+  expert_counters_.push_back(nullptr);
+}
+
+Matrix Builder::AttentionLinear(const std::string& module, int rows, int cols, MatrixRole role) {
+  const Matrix matrix = weights_.Linear(module, rows, cols, role);
+  NoteFormat(matrix, layer_plan().attention_formats);
+  return matrix;
+}
+
+int32_t* Builder::ExpertCounters() {
+  expert_counters_.back() =
+      static_cast<int32_t*>(activations_.Take(config_.moe.n_routed_experts * sizeof(int32_t)));
+  return expert_counters_.back();
+}
+
+void NoteFormat(const Matrix& matrix, std::vector<WeightFormat>& formats) {
+  if (std::find(formats.begin(), formats.end(), matrix.shape.format) == formats.end()) {
+    formats.push_back(matrix.shape.format);
+  }
+}
+
+}  // namespace hadal

@@ -1,0 +1,102 @@
+// What a layer's constructor declares its weights, caches and activations to.
+//
+// A network is built twice by the same code: first over arenas without memory, which checks the
+// checkpoint and gives the plan, and then over the allocations that the plan asked for.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "backend/backend.h"
+#include "model/arena.h"
+#include "model/cache_table.h"
+#include "model/config.h"
+#include "model/model.h"
+#include "model/weights/weight_table.h"
+
+namespace hadal {
+
+// Which layer is being built.
+struct LayerSpec {
+  std::string name;  // The prefix of its tensors, without the final dot.
+  int index = 0;     // A drafter's layers count on from the checkpoint's last.
+  bool drafter = false;
+};
+
+// What the layers need to enqueue one pass over a batch.
+struct Pass {
+  Backend& backend;
+  const Batch& batch;
+  const int32_t* tokens = nullptr;  // [batch.num_tokens]
+  bool count_experts = false;
+
+  // The part of an activation that this batch uses. An absent one stays absent.
+  Tensor Rows(const Tensor& activation) const { return activation.Rows(0, batch.num_tokens); }
+};
+
+class Builder {
+ public:
+  struct Memory {
+    Arena weights;
+    Arena activations;
+  };
+
+  // Borrows all but `memory`.
+  Builder(Backend& backend, const ModelConfig& config, const ModelOptions& options,
+          WeightSource& source, const Memory& memory);
+
+  const Backend& backend() const { return backend_; }
+  const ModelConfig& config() const { return config_; }
+  const ModelOptions& options() const { return options_; }
+  WeightTable& weights() { return weights_; }
+  CacheTable& caches() { return caches_; }
+
+  // `module`.weight as the gain of an RMS norm.
+  Norm RmsNorm(const std::string& module, int width);
+  Rope Rotary(const RopeConfig& rope, int width);
+
+  // `packed`, or the plain format, as the options ask.
+  CacheFormat ChooseCacheFormat(CacheFormat packed) const;
+  CacheFormat PlainCacheFormat() const;
+
+  // [max_tokens, cols]. Declarations with the same name, width and type share their memory, so a
+  // layer's temporaries cost nothing after the first layer.
+  Tensor Activation(std::string_view name, int cols);
+  Tensor Activation(std::string_view name, int cols, DType dtype);
+  // [max_tokens] of i32, shared likewise.
+  int32_t* RowValues(std::string_view name);
+  int64_t activation_bytes() const { return activations_.used_bytes(); }
+
+  // Starts the plan's entry for a layer; its parts fill in layer_plan().
+  void BeginLayer(const LayerSpec& layer);
+  LayerPlan& layer_plan() { return layer_plans_.back(); }
+  const std::vector<LayerPlan>& layer_plans() const { return layer_plans_; }
+  // Declares a projection of the current layer's attention, and notes its format in the plan.
+  Matrix AttentionLinear(const std::string& module, int rows, int cols,
+                         MatrixRole role = MatrixRole::kLinear);
+
+  // [n_routed_experts] zeros for the current layer.
+  int32_t* ExpertCounters();
+  // For each layer; null for a dense one.
+  const std::vector<int32_t*>& expert_counters() const { return expert_counters_; }
+
+ private:
+  Backend& backend_;
+  const ModelConfig& config_;
+  const ModelOptions& options_;
+  WeightTable weights_;
+  CacheTable caches_;
+  Arena activations_;
+  std::map<std::tuple<std::string, int, DType>, Tensor> named_activations_;
+  std::vector<LayerPlan> layer_plans_;
+  std::vector<int32_t*> expert_counters_;
+};
+
+// Adds the matrix's format to a list of distinct ones.
+void NoteFormat(const Matrix& matrix, std::vector<WeightFormat>& formats);
+
+}  // namespace hadal

@@ -1,0 +1,67 @@
+// A small network that guesses the tokens after the next one. It keeps a cache of its own, and
+// shares the backbone's embedding and head.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "model/builder.h"
+#include "model/layers/stack.h"
+#include "model/model.h"
+
+namespace hadal {
+
+class HyperStack;
+
+class Drafter {
+ public:
+  virtual ~Drafter() = default;
+
+  virtual DrafterPlan plan() const = 0;
+  // As Model::ExtendDrafter; the pass's tokens are the next tokens.
+  virtual void Extend(const Pass& pass) const = 0;
+  virtual void Draft(Backend& backend, const DraftArgs& args) const = 0;
+};
+
+struct Vocabulary {
+  Matrix embedding;
+  Matrix head;
+};
+
+std::unique_ptr<Drafter> BuildMtp(Builder& builder, const Vocabulary& vocabulary,
+                                  const Stack& backbone, const LayerSpec& layer);
+std::unique_ptr<Drafter> BuildDspark(Builder& builder, const Vocabulary& vocabulary,
+                                     HyperStack& backbone, const std::vector<LayerSpec>& stages);
+
+// The decode rows that a drafter runs, and the tokens that it picks.
+class DraftRows {
+ public:
+  explicit DraftRows(Builder& builder);
+
+  struct Shape {
+    int rows_per_sequence = 1;  // These are as in BuildRowsArgs.
+    int first = 0;
+    int position_shift = 0;
+  };
+  // Fills tokens() and the rest of the batch.
+  Batch Build(Backend& backend, const DraftArgs& args, const Shape& shape) const;
+
+  // Makes the best tokens of LogitsOf(args, draft) pending, and leaves them in picked().
+  void Pick(Backend& backend, const DraftArgs& args, int draft) const;
+
+  int32_t* tokens() const { return tokens_; }
+  int32_t* picked() const { return picked_; }
+
+ private:
+  int32_t* tokens_;
+  int32_t* slots_;
+  int32_t* positions_;
+  int32_t* offsets_;
+  int32_t* picked_;
+};
+
+// The rows of args.logits that belong to one draft of every sequence.
+Tensor LogitsOf(const DraftArgs& args, int draft);
+
+}  // namespace hadal

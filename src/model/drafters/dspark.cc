@@ -1,0 +1,127 @@
+// DSpark drafts a block of tokens in one pass. Its stages attend to entries made from some of the
+// backbone's layers, and a small Markov head then makes each draft depend on the one before.
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "model/drafters/drafter.h"
+#include "model/layers/hyper_stack.h"
+#include "model/layers/projections.h"
+
+namespace hadal {
+namespace {
+
+class Dspark final : public Drafter {
+ public:
+  Dspark(Builder& builder, const Vocabulary& vocabulary, HyperStack& backbone,
+         const std::vector<LayerSpec>& stages)
+      : block_size_(builder.config().dspark.block_size),
+        vocabulary_(vocabulary),
+        stack_(builder, {stages, stages.back().name + ".norm", stages.back().name + ".hc_head"},
+               WindowMode::kBlock),
+        rows_(builder) {
+    const ModelConfig& config = builder.config();
+    const DsparkConfig& dspark = config.dspark;
+    WeightTable& weights = builder.weights();
+    const int d = config.hidden_size;
+    const int num_taps = static_cast<int>(dspark.target_layer_ids.size());
+
+    taps_ = builder.Activation("taps", num_taps * d);
+    for (int i = 0; i < num_taps; ++i) {
+      backbone.AddTap(dspark.target_layer_ids[i], taps_.Cols(i * d, d));
+    }
+    main_proj_ = weights.Linear(stages.front().name + ".main_proj", d, num_taps * d);
+    main_norm_ = builder.RmsNorm(stages.front().name + ".main_norm", d);
+
+    const std::string markov = stages.back().name + ".markov_head.markov_";
+    markov_w1_ =
+        weights.Linear(markov + "w1", config.vocab_size, dspark.markov_rank, MatrixRole::kLookup);
+    markov_w2_ = weights.Linear(markov + "w2", config.vocab_size, dspark.markov_rank,
+                                MatrixRole::kUnquantized);
+    // The engine sets the depth from measured acceptance instead.
+    weights.source().Skip(stages.back().name + ".confidence_head.");
+
+    noise_ =
+        weights.Constant(std::vector<int32_t>(builder.options().max_tokens, dspark.noise_token_id));
+    markov_rows_ = builder.Activation("markov", dspark.markov_rank);
+    scratch_ = builder.Activation("gathered rows", d);
+  }
+
+  DrafterPlan plan() const override {
+    return {.kind = DrafterKind::kDspark,
+            .max_drafts = std::min(block_size_, kMaxDecodeRows - 1),
+            .rows_per_sequence = block_size_};
+  }
+
+  void Extend(const Pass& pass) const override {
+    const Tensor context = pass.Rows(scratch_);
+    Project(pass.backend, pass.Rows(taps_), {}, {.weight = main_proj_, .out = context});
+    stack_.StoreContext(pass, context, main_norm_);
+  }
+
+  void Draft(Backend& backend, const DraftArgs& args) const override {
+    const int count = args.num_sequences;
+    const Batch batch = BuildBlocks(backend, args);
+    const Pass pass = {.backend = backend, .batch = batch, .tokens = rows_.tokens()};
+    backend.Embed({.table = vocabulary_.embedding,
+                   .tokens = pass.tokens,
+                   .out = pass.Rows(stack_.residual())});
+    stack_.Forward(pass);
+
+    // The whole block runs, as in training, but the head reads only the rows that are drafted.
+    const int num_rows = count * args.num_drafts;
+    const Tensor drafted = RowPerSequence(scratch_, count, args.num_drafts);
+    backend.CopyRows(
+        {.x = RowPerSequence(stack_.hidden(), count, block_size_).Cols(0, drafted.cols),
+         .out = drafted,
+         .count = count});
+    Project(backend, scratch_.Rows(0, num_rows), {},
+            {.weight = vocabulary_.head, .out = args.logits.Rows(0, num_rows)});
+
+    const Tensor markov = markov_rows_.Rows(0, count);
+    for (int draft = 0; draft < args.num_drafts; ++draft) {
+      backend.Embed({.table = markov_w1_, .tokens = rows_.picked(), .out = markov});
+      Project(backend, markov, {},
+              {.weight = markov_w2_, .out = LogitsOf(args, draft), .accumulate = true});
+      rows_.Pick(backend, args, draft);
+    }
+  }
+
+ private:
+  static Tensor RowPerSequence(const Tensor& rows, int num_sequences, int rows_per_sequence) {
+    return Tensor::Dense(rows.data, rows.dtype, num_sequences, rows.cols * rows_per_sequence);
+  }
+
+  // A block is the sequence's next token, which is also left in picked(), and then noise tokens.
+  Batch BuildBlocks(Backend& backend, const DraftArgs& args) const {
+    const int count = args.num_sequences;
+    const auto tokens = [&](const int32_t* data, int cols) {
+      return Tensor::Dense(const_cast<int32_t*>(data), DType::kI32, count, cols);
+    };
+    const Batch batch = rows_.Build(backend, args, {.rows_per_sequence = block_size_});
+    const Tensor blocks = tokens(rows_.tokens(), block_size_);
+    backend.CopyRows({.x = blocks.Cols(0, 1), .out = tokens(rows_.picked(), 1), .count = count});
+    backend.CopyRows({.x = tokens(noise_, block_size_ - 1),
+                      .out = blocks.Cols(1, block_size_ - 1),
+                      .count = count});
+    return batch;
+  }
+
+  int block_size_;
+  Vocabulary vocabulary_;
+  HyperStack stack_;
+  DraftRows rows_;
+  Matrix main_proj_, markov_w1_, markov_w2_;
+  Norm main_norm_;
+  const int32_t* noise_;
+  Tensor taps_, markov_rows_, scratch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Drafter> BuildDspark(Builder& builder, const Vocabulary& vocabulary,
+                                     HyperStack& backbone, const std::vector<LayerSpec>& stages) {
+  return std::make_unique<Dspark>(builder, vocabulary, backbone, stages);
+}
+
+}  // namespace hadal

@@ -1,0 +1,52 @@
+// V4's layers. Manifold-constrained hyper-connections (mHC) take the place of the
+// residual additions: each sublayer reads a mix of four streams and is mixed back into them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "model/layers/feed_forward.h"
+#include "model/layers/stack.h"
+#include "model/layers/window_attention.h"
+
+namespace hadal {
+
+class HyperStack final : public Stack {
+ public:
+  // `mode` is how the layers attend: kCausal, or kBlock for DSpark.
+  HyperStack(Builder& builder, const StackSpec& spec, WindowMode mode = WindowMode::kCausal);
+
+  // Makes Forward leave the mean of the streams after a layer in `out`, [max_tokens, d].
+  void AddTap(int layer, const Tensor& out) { layers_.at(layer).taps.push_back(out); }
+
+  void Forward(const Pass& pass) const override;
+
+  // Gives every layer's window the entries of norm(x), with x [T, d], act.
+  void StoreContext(const Pass& pass, const Tensor& x, const Norm& norm) const;
+
+  const Tensor& residual() const override { return streams_; }
+  const Tensor& hidden() const override { return hidden_; }
+  const Tensor& mtp_state() const override { return streams_; }
+
+ private:
+  // The weights that lead into a sublayer or the head; the activations are left out.
+  using Connection = HyperConnectArgs;
+
+  struct Layer {
+    Connection to_attention;
+    WindowAttention attention;
+    Connection to_ffn;
+    FeedForward ffn;
+    std::vector<Tensor> taps;
+  };
+
+  // Mixes `y`, the last sublayer's output, into the streams, and puts the next input in hidden().
+  void Connect(const Pass& pass, const Tensor& y, Connection connection) const;
+
+  WindowMode mode_;
+  std::vector<Layer> layers_;
+  Connection to_head_;
+  Tensor streams_, mix_, hidden_;
+};
+
+}  // namespace hadal

@@ -1,0 +1,28 @@
+#include "model/layers/indexer.h"
+
+namespace hadal {
+
+Indexer::Indexer(Builder& builder, const std::string& module, const Rope& rope, IndexRope rope_kind)
+    : rope_(rope), rope_kind_(rope_kind) {
+  const ModelConfig& config = builder.config();
+  const int heads = config.index_n_heads;
+  weights_proj_ = {builder.weights().Linear(module + ".weights_proj", heads, config.hidden_size,
+                                            MatrixRole::kUnquantized),
+                   builder.Activation("index weights", heads, DType::kF32)};
+  wq_b_ = {builder.AttentionLinear(module + ".wq_b", heads * kIndexDim, config.q_lora_rank),
+           builder.Activation("index q", heads * kIndexDim)};
+  selection_ = builder.Activation("selection", config.index_topk, DType::kI32);
+}
+
+Tensor Indexer::Select(const Pass& pass, const PagedCache& keys) const {
+  const Tensor selection = pass.Rows(selection_);
+  pass.backend.SelectEntries(pass.batch, {.q = pass.Rows(wq_b_.out),
+                                          .weights = pass.Rows(weights_proj_.out),
+                                          .rope = rope_,
+                                          .rope_kind = rope_kind_,
+                                          .keys = keys,
+                                          .selection = selection});
+  return selection;
+}
+
+}  // namespace hadal

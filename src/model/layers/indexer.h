@@ -1,0 +1,31 @@
+// The query side of the lightning indexer, which V3.2 and V4 share: it chooses the cache entries
+// that each token attends to. The attention layer makes the keys.
+#pragma once
+
+#include <string>
+
+#include "model/builder.h"
+#include "model/layers/projections.h"
+
+namespace hadal {
+
+class Indexer {
+ public:
+  Indexer(Builder& builder, const std::string& module, const Rope& rope, IndexRope rope_kind);
+
+  // The attention layer runs these with its own: the first on its input, the second on its
+  // normalised query latent.
+  const LinearLayer& weights_proj() const { return weights_proj_; }
+  const LinearLayer& wq_b() const { return wq_b_; }
+
+  // After both projections. Returns the selection, [T, index_topk].
+  Tensor Select(const Pass& pass, const PagedCache& keys) const;
+
+ private:
+  Rope rope_;
+  IndexRope rope_kind_;
+  LinearLayer weights_proj_, wq_b_;
+  Tensor selection_;
+};
+
+}  // namespace hadal

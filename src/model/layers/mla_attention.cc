@@ -1,0 +1,109 @@
+#include "model/layers/mla_attention.h"
+
+#include <cmath>
+#include <string>
+
+namespace hadal {
+namespace {
+
+constexpr int kQueryDim = kNopeDim + kRopeDim;
+constexpr int kEntryDim = kLatentDim + kRopeDim;
+constexpr float kIndexNormEps = 1e-6F;
+
+}  // namespace
+
+MlaAttention::MlaAttention(Builder& builder, const LayerSpec& layer)
+    : rope_(builder.Rotary(builder.config().rope, kRopeDim)),
+      scale_(static_cast<float>(builder.config().rope.softmax_boost / std::sqrt(kQueryDim))) {
+  const ModelConfig& config = builder.config();
+  const std::string prefix = layer.name + ".self_attn.";
+  const int d = config.hidden_size;
+  const int heads = config.num_attention_heads;
+  const int rank = config.q_lora_rank;
+  builder.layer_plan().attention = config.index_topk > 0 ? "sparse MLA" : "MLA";
+
+  if (rank > 0) {
+    q_a_ = {builder.AttentionLinear(prefix + "q_a_proj", rank, d),
+            builder.Activation("q latent", rank)};
+    q_norm_ = builder.RmsNorm(prefix + "q_a_layernorm", rank);
+    q_.weight = builder.AttentionLinear(prefix + "q_b_proj", heads * kQueryDim, rank);
+  } else {
+    q_.weight = builder.AttentionLinear(prefix + "q_proj", heads * kQueryDim, d);
+  }
+  q_.out = builder.Activation("q", heads * kQueryDim);
+  kv_a_ = {builder.AttentionLinear(prefix + "kv_a_proj_with_mqa", kEntryDim, d),
+           builder.Activation("kv", kEntryDim)};
+  kv_norm_ = builder.RmsNorm(prefix + "kv_a_layernorm", kLatentDim);
+  kv_b_ = builder.weights().Grouped(prefix + "kv_b_proj", heads, 2 * kNopeDim, kLatentDim,
+                                    MatrixUse::kLatentUp);
+  NoteFormat(kv_b_, builder.layer_plan().attention_formats);
+  o_proj_ =
+      builder.AttentionLinear(prefix + "o_proj", d, heads * kNopeDim, MatrixRole::kBranchOutput);
+  heads_ = builder.Activation("heads", heads * kNopeDim);
+  cache_ = builder.caches().Pool({.name = layer.name + ".latent",
+                                  .format = builder.ChooseCacheFormat(CacheFormat::kLatentFp8),
+                                  .width = kEntryDim,
+                                  .top_k = config.index_topk,
+                                  .drafter = layer.drafter});
+  if (config.index_topk > 0) DeclareIndexer(builder, layer);
+}
+
+void MlaAttention::DeclareIndexer(Builder& builder, const LayerSpec& layer) {
+  const std::string module = layer.name + ".self_attn.indexer";
+  indexer_.emplace(builder, module, rope_, IndexRope::kHalfSplitFirst);
+  index_keys_ = {
+      .wk = {builder.AttentionLinear(module + ".wk", kIndexDim, builder.config().hidden_size),
+             builder.Activation("index k", kIndexDim)},
+      .gain = builder.weights().Floats({module + ".k_norm.weight", {kIndexDim}, {.mean = 1}}),
+      .bias = builder.weights().Floats({module + ".k_norm.bias", {kIndexDim}}),
+      .cache = builder.caches().Pool({.name = layer.name + ".index",
+                                      .format = builder.ChooseCacheFormat(CacheFormat::kIndexFp8),
+                                      .width = kIndexDim,
+                                      .drafter = layer.drafter})};
+}
+
+void MlaAttention::AddTo(const Pass& pass, const Tensor& x, const Norm& norm) const {
+  ProjectInput(pass, x, norm);
+  const Tensor selection = indexer_ ? Select(pass) : Tensor{};
+  const Tensor heads = pass.Rows(heads_);
+  pass.backend.MlaAttention(pass.batch, {.q = pass.Rows(q_.out),
+                                         .kv = pass.Rows(kv_a_.out),
+                                         .kv_norm = kv_norm_,
+                                         .kv_b = kv_b_,
+                                         .rope = rope_,
+                                         .scale = scale_,
+                                         .cache = *cache_,
+                                         .selection = selection,
+                                         .out = heads});
+  Project(pass.backend, heads, {}, {.weight = o_proj_, .out = x, .accumulate = true});
+}
+
+void MlaAttention::ProjectInput(const Pass& pass, const Tensor& x, const Norm& norm) const {
+  const bool low_rank = !q_a_.weight.absent();
+  Projections of_input(pass);
+  of_input.Add(low_rank ? q_a_ : q_);
+  of_input.Add(kv_a_);
+  if (indexer_) {
+    of_input.Add(index_keys_.wk);
+    of_input.Add(indexer_->weights_proj());
+  }
+  of_input.Run(x, norm);
+  if (!low_rank) return;
+
+  Projections of_latent(pass);
+  of_latent.Add(q_);
+  if (indexer_) of_latent.Add(indexer_->wq_b());
+  of_latent.Run(pass.Rows(q_a_.out), q_norm_);
+}
+
+Tensor MlaAttention::Select(const Pass& pass) const {
+  pass.backend.StoreIndexKeys(pass.batch, {.k = pass.Rows(index_keys_.wk.out),
+                                           .gain = index_keys_.gain,
+                                           .bias = index_keys_.bias,
+                                           .eps = kIndexNormEps,
+                                           .rope = rope_,
+                                           .cache = *index_keys_.cache});
+  return indexer_->Select(pass, *index_keys_.cache);
+}
+
+}  // namespace hadal

@@ -1,0 +1,112 @@
+#include "model/layers/window_attention.h"
+
+#include <string>
+
+namespace hadal {
+
+WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer)
+    : window_(builder.config().v4.sliding_window) {
+  const ModelConfig& config = builder.config();
+  const V4Config& v4 = config.v4;
+  const std::string prefix = layer.name + ".attn.";
+  const int d = config.hidden_size;
+  const int rank = config.q_lora_rank;
+  const int heads_width = config.num_attention_heads * kLatentDim;
+  const int groups_width = v4.o_groups * v4.o_lora_rank;
+  const int ratio = layer.drafter ? 0 : v4.compress_ratios[layer.index];
+  builder.layer_plan().attention = ratio == 0 ? "window" : ratio == kCsaRatio ? "CSA" : "HCA";
+
+  rope_ = builder.Rotary(ratio == 0 ? config.rope : v4.compress_rope, kRopeDim);
+  wq_a_ = {builder.AttentionLinear(prefix + "wq_a", rank, d), builder.Activation("q latent", rank)};
+  q_norm_ = builder.RmsNorm(prefix + "q_norm", rank);
+  wq_b_ = {builder.AttentionLinear(prefix + "wq_b", heads_width, rank),
+           builder.Activation("q", heads_width)};
+  wkv_ = {builder.AttentionLinear(prefix + "wkv", kLatentDim, d),
+          builder.Activation("kv", kLatentDim)};
+  kv_norm_ = builder.RmsNorm(prefix + "kv_norm", kLatentDim);
+  sinks_ = builder.weights().Floats(
+      {prefix + "attn_sink", {config.num_attention_heads}, {.deviation = 1}});
+  heads_ = builder.Activation("heads", heads_width);
+  wo_a_ = {builder.weights().Grouped(prefix + "wo_a", v4.o_groups, v4.o_lora_rank,
+                                     heads_width / v4.o_groups, MatrixUse::kPlain),
+           builder.Activation("output groups", groups_width)};
+  NoteFormat(wo_a_.weight, builder.layer_plan().attention_formats);
+  wo_b_ = builder.AttentionLinear(prefix + "wo_b", d, groups_width, MatrixRole::kBranchOutput);
+  recent_ = builder.caches().Ring({.name = prefix + "window",
+                                   .format = builder.ChooseCacheFormat(CacheFormat::kEntryFp8),
+                                   .width = kLatentDim,
+                                   .history = window_ - 1,
+                                   .drafter = layer.drafter});
+  if (ratio > 0) DeclareCompression(builder, layer, ratio);
+}
+
+void WindowAttention::DeclareCompression(Builder& builder, const LayerSpec& layer, int ratio) {
+  const bool sparse = ratio == kCsaRatio;
+  const PoolDeclaration entries = {.name = layer.name + ".attn.compressor",
+                                   .format = recent_->format,
+                                   .width = kLatentDim,
+                                   .ratio = ratio,
+                                   .top_k = sparse ? builder.config().index_topk : 0};
+  compressor_.emplace(builder, entries, rope_);
+  if (!sparse) return;
+
+  const PoolDeclaration keys = {.name = layer.name + ".attn.indexer.compressor",
+                                .format = builder.ChooseCacheFormat(CacheFormat::kIndexFp4),
+                                .width = kIndexDim,
+                                .ratio = ratio};
+  index_compressor_.emplace(builder, keys, rope_);
+  indexer_.emplace(builder, layer.name + ".attn.indexer", rope_, IndexRope::kInterleavedLast);
+}
+
+void WindowAttention::Apply(const Pass& pass, const Tensor& x, WindowMode mode) const {
+  ProjectInput(pass, x);
+  WindowAttentionArgs args = StoreArguments(pass, mode);
+  args.q = pass.Rows(wq_b_.out);
+  args.sinks = sinks_;
+  args.out = pass.Rows(heads_);
+  if (compressor_) {
+    compressor_->Store(pass);
+    args.compressed = compressor_->cache();
+  }
+  if (indexer_) {
+    index_compressor_->Store(pass);
+    args.selection = indexer_->Select(pass, index_compressor_->cache());
+  }
+  pass.backend.WindowAttention(pass.batch, args);
+
+  const Tensor groups = pass.Rows(wo_a_.out);
+  Project(pass.backend, args.out, {}, {.weight = wo_a_.weight, .out = groups});
+  Project(pass.backend, groups, {}, {.weight = wo_b_, .out = x});
+}
+
+void WindowAttention::StoreContext(const Pass& pass, const Tensor& x, const Norm& norm) const {
+  Project(pass.backend, x, norm, {.weight = wkv_.weight, .out = pass.Rows(wkv_.out)});
+  pass.backend.WindowAttention(pass.batch, StoreArguments(pass, WindowMode::kStoreOnly));
+}
+
+void WindowAttention::ProjectInput(const Pass& pass, const Tensor& x) const {
+  Projections of_input(pass);
+  Projections of_latent(pass);
+  of_input.Add(wq_a_);
+  of_input.Add(wkv_);
+  of_latent.Add(wq_b_);
+  if (compressor_) compressor_->AddProjections(of_input);
+  if (indexer_) {
+    index_compressor_->AddProjections(of_input);
+    of_input.Add(indexer_->weights_proj());
+    of_latent.Add(indexer_->wq_b());
+  }
+  of_input.Run(x);
+  of_latent.Run(pass.Rows(wq_a_.out), q_norm_);
+}
+
+WindowAttentionArgs WindowAttention::StoreArguments(const Pass& pass, WindowMode mode) const {
+  return {.mode = mode,
+          .kv = pass.Rows(wkv_.out),
+          .kv_norm = kv_norm_,
+          .rope = rope_,
+          .window = window_,
+          .recent = *recent_};
+}
+
+}  // namespace hadal

@@ -1,0 +1,143 @@
+#include "model/model.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "base/error.h"
+#include "model/layers/projections.h"
+#include "model/network.h"
+
+namespace hadal {
+namespace {
+
+void KeepFirstLayers(int num_layers, ModelConfig& config) {
+  if (num_layers < 1 || num_layers > config.num_hidden_layers) {
+    Fail(ErrorCode::kInvalidArgument, "cannot keep {} layers: the model has {}", num_layers,
+         config.num_hidden_layers);
+  }
+  config.num_hidden_layers = num_layers;
+  if (!config.v4.compress_ratios.empty()) config.v4.compress_ratios.resize(num_layers);
+  for (int& layer : config.dspark.target_layer_ids) layer = std::min(layer, num_layers - 1);
+}
+
+}  // namespace
+
+struct Model::State {
+  Backend& backend;
+  ModelOptions options;
+  ModelConfig config;
+  int stored_layers = 0;
+  std::unique_ptr<WeightSource> source;
+  Buffer weights, activations;
+  std::optional<Builder> builder;
+  Network network;
+  ModelPlan plan;  // Apart from the network's, so that references to it outlast Load.
+  bool count_experts = false;
+
+  void Build() {
+    builder.emplace(backend, config, options, *source,
+                    Builder::Memory{Arena(weights.get()), Arena(activations.get())});
+    network = BuildNetwork(*builder, stored_layers);
+  }
+
+  void CheckRows(int64_t rows) const {
+    HADAL_CHECK(rows <= options.max_tokens, "{} rows, planned for {}", rows, options.max_tokens);
+  }
+
+  Pass Begin(const Batch& batch, const int32_t* tokens) const {
+    CheckRows(batch.num_tokens);
+    return {.backend = backend, .batch = batch, .tokens = tokens, .count_experts = count_experts};
+  }
+};
+
+Model::Model(Backend& backend, const ModelOptions& options)
+    : state_(new State{backend, options, ReadModelConfig(options.path)}) {
+  HADAL_CHECK(options.max_tokens > 0);
+  ModelConfig& config = state_->config;
+  state_->stored_layers = config.num_hidden_layers;
+  if (options.num_layers != 0) KeepFirstLayers(options.num_layers, config);
+  state_->source = options.load_format == LoadFormat::kDummy
+                       ? CreateRandomWeights(config.quantization)
+                       : OpenCheckpointWeights(options.path, config.architecture);
+  state_->Build();
+  state_->plan = state_->network.plan;
+}
+
+Model::~Model() = default;
+
+const ModelConfig& Model::config() const { return state_->config; }
+
+const ModelPlan& Model::plan() const { return state_->plan; }
+
+void Model::Load(const LoadProgress& progress) {
+  HADAL_CHECK(state_->weights == nullptr, "the model is already loaded");
+  state_->weights = state_->backend.Allocate(plan().weight_bytes, MemoryKind::kDevice);
+  state_->activations = state_->backend.Allocate(plan().activation_bytes, MemoryKind::kDevice);
+  state_->Build();
+  state_->builder->weights().Load(progress);
+}
+
+void Model::BindCache(std::span<void* const> pools, std::span<void* const> rings) {
+  HADAL_CHECK(state_->weights != nullptr, "the model is not loaded yet");
+  state_->builder->caches().Bind(pools, rings);
+}
+
+void Model::Forward(const Batch& batch, const int32_t* tokens) {
+  const Pass pass = state_->Begin(batch, tokens);
+  const Network& network = state_->network;
+  pass.backend.Embed({.table = network.vocabulary.embedding,
+                      .tokens = tokens,
+                      .out = pass.Rows(network.backbone->residual())});
+  network.backbone->Forward(pass);
+}
+
+void Model::Logits(const int32_t* rows, const Tensor& out) {
+  state_->CheckRows(out.rows);
+  const Network& network = state_->network;
+  const Tensor gathered = network.gathered_rows.Rows(0, out.rows);
+  state_->backend.CopyRows({.x = network.backbone->hidden(),
+                            .out = gathered,
+                            .count = static_cast<int>(out.rows),
+                            .x_rows = rows});
+  Project(state_->backend, gathered, {}, {.weight = network.vocabulary.head, .out = out});
+}
+
+void Model::LogitsOfRange(int first_row, const Tensor& out) {
+  state_->CheckRows(first_row + out.rows);
+  const Network& network = state_->network;
+  Project(state_->backend, network.backbone->hidden().Rows(first_row, out.rows), {},
+          {.weight = network.vocabulary.head, .out = out});
+}
+
+void Model::ExtendDrafter(const Batch& batch, const int32_t* next_tokens) {
+  HADAL_CHECK(state_->network.drafter != nullptr);
+  state_->network.drafter->Extend(state_->Begin(batch, next_tokens));
+}
+
+void Model::Draft(const DraftArgs& args) {
+  const DrafterPlan& drafter = plan().drafter;
+  HADAL_CHECK(args.num_drafts >= 1 && args.num_drafts <= drafter.max_drafts, "{} of {} drafts",
+              args.num_drafts, drafter.max_drafts);
+  HADAL_CHECK(args.logits.rows >= args.num_sequences * args.num_drafts);
+  state_->CheckRows(args.num_sequences * drafter.rows_per_sequence);
+  state_->network.drafter->Draft(state_->backend, args);
+}
+
+void Model::CountExperts(bool enabled) { state_->count_experts = enabled; }
+
+std::vector<std::vector<int32_t>> Model::TakeExpertCounts() {
+  HADAL_CHECK(state_->weights != nullptr, "the model is not loaded yet");
+  const std::vector<int32_t*>& counters = state_->builder->expert_counters();
+  std::vector<std::vector<int32_t>> counts(counters.size());
+  for (size_t layer = 0; layer < counters.size(); ++layer) {
+    if (counters[layer] == nullptr) continue;
+    counts[layer].resize(plan().layers[layer].n_routed_experts);
+    const size_t bytes = counts[layer].size() * sizeof(int32_t);
+    state_->backend.Copy(counts[layer].data(), counters[layer], bytes);
+    state_->backend.Zero(counters[layer], bytes);
+  }
+  state_->backend.Synchronize();
+  return counts;
+}
+
+}  // namespace hadal

@@ -1,0 +1,125 @@
+#include "model/network.h"
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "model/layers/hyper_stack.h"
+
+namespace hadal {
+namespace {
+
+struct TopLevelNames {
+  const char* embedding;
+  const char* layers;
+  const char* final_norm;
+  const char* head;
+};
+
+constexpr TopLevelNames kTransformersNames = {"model.embed_tokens", "model.layers", "model.norm",
+                                              "lm_head"};
+constexpr TopLevelNames kV4Names = {"embed", "layers", "norm", "head"};
+
+bool IsV4(const ModelConfig& config) { return config.architecture == Architecture::kDeepseekV4; }
+
+const TopLevelNames& NamesOf(const ModelConfig& config) {
+  return IsV4(config) ? kV4Names : kTransformersNames;
+}
+
+std::string LayerName(const ModelConfig& config, int index) {
+  return fmt::format("{}.{}", NamesOf(config).layers, index);
+}
+
+Vocabulary DeclareVocabulary(Builder& builder) {
+  const ModelConfig& config = builder.config();
+  const TopLevelNames& names = NamesOf(config);
+  WeightTable& weights = builder.weights();
+  const Matrix embedding =
+      weights.Linear(names.embedding, config.vocab_size, config.hidden_size, MatrixRole::kLookup);
+  if (config.tie_word_embeddings) {
+    weights.source().Skip(fmt::format("{}.", names.head));
+    return {embedding, embedding};
+  }
+  return {embedding, weights.Linear(names.head, config.vocab_size, config.hidden_size,
+                                    MatrixRole::kUnquantized)};
+}
+
+StackSpec BackboneSpec(Builder& builder, int stored_layers) {
+  const ModelConfig& config = builder.config();
+  StackSpec spec = {.final_norm = NamesOf(config).final_norm, .hc_head = "hc_head"};
+  for (int index = 0; index < stored_layers; ++index) {
+    if (index < config.num_hidden_layers) {
+      spec.layers.push_back({.name = LayerName(config, index), .index = index});
+    } else {
+      builder.weights().source().Skip(LayerName(config, index) + ".");
+    }
+  }
+  return spec;
+}
+
+// The drafter's layers that are to run. Derivatives drop these layers and keep announcing them, and
+// DSpark's are not counted in the config, so the tensors decide where there are any.
+std::vector<LayerSpec> DraftLayers(Builder& builder, int stored_layers) {
+  const ModelConfig& config = builder.config();
+  WeightSource& source = builder.weights().source();
+  const bool dspark = config.dspark.block_size > 0;
+  const int announced = dspark ? config.dspark.num_stages : config.num_nextn_predict_layers;
+  std::vector<LayerSpec> layers;
+  for (int i = 0; i < announced || IsV4(config); ++i) {
+    const int index = stored_layers + i;
+    const std::string name = IsV4(config) ? fmt::format("mtp.{}", i) : LayerName(config, index);
+    if (!source.HasPrefix(name + ".").value_or(i < announced)) break;
+    // The first MTP layer makes every draft.
+    if (builder.options().use_drafter && announced > 0 && (dspark || i == 0)) {
+      layers.push_back({.name = name, .index = index, .drafter = true});
+    } else {
+      source.Skip(name + ".");
+    }
+  }
+  return layers;
+}
+
+// Call it once the backbone is declared, and before the drafter is.
+int64_t StepWeightBytes(Builder& builder, const Vocabulary& vocabulary) {
+  int64_t bytes = builder.weights().streamed_bytes();
+  for (const LayerPlan& layer : builder.layer_plans()) {
+    bytes -= layer.n_routed_experts * layer.expert_bytes;
+  }
+  if (builder.config().tie_word_embeddings) {
+    bytes += builder.backend().MatrixBytes(vocabulary.head.shape);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Network BuildNetwork(Builder& builder, int stored_layers) {
+  const ModelConfig& config = builder.config();
+  Network network = {.vocabulary = DeclareVocabulary(builder),
+                     .gathered_rows = builder.Activation("gathered rows", config.hidden_size)};
+  const StackSpec spec = BackboneSpec(builder, stored_layers);
+  network.backbone =
+      IsV4(config) ? std::make_unique<HyperStack>(builder, spec) : BuildPreNormStack(builder, spec);
+  ModelPlan& plan = network.plan;
+  plan.step_weight_bytes = StepWeightBytes(builder, network.vocabulary);
+
+  if (const std::vector<LayerSpec> layers = DraftLayers(builder, stored_layers); !layers.empty()) {
+    network.drafter =
+        config.dspark.block_size > 0
+            ? BuildDspark(builder, network.vocabulary, dynamic_cast<HyperStack&>(*network.backbone),
+                          layers)
+            : BuildMtp(builder, network.vocabulary, *network.backbone, layers.front());
+    plan.drafter = network.drafter->plan();
+  }
+  builder.weights().source().CheckAllClaimed();
+
+  plan.weight_bytes = builder.weights().bytes();
+  plan.activation_bytes = builder.activation_bytes();
+  plan.pools = builder.caches().pool_plans();
+  plan.rings = builder.caches().ring_plans();
+  plan.layers = builder.layer_plans();
+  return network;
+}
+
+}  // namespace hadal

@@ -1,0 +1,118 @@
+// Weights from a folder of safetensors files.
+#include <array>
+#include <string_view>
+#include <utility>
+
+#include "base/error.h"
+#include "checkpoint/checkpoint.h"
+#include "model/weights/weight_source.h"
+
+namespace hadal {
+namespace {
+
+// Where transformers' save_pretrained departs from V4's published names, besides "model.".
+constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kResavedV4Names = {{
+    {"embed.", "embed_tokens."},
+    {"hc_head_", "hc_head.hc_"},
+    {".attn.kv_norm.", ".attn.norm."},
+}};
+
+class CheckpointWeights final : public WeightSource {
+ public:
+  CheckpointWeights(const std::filesystem::path& folder, Architecture architecture)
+      : checkpoint_(folder),
+        resaved_v4_(architecture == Architecture::kDeepseekV4 &&
+                    checkpoint_.ContainsPrefix("model.layers.")) {}
+
+  std::optional<bool> HasPrefix(const std::string& prefix) const override {
+    return checkpoint_.ContainsPrefix(StoredName(prefix));
+  }
+
+  WeightFormat FormatOf(const MatrixPart& part, MatrixRole /*role*/) override {
+    return Find(part).format;
+  }
+
+  void Claim(const MatrixWeight& weight) override {
+    const WeightFormat format = weight.matrix.shape.format;
+    for (const MatrixPart& part : weight.parts) {
+      if (const WeightFormat found = Find(part).format; found != format) {
+        Fail(ErrorCode::kUnsupported, "{}: is {} but {} is {}; a layer's routed experts must agree",
+             part.module, TraitsOf(found).name, weight.parts.front().module, TraitsOf(format).name);
+      }
+    }
+  }
+  void Claim(const FloatWeight& weight) override { Find(weight); }
+  void Claim(const IndexWeight& weight) override {
+    const StoredTensor& tensor = Find(weight);
+    if (tensor.dtype != DType::kI32 && tensor.dtype != DType::kI64) {
+      Fail(ErrorCode::kInvalidArgument, "{}: expected I32 or I64, found {}", tensor.name,
+           DTypeName(tensor.dtype));
+    }
+  }
+  void Skip(const std::string& prefix) override { checkpoint_.Ignore(StoredName(prefix)); }
+  void CheckAllClaimed() const override { checkpoint_.CheckAllUsed(); }
+
+  void Load(const MatrixWeight& weight, Backend& backend) override {
+    const MatrixShape& shape = weight.matrix.shape;
+    for (int group = 0; group < shape.groups; ++group) {
+      const MatrixPart& part = weight.parts[group];
+      const StoredMatrix rows = Find(part).Rows(part.first_row, shape.rows);
+      backend.LoadMatrix(weight.matrix, group, rows.Cols(part.first_col, shape.cols));
+      checkpoint_.Release(rows);
+    }
+  }
+
+  std::vector<float> Read(const FloatWeight& weight) override {
+    const StoredTensor& tensor = Find(weight);
+    std::vector<float> values = tensor.ToFloats();
+    checkpoint_.Release(tensor);
+    return values;
+  }
+
+  std::vector<int32_t> Read(const IndexWeight& weight) override {
+    const StoredTensor& tensor = Find(weight);
+    std::vector<int32_t> values = tensor.ToIndices(weight.limit);
+    checkpoint_.Release(tensor);
+    return values;
+  }
+
+ private:
+  std::string StoredName(std::string name) const {
+    if (!resaved_v4_ || checkpoint_.ContainsPrefix(name)) return name;
+    if (name.starts_with("head.")) return "lm_" + name;
+    if (checkpoint_.ContainsPrefix("model." + name)) return "model." + name;
+    for (const auto& [published, resaved] : kResavedV4Names) {
+      if (const size_t at = name.find(published); at != std::string::npos) {
+        name.replace(at, published.size(), resaved);
+      }
+    }
+    return "model." + name;
+  }
+
+  StoredMatrix Find(const MatrixPart& part) {
+    return checkpoint_.GetMatrix(StoredName(part.module + ".weight"), part.rows, part.cols);
+  }
+  const StoredTensor& Find(const FloatWeight& weight) {
+    return checkpoint_.GetFloats(StoredName(weight.name), weight.shape);
+  }
+  const StoredTensor& Find(const IndexWeight& weight) {
+    return checkpoint_.GetTensor(StoredName(weight.name), {weight.rows, weight.cols});
+  }
+
+  Checkpoint checkpoint_;
+  bool resaved_v4_;
+};
+
+}  // namespace
+
+std::unique_ptr<WeightSource> OpenCheckpointWeights(const std::filesystem::path& folder,
+                                                    Architecture architecture) {
+  if (std::error_code error; !std::filesystem::is_directory(folder, error)) {
+    Fail(ErrorCode::kInvalidArgument,
+         "{}: a config has no weights; give a checkpoint's folder, or add --load-format dummy",
+         folder.string());
+  }
+  return std::make_unique<CheckpointWeights>(folder, architecture);
+}
+
+}  // namespace hadal

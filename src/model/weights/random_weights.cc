@@ -1,0 +1,99 @@
+// Random weights that keep activations near 1 and spread tokens evenly over the experts, so that a
+// step reads and computes what it would with trained ones. A tensor's name is its seed.
+#include <cmath>
+#include <numbers>
+#include <numeric>
+#include <utility>
+
+#include "base/portable.h"
+#include "model/weights/module_pattern.h"
+#include "model/weights/weight_source.h"
+
+namespace hadal {
+namespace {
+
+// Attention's output is much the same for all tokens of a sequence. Small branches keep it from
+// drowning the embedding, which would send every token to the same experts.
+constexpr float kBranchGain = 0.05F;
+
+uint64_t SeedOf(const std::string& name) {
+  uint64_t seed = 0;
+  for (const char letter : name) seed = MixBits(seed + letter);
+  return seed;
+}
+
+float DeviationOf(const MatrixWeight& weight) {
+  if (weight.role == MatrixRole::kLookup) return 1;
+  const float gain = weight.role == MatrixRole::kBranchOutput ? kBranchGain : 1;
+  return gain / std::sqrt(static_cast<float>(weight.matrix.shape.cols));
+}
+
+class RandomWeights final : public WeightSource {
+ public:
+  explicit RandomWeights(const QuantizationConfig& quantization)
+      : unquantized_(quantization.unquantized), linear_(quantization.linear) {
+    for (const QuantizationConfig::Rule& rule : quantization.rules) {
+      rules_.emplace_back(CompileModulePattern(rule.pattern), rule.format);
+    }
+  }
+
+  std::optional<bool> HasPrefix(const std::string& /*prefix*/) const override { return {}; }
+
+  WeightFormat FormatOf(const MatrixPart& part, MatrixRole role) override {
+    if (role == MatrixRole::kUnquantized || role == MatrixRole::kLookup) return unquantized_;
+    for (const auto& [matches, format] : rules_) {
+      if (matches(part.module)) return format;
+    }
+    return linear_;
+  }
+
+  void Claim(const MatrixWeight& /*weight*/) override {}
+  void Claim(const FloatWeight& /*weight*/) override {}
+  void Claim(const IndexWeight& /*weight*/) override {}
+  void Skip(const std::string& /*prefix*/) override {}
+  void CheckAllClaimed() const override {}
+
+  void Load(const MatrixWeight& weight, Backend& backend) override {
+    backend.FillMatrix(weight.matrix, SeedOf(weight.parts.front().module), DeviationOf(weight));
+  }
+
+  std::vector<float> Read(const FloatWeight& weight) override {
+    std::vector<float> values(weight.num_elements());
+    uint64_t counter = SeedOf(weight.name);
+    const float half_range = std::numbers::sqrt3_v<float> * weight.spread.deviation;
+    for (float& value : values) {
+      const float uniform = static_cast<float>(MixBits(counter++) >> 40) * 0x1p-23F - 1;
+      value = weight.spread.mean + half_range * uniform;
+    }
+    return values;
+  }
+
+  // Each row is the start of a shuffle, so it has no repeats.
+  std::vector<int32_t> Read(const IndexWeight& weight) override {
+    std::vector<int32_t> deck(weight.limit);
+    std::iota(deck.begin(), deck.end(), 0);
+    std::vector<int32_t> values;
+    values.reserve(weight.rows * weight.cols);
+    uint64_t counter = SeedOf(weight.name);
+    for (int64_t row = 0; row < weight.rows; ++row) {
+      for (int64_t col = 0; col < weight.cols; ++col) {
+        std::swap(deck[col], deck[col + MixBits(counter++) % (weight.limit - col)]);
+        values.push_back(deck[col]);
+      }
+    }
+    return values;
+  }
+
+ private:
+  WeightFormat unquantized_;
+  WeightFormat linear_;
+  std::vector<std::pair<ModuleMatcher, WeightFormat>> rules_;
+};
+
+}  // namespace
+
+std::unique_ptr<WeightSource> CreateRandomWeights(const QuantizationConfig& quantization) {
+  return std::make_unique<RandomWeights>(quantization);
+}
+
+}  // namespace hadal

@@ -1,0 +1,98 @@
+#include "model/weights/weight_table.h"
+
+#include <utility>
+
+#include "base/error.h"
+
+namespace hadal {
+namespace {
+
+void CheckSupported(const MatrixWeight& weight) {
+  const MatrixShape& shape = weight.matrix.shape;
+  const FormatTraits& traits = TraitsOf(shape.format);
+  const std::string& module = weight.parts.front().module;
+  const int multiple = shape.format == WeightFormat::kMxfp4 ? kMxfp4GroupSize : 8;
+  if (shape.cols % multiple != 0) {
+    Fail(ErrorCode::kUnsupported, "{}: has {} columns, but {} needs a multiple of {}", module,
+         shape.cols, traits.name, multiple);
+  }
+  if (weight.role == MatrixRole::kLookup && traits.scale_rows != 0) {
+    Fail(ErrorCode::kUnsupported, "{}: is {}, but an embedding must be F32, BF16 or F16", module,
+         traits.name);
+  }
+  for (const MatrixPart& part : weight.parts) {
+    if (!CanCutAtRow(shape.format, part.first_row)) {
+      Fail(ErrorCode::kUnsupported, "{}: its groups of {} rows cut the scale blocks of {}",
+           part.module, shape.rows, traits.name);
+    }
+  }
+}
+
+}  // namespace
+
+bool CanCutAtRow(WeightFormat format, int64_t row) {
+  const int block = TraitsOf(format).scale_rows;
+  return block == 0 || row % block == 0;
+}
+
+bool CanCutAtColumn(WeightFormat format, int64_t col) {
+  const int block = TraitsOf(format).scale_cols;
+  return block == 0 || col % block == 0;
+}
+
+Matrix WeightTable::Linear(const std::string& module, int rows, int cols, MatrixRole role) {
+  return Stacked({{.module = module, .rows = rows, .cols = cols}}, rows, cols, role);
+}
+
+Matrix WeightTable::Grouped(const std::string& module, int groups, int rows, int cols,
+                            MatrixUse use) {
+  std::vector<MatrixPart> parts(groups, {module, int64_t{groups} * rows, cols});
+  for (int group = 0; group < groups; ++group) parts[group].first_row = int64_t{group} * rows;
+  return Stacked(std::move(parts), rows, cols, MatrixRole::kLinear, use);
+}
+
+Matrix WeightTable::Stacked(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
+                            MatrixUse use) {
+  const MatrixShape shape = {.format = source_.FormatOf(parts.front(), role),
+                             .groups = static_cast<int>(parts.size()),
+                             .rows = rows,
+                             .cols = cols,
+                             .use = use};
+  MatrixWeight weight = {.matrix = {shape}, .role = role, .parts = std::move(parts)};
+  source_.Claim(weight);
+  CheckSupported(weight);
+
+  const int64_t start = bytes();
+  void* data = arena_.Take(backend_.MatrixBytes(shape));
+  if (role == MatrixRole::kLookup) lookup_bytes_ += bytes() - start;
+  weight.matrix.data = data;
+  entries_.push_back(
+      {bytes(), [this, weight = std::move(weight)] { source_.Load(weight, backend_); }});
+  return {shape, data};
+}
+
+const float* WeightTable::Floats(FloatWeight weight) {
+  source_.Claim(weight);
+  const int64_t count = weight.num_elements();
+  return Array<float>(count, [this, weight = std::move(weight)] { return source_.Read(weight); });
+}
+
+const int32_t* WeightTable::Indices(IndexWeight weight) {
+  source_.Claim(weight);
+  const int64_t start = bytes();
+  const int64_t count = weight.rows * weight.cols;
+  const int32_t* data =
+      Array<int32_t>(count, [this, weight = std::move(weight)] { return source_.Read(weight); });
+  lookup_bytes_ += bytes() - start;
+  return data;
+}
+
+void WeightTable::Load(const LoadProgress& progress) const {
+  for (const Entry& entry : entries_) {
+    entry.load();
+    if (progress) progress(entry.end_byte, bytes());
+  }
+  backend_.Synchronize();
+}
+
+}  // namespace hadal

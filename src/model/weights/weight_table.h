@@ -1,0 +1,75 @@
+// The weights that a model's layers declare. A declaration is checked against the source and gets
+// its place in memory at once; Load fills all the places later.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "model/arena.h"
+#include "model/model.h"
+#include "model/weights/weight_source.h"
+
+namespace hadal {
+
+class WeightTable {
+ public:
+  // Borrows the back end and the source.
+  WeightTable(Backend& backend, WeightSource& source, Arena arena)
+      : backend_(backend), source_(source), arena_(arena) {}
+
+  // `module`.weight, [rows, cols].
+  Matrix Linear(const std::string& module, int rows, int cols,
+                MatrixRole role = MatrixRole::kLinear);
+  // `module`.weight, [groups * rows, cols], cut by rows.
+  Matrix Grouped(const std::string& module, int groups, int rows, int cols, MatrixUse use);
+  // One group of [rows, cols] from each part. They must be stored in one format.
+  Matrix Stacked(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
+                 MatrixUse use = MatrixUse::kPlain);
+
+  const float* Floats(FloatWeight weight);
+  const int32_t* Indices(IndexWeight weight);
+
+  // Values that follow from the config.
+  template <typename T>
+  const T* Constant(std::vector<T> values) {
+    const auto count = static_cast<int64_t>(values.size());
+    return Array<T>(count, [values = std::move(values)] { return values; });
+  }
+
+  void Load(const LoadProgress& progress) const;
+
+  WeightSource& source() const { return source_; }
+  int64_t bytes() const { return arena_.used_bytes(); }
+  // Without the tables that a token reads only one row of.
+  int64_t streamed_bytes() const { return bytes() - lookup_bytes_; }
+
+ private:
+  struct Entry {
+    int64_t end_byte = 0;
+    std::function<void()> load;
+  };
+
+  template <typename T>
+  const T* Array(int64_t count, std::function<std::vector<T>()> read) {
+    void* data = arena_.Take(count * sizeof(T));
+    entries_.push_back({bytes(), [this, data, count, read = std::move(read)] {
+                          backend_.Copy(data, read().data(), count * sizeof(T));
+                        }});
+    return static_cast<const T*>(data);
+  }
+
+  Backend& backend_;
+  WeightSource& source_;
+  Arena arena_;
+  int64_t lookup_bytes_ = 0;
+  std::vector<Entry> entries_;
+};
+
+// Whether a matrix in this format can be cut before this row, or before this column.
+bool CanCutAtRow(WeightFormat format, int64_t row);
+bool CanCutAtColumn(WeightFormat format, int64_t col);
+
+}  // namespace hadal
