@@ -1,0 +1,1 @@
+hadal_library(cache PUBLIC hadal_base)

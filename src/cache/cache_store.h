@@ -1,0 +1,73 @@
+// The memory of the cache: pages and rings on the device, spilled pages and snapshots on the host.
+// It is used by the thread that uses its back end.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backend/backend.h"
+#include "cache/cache_mover.h"
+
+namespace hadal {
+
+struct CacheLayout {
+  struct Ring {
+    int64_t entry_bytes = 0;
+    int capacity = 0;
+    int snapshot_entries = 0;  // The latest entries that matter at the end of a page.
+  };
+
+  std::vector<int64_t> page_bytes;  // For each pool.
+  std::vector<Ring> rings;
+
+  int64_t PageBytes() const;
+  int64_t SnapshotBytes() const;
+};
+
+class CacheStore final : public CacheMover {
+ public:
+  CacheStore(Backend& backend, CacheLayout layout, int num_pages, int num_slots);
+
+  const std::vector<void*>& pools() const { return pools_; }  // Each [pages, page_bytes].
+  const std::vector<void*>& rings() const { return rings_; }  // Each [slots, capacity, entry].
+
+  bool SpillPage(int32_t page, int32_t host_page) override;
+  void RestorePage(int32_t host_page, int32_t page) override;
+  bool SaveSnapshot(int slot, int length, int32_t snapshot) override;
+  void RestoreSnapshot(int32_t snapshot, int length, int slot) override;
+
+ private:
+  // Items of one size in staging memory. Pinning memory is slow, so it is allocated a block at a
+  // time, when first needed.
+  class HostArray {
+   public:
+    HostArray(Backend& backend, int64_t item_bytes);
+    bool Reserve(int32_t index);
+    std::byte* At(int32_t index) const;
+
+   private:
+    Backend& backend_;
+    int64_t item_bytes_;
+    int64_t items_per_block_;
+    std::vector<Buffer> blocks_;
+    bool exhausted_ = false;
+  };
+
+  enum class Direction { kToHost, kToDevice };
+
+  // Returns the host address after the bytes.
+  std::byte* Move(Direction direction, std::byte* host, void* device, int64_t offset,
+                  int64_t bytes);
+  void MovePage(Direction direction, std::byte* host, int32_t page);
+  void MoveSnapshot(Direction direction, std::byte* host, int slot, int length);
+
+  Backend& backend_;
+  CacheLayout layout_;
+  Buffer memory_;
+  std::vector<void*> pools_;
+  std::vector<void*> rings_;
+  HostArray host_pages_;
+  HostArray snapshots_;
+};
+
+}  // namespace hadal
