@@ -1,0 +1,190 @@
+#include "engine/engine.h"
+
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <unordered_map>
+#include <utility>
+
+#include "backend/create.h"
+#include "base/log.h"
+#include "engine/generator.h"
+#include "engine/validate.h"
+
+namespace hadal {
+
+// Callers leave commands in a queue, and the engine's thread carries them out between steps.
+class Engine::Impl {
+ public:
+  explicit Impl(const EngineOptions& options)
+      : backend_(CreateBackend(options.backend)),
+        generator_(*backend_, options),
+        max_requests_(int64_t{info().max_running_requests} + options.max_queued_requests),
+        thread_([this] { Run(); }) {}
+
+  ~Impl() {
+    {
+      const std::lock_guard lock(mutex_);
+      stopping_ = true;
+    }
+    wake_.notify_one();
+    thread_.join();
+  }
+
+  const EngineInfo& info() const { return generator_.info(); }
+
+  RequestId Submit(Request request, EventCallback on_event) {
+    request = ValidateRequest(std::move(request), info());
+    const std::lock_guard lock(mutex_);
+    if (failure_) throw Error(*failure_);
+    if (stopping_) Fail(ErrorCode::kUnavailable, "the engine is stopping");
+    if (num_requests_ >= max_requests_) {
+      Fail(ErrorCode::kOverloaded, "the server is busy with {} requests; try again later",
+           num_requests_);
+    }
+    const RequestId id{++last_id_};
+    const Clock::time_point arrival = Clock::now();
+    if (num_requests_++ == 0) last_progress_ = arrival;
+    commands_.emplace_back([this, id, arrival, request = std::move(request),
+                            on_event = std::move(on_event)]() mutable {
+      callbacks_.emplace(id, std::move(on_event));
+      generator_.scheduler().Add(id, std::move(request), arrival);
+    });
+    wake_.notify_one();
+    return id;
+  }
+
+  void Cancel(RequestId id) {
+    Post([this, id] { generator_.scheduler().Cancel(id); });
+  }
+
+  void FlushCache() {
+    Post([this] { generator_.FlushCache(); });
+  }
+
+  EngineStats Stats() const {
+    const std::lock_guard lock(mutex_);
+    EngineStats stats = stats_;
+    stats.num_waiting = static_cast<int>(num_requests_) - stats.num_running;
+    return stats;
+  }
+
+  EngineHealth Health() const {
+    const std::lock_guard lock(mutex_);
+    EngineHealth health{.failed = failure_.has_value()};
+    if (num_requests_ > 0) {
+      health.stalled =
+          std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - last_progress_);
+    }
+    return health;
+  }
+
+ private:
+  using Command = std::function<void()>;
+
+  void Post(Command command) {
+    const std::lock_guard lock(mutex_);
+    if (stopping_) return;
+    commands_.push_back(std::move(command));
+    wake_.notify_one();
+  }
+
+  void Run() {
+    try {
+      while (RunCommands()) {
+        Deliver();  // A cancelled request need not wait for the next step.
+        generator_.Advance();
+        Deliver();
+      }
+      FinishAll({.finish_reason = FinishReason::kCancelled});
+    } catch (const std::exception& cause) {
+      const Error error(ErrorCode::kUnavailable,
+                        fmt::format("the engine has stopped: {}", cause.what()));
+      Log(LogLevel::kError, "{}", error.what());
+      {
+        const std::lock_guard lock(mutex_);
+        failure_ = error;
+        stopping_ = true;
+      }
+      RunCommands();
+      FinishAll({.finish_reason = FinishReason::kError, .error = error});
+    }
+  }
+
+  // Sleeps while there is nothing to do. Returns false once no more commands can come.
+  bool RunCommands() {
+    std::unique_lock lock(mutex_);
+    wake_.wait(lock,
+               [&] { return stopping_ || !commands_.empty() || !generator_.scheduler().idle(); });
+    const std::vector<Command> commands = std::exchange(commands_, {});
+    const bool go_on = !stopping_;
+    lock.unlock();
+    for (const Command& command : commands) command();
+    return go_on;
+  }
+
+  // The statistics come first, so that whoever has seen an event finds it counted.
+  void Deliver() {
+    std::vector<AddressedEvent> events = generator_.scheduler().TakeEvents();
+    const EngineStats stats = generator_.scheduler().Stats();
+    {
+      const std::lock_guard lock(mutex_);
+      if (stats.steps != stats_.steps) last_progress_ = Clock::now();
+      stats_ = stats;
+      for (const auto& [id, event] : events) {
+        if (event.finish_reason) --num_requests_;
+      }
+    }
+    for (auto& [id, event] : events) {
+      const bool is_last = event.finish_reason.has_value();
+      callbacks_.at(id)(std::move(event));
+      if (is_last) callbacks_.erase(id);
+    }
+  }
+
+  void FinishAll(const RequestEvent& event) {
+    {
+      const std::lock_guard lock(mutex_);
+      num_requests_ = 0;
+      stats_.num_running = 0;
+    }
+    for (const auto& [id, on_event] : std::exchange(callbacks_, {})) on_event(event);
+  }
+
+  // Of the engine's thread.
+  std::unique_ptr<Backend> backend_;
+  Generator generator_;
+  std::unordered_map<RequestId, EventCallback> callbacks_;
+
+  mutable std::mutex mutex_;  // Guards the members down to the thread.
+  std::condition_variable wake_;
+  std::vector<Command> commands_;
+  int64_t max_requests_;
+  int64_t num_requests_ = 0;  // Submitted and not finished.
+  uint64_t last_id_ = 0;
+  bool stopping_ = false;
+  std::optional<Error> failure_;
+  EngineStats stats_;
+  Clock::time_point last_progress_;
+
+  std::thread thread_;
+};
+
+Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(options)) {}
+Engine::~Engine() = default;
+
+const EngineInfo& Engine::info() const { return impl_->info(); }
+
+RequestId Engine::Submit(Request request, EventCallback on_event) {
+  return impl_->Submit(std::move(request), std::move(on_event));
+}
+
+void Engine::Cancel(RequestId id) { impl_->Cancel(id); }
+void Engine::FlushCache() { impl_->FlushCache(); }
+EngineStats Engine::Stats() const { return impl_->Stats(); }
+EngineHealth Engine::Health() const { return impl_->Health(); }
+
+}  // namespace hadal

@@ -1,0 +1,93 @@
+// Decides what each step does. It knows sequences, slots and pages, and no tensor or device. One
+// thread owns it.
+//
+// A step goes through Schedule, Launched and Complete. The next step may be scheduled and launched
+// before this one is complete: the device knows each sequence's next token and length, and the
+// scheduler works from an upper bound. Everything runs in the order of its launch, so a slot or
+// page may be given away while a step that uses it is still in flight.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "cache/index_pool.h"
+#include "cache/page_cache.h"
+#include "engine/draft_policy.h"
+#include "engine/engine.h"
+#include "engine/sequence.h"
+#include "engine/step.h"
+
+namespace hadal {
+
+struct AddressedEvent {
+  RequestId id{};
+  RequestEvent event;
+};
+
+class Scheduler {
+ public:
+  // The cache has room for one sequence of the context length and kOvershootTokens.
+  Scheduler(const StepLimits& limits, PageCache& cache, const DraftPolicy& draft_policy);
+
+  // `request` has been through ValidateRequest.
+  void Add(RequestId id, Request request, Clock::time_point arrival = Clock::now());
+  void Cancel(RequestId id);
+
+  // A step that is not empty must be launched next.
+  Step Schedule();
+  void Launched();
+  // Takes the output of the oldest step in flight.
+  void Complete(const StepOutput& output);
+
+  std::vector<AddressedEvent> TakeEvents() { return std::exchange(events_, {}); }
+  int steps_in_flight() const { return static_cast<int>(flights_.size()); }
+  bool idle() const { return running_.empty() && waiting_.empty() && flights_.empty(); }
+  EngineStats Stats() const;
+  // Checks the invariants of slots and pages. It takes time in proportion to the cache.
+  void Audit() const;
+
+ private:
+  // A launched step. A sequence that has left its slot since is null.
+  struct Flight {
+    struct Decode {
+      Sequence* sequence = nullptr;
+      int num_drafts = 0;  // Those that were made for this position; any others are stale.
+    };
+    struct Prefill {
+      Sequence* sequence = nullptr;
+      int num_scored = 0;
+      bool is_last = false;
+    };
+
+    int depth = 0;
+    std::vector<Decode> decodes;
+    std::vector<Prefill> prefills;
+  };
+
+  void MakeRoomToDecode(int depth);
+  bool Admit(Step& step);
+  void AddDecode(Sequence& sequence, Step& step, Flight& flight);
+  int AddChunk(Sequence& sequence, int budget, Step& step, Flight& flight);
+  int ChunkEnd(const Sequence& sequence, int budget) const;
+  std::array<int, 3> SnapshotPositions(const Residence& residence) const;
+
+  void CompleteDecode(const Flight::Decode& decode, const StepOutput& output, int index, int depth);
+  void Report(Sequence& sequence);
+  void Publish(Sequence& sequence);
+  void TakeSnapshot(Sequence& sequence);
+  std::unique_ptr<Sequence> Vacate(Sequence& sequence);
+
+  StepLimits limits_;
+  PageCache& cache_;
+  DraftPolicy draft_policy_;
+  IndexPool slots_;
+  std::deque<std::unique_ptr<Sequence>> waiting_;
+  std::vector<std::unique_ptr<Sequence>> running_;  // Oldest first.
+  std::deque<Flight> flights_;
+  std::vector<AddressedEvent> events_;
+  EngineStats totals_;
+};
+
+}  // namespace hadal

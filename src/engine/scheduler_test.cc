@@ -1,0 +1,278 @@
+#include "engine/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <optional>
+#include <random>
+#include <vector>
+
+#include "engine/testing/fake_device.h"
+#include "engine/testing/workload.h"
+
+namespace hadal {
+namespace {
+
+struct RigOptions {
+  StepLimits limits{
+      .context_length = 2048, .max_sequences = 6, .max_prefill_tokens = 512, .max_decode_rows = 48};
+  PageCacheOptions cache{.num_pages = 64};
+  std::optional<int> fixed_depth;
+  bool overlapped = true;
+};
+
+// Like V4 with MTP.
+RigOptions WithRingsAndDrafts(RigOptions options = {}) {
+  options.limits.max_drafts = kMaxDecodeRows - 1;
+  options.cache.num_snapshots = 32;
+  options.cache.snapshot_interval = 512;
+  options.cache.needs_snapshots = true;
+  options.cache.lookahead = 1;
+  return options;
+}
+
+// Roughly V3's on a GPU.
+constexpr StepCost kCost{.dense_bytes = 17,
+                         .expert_bytes = 650,
+                         .expert_share = 8.0 / 256,
+                         .balance_rows = 128,
+                         .first_draft = 0.05,
+                         .further_draft = 0.07};
+
+struct Rig {
+  explicit Rig(const RigOptions& options)
+      : device(options.cache),
+        cache(options.cache, device),
+        scheduler(options.limits, cache, DraftPolicy(kCost, options.fixed_depth)),
+        harness(scheduler, [this, options] {
+          const Step step = scheduler.Schedule();
+          if (!step.empty()) {
+            device.Launch(step);
+            scheduler.Launched();
+            on_step(step);
+          }
+          if (scheduler.steps_in_flight() > (options.overlapped && !step.empty() ? 1 : 0)) {
+            scheduler.Complete(device.Wait());
+          }
+        }) {}
+
+  std::vector<int32_t> Tokens(int count) {
+    return RandomTokens(random, count, FakeDevice::kVocabSize);
+  }
+
+  // Also checks the output.
+  RequestEvent Run(const std::vector<int32_t>& prompt, int max_tokens = 4) {
+    const Request request{.prompt = prompt, .sampling = {.seed = 1}, .max_tokens = max_tokens};
+    RequestEvent outcome = harness.Run(request);
+    EXPECT_EQ(outcome.tokens, FakeDevice::GenerateAlone(cache.options(), request));
+    return outcome;
+  }
+
+  int Add(const std::vector<int32_t>& prompt, int max_tokens) {
+    return harness.Add({.prompt = prompt, .sampling = {.seed = 1}, .max_tokens = max_tokens});
+  }
+
+  FakeDevice device;
+  PageCache cache;
+  Scheduler scheduler;
+  Harness harness;
+  std::function<void(const Step&)> on_step = [](const Step&) {};
+  std::mt19937_64 random;
+};
+
+RigOptions RandomRigOptions(std::mt19937_64& random) {
+  RigOptions options = WithRingsAndDrafts();
+  options.limits.context_length = 640;
+  options.limits.max_prefill_tokens = std::array{7, 12, 100, 128, 300, 4096}[random() % 6];
+  options.cache.num_pages = 6 + static_cast<int>(random() % 8);
+  options.cache.num_host_pages = std::array{0, 1, 5, 40}[random() % 4];
+  options.cache.snapshot_interval = 256;
+  options.cache.needs_snapshots = random() % 2 == 0;
+  options.cache.num_snapshots =
+      options.cache.needs_snapshots ? 1 + static_cast<int>(random() % 8) : 0;
+  options.cache.lookahead = static_cast<int>(random() % 2);
+  if (random() % 4 != 0) options.fixed_depth = static_cast<int>(random() % kMaxDecodeRows);
+  options.overlapped = random() % 4 != 0;
+  return options;
+}
+
+void ExpectSameAsAlone(const Rig& rig, int index) {
+  const Request& request = rig.harness.requests()[index];
+  const RequestEvent& outcome = rig.harness.outcome(index);
+  std::vector<int32_t> expected = FakeDevice::GenerateAlone(rig.cache.options(), request);
+  ASSERT_TRUE(outcome.finish_reason);
+  if (outcome.finish_reason == FinishReason::kCancelled) {
+    expected.resize(std::min(expected.size(), outcome.tokens.size()));
+  } else if (request.prompt_logprobs) {
+    ASSERT_EQ(outcome.prompt_scores.size(), request.prompt.size() - 1);
+    for (size_t i = 0; i < outcome.prompt_scores.size(); ++i) {
+      ASSERT_EQ(outcome.prompt_scores[i].logprob, i);
+    }
+  }
+  ASSERT_EQ(outcome.tokens, expected) << "request " << index;
+}
+
+TEST(Scheduler, RandomLoadGivesEachRequestItsOwnTokensAndLeaksNothing) {
+  EngineStats totals;
+  int num_restored_pages = 0;
+  for (uint64_t seed = 0; seed < 80; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937_64 random(seed);
+    const auto options = RandomRigOptions(random);
+    Rig rig(options);
+    if (seed % 5 == 0) rig.device.host_items = 3;
+    rig.on_step = [&](const Step& step) {
+      int prefill_tokens = 0;
+      for (const PrefillChunk& chunk : step.chunks) prefill_tokens += chunk.num_tokens;
+      ASSERT_LE(prefill_tokens, options.limits.max_prefill_tokens);
+      ASSERT_LE(step.position_limit, options.limits.context_length + kOvershootTokens);
+    };
+    RunRandomWorkload(rig.harness, {.seed = seed,
+                                    .num_requests = 40,
+                                    .vocab_size = FakeDevice::kVocabSize,
+                                    .context_length = options.limits.context_length,
+                                    .max_new_prompt_tokens = 200,
+                                    .max_output_tokens = 300,
+                                    .max_steps_apart = 60});
+    for (int i = 0; i < 40; ++i) ASSERT_NO_FATAL_FAILURE(ExpectSameAsAlone(rig, i));
+
+    rig.cache.Flush();
+    rig.scheduler.Audit();
+    const EngineStats stats = rig.scheduler.Stats();
+    ASSERT_EQ(stats.used_pages + stats.cached_pages + stats.host_pages, 0);
+    totals.preemptions += stats.preemptions;
+    totals.cached_tokens += stats.cached_tokens;
+    totals.accepted_tokens += stats.accepted_tokens;
+    num_restored_pages += rig.device.num_restored_pages;
+  }
+  EXPECT_GT(totals.preemptions, 100);
+  EXPECT_GT(totals.cached_tokens, 10'000);
+  EXPECT_GT(totals.accepted_tokens, 10'000);
+  EXPECT_GT(num_restored_pages, 100);
+}
+
+TEST(Scheduler, DecodingGoesOnDuringALongPrefill) {
+  Rig rig({.limits = {2048, 2, 100, 2}});
+  const int chat = rig.Add(rig.Tokens(10), 100);
+  const int document = rig.Add(rig.Tokens(1500), 1);
+  while (!rig.harness.outcome(document).finish_reason) rig.harness.Advance();
+  EXPECT_EQ(rig.harness.outcome(chat).tokens.size(), 16);
+}
+
+TEST(Scheduler, TheSmallestCacheServesTheWholeContextWithTheDeepestDrafts) {
+  auto options = WithRingsAndDrafts({.cache = {.num_pages = 17}, .fixed_depth = 7});
+  Rig rig(options);
+  rig.device.acceptance = 1;
+  for (int output = 1; output <= 20; ++output) {
+    EXPECT_EQ(rig.Run(rig.Tokens(2048 - output), output).finish_reason, FinishReason::kLength);
+  }
+}
+
+TEST(PrefixCache, ARepeatedPromptRecomputesAtMostAPage) {
+  Rig rig(WithRingsAndDrafts());
+  for (const int length : {128, 129, 255, 256, 257, 1000}) {
+    const std::vector<int32_t> prompt = rig.Tokens(length);
+    EXPECT_EQ(rig.Run(prompt, 300).cached_tokens, 0);
+    EXPECT_GE(rig.Run(prompt).cached_tokens, length - kPageTokens);
+  }
+}
+
+TEST(PrefixCache, AFollowUpTurnCostsAboutItsNewTokens) {
+  Rig rig(WithRingsAndDrafts());
+  std::vector<int32_t> history;
+  for (int turn = 0; turn < 5; ++turn) {
+    const std::vector<int32_t> prompt = Concatenate(history, rig.Tokens(50));
+    const RequestEvent outcome = rig.Run(prompt, 330);
+    EXPECT_GE(outcome.cached_tokens, std::ssize(history) - kPageTokens);
+    history = Concatenate(prompt, outcome.tokens);
+  }
+}
+
+TEST(PrefixCache, AnEditResumesAtTheSnapshotBeforeItAndLeavesACloserOne) {
+  Rig rig(WithRingsAndDrafts());
+  std::vector<int32_t> prompt = rig.Tokens(1900);
+  rig.Run(prompt);
+  prompt[1400] ^= 1;
+  EXPECT_EQ(rig.Run(prompt).cached_tokens, 1024);
+  prompt[1399] ^= 1;
+  EXPECT_EQ(rig.Run(prompt).cached_tokens, 1280);
+}
+
+TEST(PrefixCache, WithMtpAPageIsReusedOnlyIfTheTokenAfterItMatches) {
+  Rig rig({.cache = {.num_pages = 64, .lookahead = 1}});
+  std::vector<int32_t> prompt = rig.Tokens(300);
+  rig.Run(prompt);
+  prompt[256] ^= 1;
+  EXPECT_EQ(rig.Run(prompt).cached_tokens, 128);
+}
+
+TEST(PrefixCache, ShortRequestsDoNotEvictALongConversationButItAgesOut) {
+  for (const auto& [num_short, cached_tokens] : {std::pair(100, 1792), std::pair(1500, 0)}) {
+    Rig rig(WithRingsAndDrafts({.cache = {.num_pages = 24}}));
+    const std::vector<int32_t> conversation = rig.Tokens(1800);
+    rig.Run(conversation);
+    for (int i = 0; i < num_short; ++i) rig.Run(rig.Tokens(300), 1);
+    EXPECT_EQ(rig.Run(conversation).cached_tokens, cached_tokens);
+  }
+}
+
+TEST(PrefixCache, ACancelledPrefillKeepsWhatItFinished) {
+  auto options = WithRingsAndDrafts();
+  options.limits.max_prefill_tokens = 256;
+  Rig rig(options);
+  const std::vector<int32_t> prompt = rig.Tokens(2000);
+  const int index = rig.Add(prompt, 1);
+  for (int step = 0; step < 3; ++step) rig.harness.Advance();
+  rig.harness.Cancel(index);
+  EXPECT_EQ(rig.harness.outcome(index).finish_reason, FinishReason::kCancelled);
+  EXPECT_EQ(rig.Run(prompt).cached_tokens, 768);
+  EXPECT_EQ(rig.device.num_prefilled_tokens, 2000);
+}
+
+TEST(PrefixCache, EvictedPagesComeBackFromTheHost) {
+  Rig rig(WithRingsAndDrafts({.cache = {.num_pages = 17, .num_host_pages = 32}}));
+  const std::vector<int32_t> first = rig.Tokens(1800);
+  rig.Run(first);
+  rig.Run(rig.Tokens(1900));
+  EXPECT_EQ(rig.Run(first).cached_tokens, 1792);
+  EXPECT_GE(rig.device.num_restored_pages, 12);
+}
+
+TEST(PrefixCache, KeepsNothingWhenTurnedOff) {
+  Rig rig({.cache = {.num_pages = 64, .reuse_prefixes = false}});
+  const std::vector<int32_t> prompt = rig.Tokens(500);
+  rig.Run(prompt);
+  EXPECT_EQ(rig.scheduler.Stats().cached_pages, 0);
+  EXPECT_EQ(rig.Run(prompt).cached_tokens, 0);
+}
+
+// The mean depth over many steps, once the policy has settled.
+double SettledDepth(DraftPolicy& policy, int num_sequences, double acceptance) {
+  std::mt19937_64 random;
+  std::geometric_distribution<int> right_drafts(1 - acceptance);
+  double sum = 0;
+  for (int step = -500; step < 500; ++step) {
+    const int depth = policy.ChooseDepth(num_sequences, 5);
+    for (int i = 0; i < num_sequences; ++i) {
+      policy.Observe(depth, std::min(depth, right_drafts(random)));
+    }
+    if (step >= 0) sum += depth;
+  }
+  return sum / 500;
+}
+
+TEST(DraftPolicy, DepthFollowsAcceptanceDownToNoneAndBack) {
+  DraftPolicy policy(kCost, std::nullopt);
+  EXPECT_GT(SettledDepth(policy, 1, 0.95), 2);
+  EXPECT_LT(SettledDepth(policy, 1, 0.05), 0.2);
+  EXPECT_GT(SettledDepth(policy, 1, 0.95), 2);
+}
+
+TEST(DraftPolicy, StopsDraftingWhenArithmeticIsTheLimit) {
+  DraftPolicy policy({.balance_rows = 8, .first_draft = 0.1, .further_draft = 0.1}, std::nullopt);
+  EXPECT_GT(SettledDepth(policy, 1, 0.8), 1);
+  EXPECT_LT(SettledDepth(policy, 64, 0.8), 0.1);
+}
+
+}  // namespace
+}  // namespace hadal

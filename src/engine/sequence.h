@@ -1,0 +1,75 @@
+// A request while the scheduler has it: its tokens so far, and when it ends.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <vector>
+
+#include "cache/page_cache.h"
+#include "engine/request.h"
+#include "engine/step.h"
+
+namespace hadal {
+
+using Clock = std::chrono::steady_clock;
+
+// What a sequence has only while it runs. A preemption clears it.
+struct Residence {
+  int slot = 0;
+  PageCache::Lease lease;
+  int prefill_end = 0;
+  // Tokens through the model. A chunk counts when it is launched, a decode step when it is read.
+  int num_computed = 0;
+  int samples_in_flight = 0;  // Launched steps that will each yield at least one token.
+  int rows_in_flight = 0;
+  int num_drafts = 0;  // Made by its latest step.
+
+  int branch_point = 0;     // Where it leaves a cached prefix that has no snapshot.
+  int kept_snapshot = 0;    // The position of its latest snapshot that is meant to stay.
+  int moving_snapshot = 0;  // The position of one that the next replaces; 0: none.
+
+  bool prefilling() const { return num_computed < prefill_end; }
+  // The device may be this far when the steps in flight are done.
+  int length_bound() const { return num_computed + rows_in_flight; }
+};
+
+class Sequence {
+ public:
+  // `request` has been through ValidateRequest.
+  Sequence(RequestId id, Request request, Clock::time_point arrival);
+
+  RequestId id() const { return id_; }
+  const Request& request() const { return request_; }
+  const std::vector<int32_t>& tokens() const { return tokens_; }
+  int length() const { return static_cast<int>(tokens_.size()); }
+  bool finished() const { return event_.finish_reason.has_value(); }
+
+  // Whether the steps in flight may leave it short of max_tokens.
+  bool NeedsStep() const { return length() + residence.samples_in_flight < max_length_; }
+  // The rows that must still be scored are those from the first position up to the second.
+  std::pair<int, int> UnscoredPositions() const;
+
+  // Returns false if the sequence had begun before.
+  bool Begin(int cached_tokens);
+  void AddPromptScores(const ScoreTable& table, int first_row, int count);
+  // Takes the sample in `row`, and finishes if that is the end.
+  void AddSample(const StepOutput& output, int row);
+  void Finish(FinishReason reason) { event_.finish_reason = reason; }
+
+  // What has happened since the previous call.
+  RequestEvent TakeEvent();
+
+  Residence residence;
+
+ private:
+  RequestId id_;
+  Request request_;
+  Clock::time_point arrival_;
+  std::vector<int32_t> tokens_;
+  int max_length_;
+  int num_scored_ = 0;
+  bool begun_ = false;
+  RequestEvent event_;
+};
+
+}  // namespace hadal

@@ -1,0 +1,80 @@
+// What the scheduler and the step runner say to each other. Neither side's state shows here.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "engine/request.h"
+
+namespace hadal {
+
+// The sizes that no step exceeds. The memory plan fixes them.
+struct StepLimits {
+  int context_length = 0;
+  int max_sequences = 0;
+  int max_prefill_tokens = 0;
+  int max_decode_rows = 0;  // At least max_sequences.
+  int max_drafts = 0;
+};
+
+// How far past the context length a sequence may write. Its end is seen one step late, and both
+// steps verify drafts, and the second makes more.
+inline constexpr int kOvershootTokens = 32;
+
+// A sequence moves into a slot.
+struct SlotStart {
+  int slot = 0;
+  const Request* request = nullptr;  // With a seed, and all that stops it in stop_token_ids.
+  std::span<const int32_t> tokens;   // The prompt, then any output from before a preemption.
+};
+
+struct PageUpdate {
+  int slot = 0;
+  int first = 0;
+  std::span<const int32_t> pages;
+};
+
+struct PrefillChunk {
+  int slot = 0;
+  int first_position = 0;
+  int num_tokens = 0;
+  std::span<const int32_t> tokens;  // The whole sequence.
+  int first_scored = 0;             // These of the chunk's rows score the token after them.
+  int num_scored = 0;
+
+  // The last chunk also draws a token.
+  bool is_last() const { return first_position + num_tokens == std::ssize(tokens); }
+};
+
+// It borrows from the scheduler, until the scheduler is next called.
+struct Step {
+  std::vector<SlotStart> starts;
+  std::vector<PageUpdate> page_updates;
+  std::vector<int32_t> decode_slots;
+  std::vector<PrefillChunk> chunks;
+  int depth = 0;  // Drafts that each decoding sequence verifies, and that each one then makes.
+  int position_limit = 0;
+  std::optional<int> logprobs;  // The most that any sample asks for.
+  int prompt_logprobs = 0;
+
+  bool empty() const { return decode_slots.empty() && chunks.empty(); }
+};
+
+struct ScoreTable {
+  int num_top = 0;
+  const float* logprobs = nullptr;      // [rows]
+  const int32_t* top_tokens = nullptr;  // [rows, num_top]
+  const float* top_logprobs = nullptr;  // [rows, num_top]
+};
+
+// Host memory. A decoding sequence has depth + 1 samples, and a last chunk has one, after those.
+struct StepOutput {
+  const int32_t* samples = nullptr;
+  const int32_t* num_kept = nullptr;  // For each decoding sequence.
+  ScoreTable sample_scores;
+  ScoreTable prompt_scores;  // The scored rows of all chunks, in order.
+};
+
+}  // namespace hadal

@@ -1,0 +1,241 @@
+#include "engine/step_runner.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <limits>
+#include <numeric>
+
+#include "base/error.h"
+#include "engine/step_program.h"
+
+namespace hadal {
+namespace {
+
+// Staging room for a step's page table entries and sampling settings, beside its inputs.
+constexpr size_t kSmallUploadBytes = size_t{1} << 20;
+
+// Kernels divide their work by the position limit, so a graph serves contexts up to a power of two.
+constexpr unsigned kSmallestGraphContext = 2048;
+constexpr size_t kMaxGraphs = 256;
+
+int PaddedSequences(int count) {
+  if (count <= 8) return count;
+  if (count <= 32) return RoundUp(count, 4);
+  return RoundUp(count, count <= 128 ? 8 : 16);
+}
+
+std::vector<LogitBias> BiasesOf(const Request& request) {
+  std::vector<LogitBias> biases;
+  biases.reserve(request.logit_bias.size());
+  for (const auto& [token, bias] : request.logit_bias) biases.push_back({token, bias});
+  if (request.min_tokens > 0) {
+    // The row at the prompt's last position draws the first token.
+    const int until = static_cast<int>(request.prompt.size()) - 1 + request.min_tokens;
+    for (const int32_t token : request.stop_token_ids) {
+      biases.push_back({token, -std::numeric_limits<float>::infinity(), until});
+    }
+  }
+  return biases;
+}
+
+std::vector<int32_t> TokenCountsOf(const SlotStart& start, int64_t vocab_size) {
+  std::vector<int32_t> counts(vocab_size);
+  const std::vector<int32_t>& prompt = start.request->prompt;
+  for (const int32_t token : prompt) counts[token] = kSeenInPrompt;
+  for (const int32_t token : start.tokens.subspan(prompt.size())) counts[token] += kSeenInOutput;
+  return counts;
+}
+
+void WritePrefillInputs(const Step& step, const StepShape& shape, const StepInputs& inputs) {
+  std::ranges::copy(step.decode_slots, inputs.sequence_slots);
+  std::iota(inputs.sample_rows, inputs.sample_rows + shape.num_decode_rows(), 0);
+  int row = shape.num_decode_rows();
+  int num_last = 0;
+  for (const PrefillChunk& chunk : step.chunks) {
+    for (int i = 0; i < chunk.num_tokens; ++i, ++row) {
+      const int position = chunk.first_position + i;
+      inputs.tokens[row] = chunk.tokens[position];
+      inputs.slots[row] = chunk.slot;
+      inputs.positions[row] = position;
+      inputs.offsets[row] = i;
+      // The device puts the sample after the last token.
+      inputs.next_tokens[row] =
+          position + 1 < std::ssize(chunk.tokens) ? chunk.tokens[position + 1] : 0;
+    }
+    if (!chunk.is_last()) continue;
+    inputs.sequence_slots[shape.num_decoding + num_last] = chunk.slot;
+    inputs.last_rows[shape.num_decoding + num_last] = row - 1;
+    inputs.sample_rows[shape.num_decode_rows() + num_last] = row - 1;
+    inputs.last_positions[num_last] = inputs.positions[row - 1];
+    ++num_last;
+  }
+}
+
+}  // namespace
+
+StepRunner::StepRunner(Backend& backend, Model& model, const StepLimits& limits,
+                       int max_graph_sequences)
+    : backend_(backend),
+      model_(model),
+      limits_(limits),
+      max_graph_sequences_(max_graph_sequences),
+      device_buffer_(backend.Allocate(
+          StepMemory(PlaceholderAddress(), limits, model.config().vocab_size).bytes,
+          MemoryKind::kDevice)),
+      memory_(device_buffer_.get(), limits, model.config().vocab_size),
+      upload_capacity_bytes_(memory_.input_bytes + kSmallUploadBytes) {
+  for (Frame& frame : frames_) {
+    frame.uploads = backend.Allocate(upload_capacity_bytes_, MemoryKind::kStaging);
+    frame.results = backend.Allocate(memory_.result_bytes, MemoryKind::kStaging);
+    frame.done = backend.CreateEvent();
+  }
+  // Zeros would read as a repetition penalty.
+  const SlotSampling idle_settings;
+  backend.Copy(memory_.settings + kIdleSlot, &idle_settings, sizeof(idle_settings));
+}
+
+void StepRunner::Launch(const Step& step) {
+  HADAL_CHECK(num_launched_ - num_waited_ < frames_.size());
+  Frame& frame = current_frame();
+  frame.uploaded_bytes = 0;
+  const StepShape shape = ShapeOf(step);
+  HADAL_CHECK(shape.num_sampling() * (shape.depth + 1) <= limits_.max_decode_rows &&
+              shape.position_limit <= MaxPositions(limits_));
+
+  if (step.chunks.empty()) {
+    UploadDecodeSlots(step, shape);
+  } else {
+    UploadInputs(step, shape);
+  }
+  for (const auto& [slot, first, pages] : step.page_updates) {
+    HADAL_CHECK(first + std::ssize(pages) <= memory_.page_table.cols);
+    Upload(memory_.page_table.Row<int32_t>(slot) + first, pages);
+  }
+  for (const SlotStart& start : step.starts) StartSlot(start);
+
+  if (UsesGraph(step)) {
+    LaunchGraph(shape);
+  } else {
+    EnqueueStep(backend_, model_, memory_, shape);
+  }
+
+  const StepResults results(frame.results.get(), shape);
+  if (results.bytes > 0) backend_.Copy(frame.results.get(), memory_.results, results.bytes);
+  frame.output = results.View();
+  frame.done->Record();
+  ++num_launched_;
+}
+
+StepOutput StepRunner::Wait() {
+  HADAL_CHECK(num_waited_ < num_launched_);
+  const Frame& frame = frames_[num_waited_++ % frames_.size()];
+  frame.done->Wait();
+  return frame.output;
+}
+
+void StepRunner::DropGraphs() {
+  backend_.Synchronize();
+  graphs_.clear();
+}
+
+bool StepRunner::UsesGraph(const Step& step) const {
+  return step.chunks.empty() && std::ssize(step.decode_slots) <= max_graph_sequences_;
+}
+
+StepShape StepRunner::ShapeOf(const Step& step) const {
+  StepShape shape{.num_decoding = static_cast<int>(step.decode_slots.size()),
+                  .depth = step.depth,
+                  .position_limit = step.position_limit,
+                  .logprobs = step.logprobs,
+                  .prompt_logprobs = step.prompt_logprobs};
+  if (UsesGraph(step)) {
+    shape.num_decoding = std::min({PaddedSequences(shape.num_decoding), limits_.max_sequences,
+                                   limits_.max_decode_rows / (step.depth + 1)});
+    const unsigned context = std::max<unsigned>(step.position_limit, kSmallestGraphContext);
+    shape.position_limit = std::min<int>(std::bit_ceil(context), MaxPositions(limits_));
+  }
+  int row = shape.num_decode_rows();
+  for (const PrefillChunk& chunk : step.chunks) {
+    shape.prefills.push_back({chunk.slot, row, chunk.num_tokens, chunk.first_position});
+    if (chunk.num_scored > 0) shape.scored.push_back({row + chunk.first_scored, chunk.num_scored});
+    if (chunk.is_last()) ++shape.num_last_chunks;
+    row += chunk.num_tokens;
+  }
+  return shape;
+}
+
+// Staging keeps the copy from waiting for the step in flight. What does not fit there may wait.
+template <typename T>
+void StepRunner::Upload(T* destination, std::span<const T> values) {
+  if (values.empty()) return;
+  Frame& frame = current_frame();
+  const void* source = values.data();
+  if (frame.uploaded_bytes + values.size_bytes() <= upload_capacity_bytes_) {
+    source = std::memcpy(frame.uploads.get() + frame.uploaded_bytes, source, values.size_bytes());
+    frame.uploaded_bytes += values.size_bytes();
+  }
+  backend_.Copy(destination, source, values.size_bytes());
+}
+
+// The first upload of its frame, written in place.
+void StepRunner::UploadInputs(const Step& step, const StepShape& shape) {
+  Frame& frame = current_frame();
+  const StepInputs inputs(frame.uploads.get(), shape);
+  HADAL_CHECK(frame.uploaded_bytes == 0 && inputs.bytes <= memory_.input_bytes);
+  WritePrefillInputs(step, shape, inputs);
+  backend_.Copy(memory_.inputs, frame.uploads.get(), inputs.bytes);
+  frame.uploaded_bytes = inputs.bytes;
+  uploaded_slots_.clear();
+}
+
+void StepRunner::UploadDecodeSlots(const Step& step, const StepShape& shape) {
+  std::vector<int32_t> slots = step.decode_slots;
+  slots.resize(shape.num_decoding, kIdleSlot);
+  if (slots == uploaded_slots_) return;
+  Upload<int32_t>(StepInputs(memory_.inputs, shape).sequence_slots, slots);
+  uploaded_slots_ = std::move(slots);
+}
+
+void StepRunner::StartSlot(const SlotStart& start) {
+  const SamplingParams& params = start.request->sampling;
+  const std::vector<LogitBias> biases = BiasesOf(*start.request);
+  const SlotSampling settings{.num_biases = static_cast<int32_t>(biases.size()),
+                              .repetition_penalty = params.repetition_penalty,
+                              .presence_penalty = params.presence_penalty,
+                              .frequency_penalty = params.frequency_penalty,
+                              .temperature = params.temperature,
+                              .top_k = params.top_k,
+                              .top_p = params.top_p,
+                              .min_p = params.min_p,
+                              .seed = *params.seed};
+  const int32_t length = static_cast<int32_t>(start.tokens.size()) - 1;
+
+  Upload<SlotSampling>(memory_.settings + start.slot, {&settings, 1});
+  Upload<int32_t>(memory_.progress.lengths + start.slot, {&length, 1});
+  Upload<LogitBias>(memory_.biases + start.slot * kMaxLogitBiases, biases);
+  if (params.repetition_penalty != 1 || params.presence_penalty != 0 ||
+      params.frequency_penalty != 0) {
+    Upload<int32_t>(memory_.token_counts.Row<int32_t>(start.slot),
+                    TokenCountsOf(start, memory_.token_counts.cols));
+  }
+}
+
+// A shape runs as plain ops the first time. That loads its kernels outside a capture, and spares
+// the capture of shapes that a changing batch only passes through.
+void StepRunner::LaunchGraph(const StepShape& shape) {
+  const GraphKey key{shape.num_decoding, shape.depth, shape.position_limit, shape.logprobs};
+  if (graphs_.size() >= kMaxGraphs && !graphs_.contains(key)) DropGraphs();
+  const auto [entry, is_new] = graphs_.try_emplace(key);
+  if (is_new) {
+    EnqueueStep(backend_, model_, memory_, shape);
+    return;
+  }
+  if (entry->second == nullptr) {
+    entry->second =
+        backend_.Capture([this, shape] { EnqueueStep(backend_, model_, memory_, shape); });
+  }
+  entry->second->Launch();
+}
+
+}  // namespace hadal

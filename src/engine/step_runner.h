@@ -1,0 +1,73 @@
+// Carries out the scheduler's steps on a back end. It is used by the thread that uses the back end.
+//
+// A decode step whose sequences are those of the previous one costs the host a graph launch and one
+// small copy back. Up to two steps may be in flight.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "backend/backend.h"
+#include "engine/step.h"
+#include "engine/step_buffers.h"
+#include "model/model.h"
+
+namespace hadal {
+
+class StepRunner {
+ public:
+  // Pure decode steps of up to `max_graph_sequences` run as graphs.
+  StepRunner(Backend& backend, Model& model, const StepLimits& limits, int max_graph_sequences);
+
+  void Launch(const Step& step);
+  // Waits for the oldest step in flight. Its output lasts until the next Launch.
+  StepOutput Wait();
+
+  // For when the model will enqueue other ops than it did.
+  void DropGraphs();
+
+ private:
+  // The host memory of one step in flight.
+  struct Frame {
+    Buffer uploads;
+    size_t uploaded_bytes = 0;
+    Buffer results;
+    std::unique_ptr<Event> done;
+    StepOutput output;
+  };
+
+  // Sequences, depth, position limit and logprobs.
+  using GraphKey = std::tuple<int, int, int, std::optional<int>>;
+
+  Frame& current_frame() { return frames_[num_launched_ % frames_.size()]; }
+  bool UsesGraph(const Step& step) const;
+  StepShape ShapeOf(const Step& step) const;
+
+  template <typename T>
+  void Upload(T* destination, std::span<const T> values);
+  void UploadInputs(const Step& step, const StepShape& shape);
+  void UploadDecodeSlots(const Step& step, const StepShape& shape);
+  void StartSlot(const SlotStart& start);
+  void LaunchGraph(const StepShape& shape);
+
+  Backend& backend_;
+  Model& model_;
+  StepLimits limits_;
+  int max_graph_sequences_;
+  Buffer device_buffer_;
+  StepMemory memory_;
+  size_t upload_capacity_bytes_;
+  std::array<Frame, 2> frames_;
+  uint64_t num_launched_ = 0;
+  uint64_t num_waited_ = 0;
+  std::vector<int32_t> uploaded_slots_;  // The device's sequence_slots, after a pure decode step.
+  std::map<GraphKey, std::unique_ptr<Graph>> graphs_;
+};
+
+}  // namespace hadal

@@ -1,0 +1,57 @@
+// Seeded random load for a scheduler, and what came of each request.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <random>
+#include <vector>
+
+#include "engine/request.h"
+#include "engine/scheduler.h"
+
+namespace hadal {
+
+std::vector<int32_t> RandomTokens(std::mt19937_64& random, int count, int vocab_size);
+std::vector<int32_t> Concatenate(std::vector<int32_t> first, const std::vector<int32_t>& second);
+
+// Drives a scheduler, audits it after each step, and gathers each request's events into one.
+class Harness {
+ public:
+  Harness(Scheduler& scheduler, std::function<void()> advance)
+      : scheduler_(scheduler), advance_(std::move(advance)) {}
+
+  // Returns the request's index. It must have a seed and max_tokens.
+  int Add(const Request& request);
+  void Cancel(int index);
+  void Advance();
+  void Drain();
+  // Adds the request and drains.
+  RequestEvent Run(const Request& request);
+
+  const std::vector<Request>& requests() const { return requests_; }
+  const RequestEvent& outcome(int index) const { return outcomes_.at(index); }
+
+ private:
+  void Gather();
+
+  Scheduler& scheduler_;
+  std::function<void()> advance_;
+  std::vector<Request> requests_;
+  std::vector<RequestEvent> outcomes_;
+};
+
+struct WorkloadOptions {
+  uint64_t seed = 0;
+  int num_requests = 0;
+  int vocab_size = 0;
+  int context_length = 0;
+  int max_new_prompt_tokens = 0;
+  int max_output_tokens = 0;
+  int max_steps_apart = 0;
+};
+
+// Requests arrive while others run. Most repeat, extend or edit an earlier conversation, often at a
+// page edge; some score their prompt, and some are cancelled.
+void RunRandomWorkload(Harness& harness, const WorkloadOptions& options);
+
+}  // namespace hadal

@@ -1,0 +1,13 @@
+// The edge at which a request is checked.
+#pragma once
+
+#include "engine/engine.h"
+#include "engine/request.h"
+
+namespace hadal {
+
+// Returns the request with nothing left to defaults: it has a seed and max_tokens, and
+// stop_token_ids holds the end tokens that apply. Throws kInvalidArgument or kContextOverflow.
+Request ValidateRequest(Request request, const EngineInfo& info);
+
+}  // namespace hadal
