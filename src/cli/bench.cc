@@ -1,0 +1,270 @@
+#include "cli/bench.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <map>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "backend/create.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/bench_driver.h"
+#include "engine/generator.h"
+#include "model/config.h"
+
+namespace hadal {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// How the table shows one field of a result.
+struct Column {
+  std::string_view field;
+  std::string_view title;
+  int decimals = 0;
+  double scale = 1;
+};
+
+constexpr Column kColumns[] = {
+    {"batch_size", "batch"},
+    {"input_length", "input"},
+    {"draft_tokens", "drafts"},
+    {"prefill_tokens_per_second", "prefill tok/s"},
+    {"decode_tokens_per_second", "decode tok/s", 1},
+    {"step_seconds", "ms/step", 3, 1e3},
+    {"cost_ratio", "x plain", 2},
+    {"break_even_acceptance", "break-even %", 1, 100},
+    {"bytes_per_token", "MB/token", 1, 1e-6},
+    {"experts_per_layer", "experts/layer", 1},
+    {"share_of_bound", "% of bound", 1, 100},
+    {"cold_seconds", "cold ms", 1, 1e3},
+    {"repeated_seconds", "repeated ms", 1, 1e3},
+    {"cached_tokens", "cached"},
+    {"speedup", "x sooner", 1},
+};
+
+void PrintTable(const Json& results) {
+  const auto print_row = [&](const auto& cell) {
+    for (const Column& column : kColumns) {
+      if (!results.front().contains(column.field)) continue;
+      fmt::print("{:>{}}", cell(column), std::max<size_t>(column.title.size(), 6) + 2);
+    }
+    fmt::print("\n");
+  };
+  print_row([](const Column& column) { return column.title; });
+  for (const Json& result : results) {
+    print_row([&](const Column& column) {
+      const Json& value = result.at(std::string(column.field));
+      if (value.is_null()) return std::string("-");
+      return fmt::format("{:.{}f}", value.get<double>() * column.scale, column.decimals);
+    });
+  }
+}
+
+// The chance of each draft, given those before it, at which a step yields `cost_ratio` tokens. Null
+// if not even accepting them all does.
+Json BreakEvenAcceptance(double cost_ratio, int num_drafts) {
+  if (num_drafts == 0 || cost_ratio > num_drafts + 1) return nullptr;
+  double low = 0;
+  double high = 1;
+  while (high - low > 1e-6) {
+    const double acceptance = (low + high) / 2;
+    double tokens = 0;
+    for (int i = 0; i <= num_drafts; ++i) tokens += std::pow(acceptance, i);
+    (tokens < cost_ratio ? low : high) = acceptance;
+  }
+  return low;
+}
+
+void CheckPositive(std::string_view what, std::span<const int> values) {
+  if (values.empty() || std::ranges::min(values) < 1) {
+    Fail(ErrorCode::kInvalidArgument, "{} must be 1 or more", what);
+  }
+}
+
+class Bench {
+ public:
+  explicit Bench(const BenchOptions& options)
+      : options_(options),
+        config_(ReadModelConfig(options.engine.model_path)),
+        backend_(CreateBackend(options.engine.backend)),
+        bandwidth_(backend_->MeasureReadBandwidth()) {}
+
+  void Run() {
+    switch (options_.mode) {
+      case BenchMode::kThroughput:
+        MeasureThroughput();
+        break;
+      case BenchMode::kSpeculation:
+        MeasureSpeculation();
+        break;
+      case BenchMode::kPrefix:
+        MeasurePrefixReuse();
+        break;
+    }
+    if (results_.empty()) Fail(ErrorCode::kInvalidArgument, "none of the measurements fits");
+    options_.json ? PrintJson() : PrintText();
+  }
+
+ private:
+  std::vector<Workload> Workloads() const {
+    std::vector<Workload> workloads;
+    for (const int input_length : options_.input_lengths) {
+      if (options_.mode == BenchMode::kPrefix) {
+        workloads.push_back({1, input_length, 0});
+        continue;
+      }
+      for (const int batch_size : options_.batch_sizes) {
+        workloads.push_back({batch_size, input_length, options_.output_length});
+      }
+    }
+    return workloads;
+  }
+
+  // Loads the model with room for the workloads, and measures each that fits.
+  template <typename Measure>
+  void ForEachWorkload(int num_drafts, const Measure& measure) {
+    EngineOptions engine = options_.engine;
+    engine.speculative_num_steps = num_drafts;
+    int context = 0;
+    int batch_size = 0;
+    for (const Workload& workload : Workloads()) {
+      context = std::max(context, ContextFor(workload, engine));
+      batch_size = std::max(batch_size, workload.batch_size);
+    }
+    context = std::min(context, config_.max_position_embeddings);
+    engine.context_length = engine.context_length.value_or(context);
+    engine.max_running_requests = engine.max_running_requests.value_or(batch_size);
+    engine.mem_fraction_static = engine.mem_fraction_static.value_or(kDefaultMemoryFraction);
+
+    Generator generator(*backend_, engine);
+    BenchDriver driver(generator);
+    for (const Workload& workload : Workloads()) {
+      if (driver.Fits(workload, engine)) {
+        results_.push_back(measure(driver, workload));
+      } else {
+        Log(LogLevel::kWarning, "skipping batch {} of {} tokens: the context or cache is too small",
+            workload.batch_size, workload.input_length);
+      }
+    }
+    plan_ = generator.memory_plan();
+    num_layers_ = generator.model().config().num_hidden_layers;
+    used_bytes_ = plan_.free_bytes - static_cast<int64_t>(backend_->FreeBytes());
+  }
+
+  void MeasureThroughput() {
+    const int num_drafts = options_.engine.speculative_num_steps.value_or(0);
+    ForEachWorkload(num_drafts, [&](BenchDriver& driver, const Workload& workload) {
+      const BatchTiming timing = driver.TimeBatch(workload);
+      const double step_seconds = timing.decode_seconds / workload.decode_steps;
+      const double tokens = static_cast<double>(timing.decoded_tokens);
+      return Json{
+          {"batch_size", workload.batch_size},
+          {"input_length", workload.input_length},
+          {"mean_context", timing.context},
+          {"prefill_tokens_per_second",
+           workload.input_length / timing.prefill_seconds * workload.batch_size},
+          {"decode_tokens_per_second", tokens / timing.decode_seconds},
+          {"output_tokens_per_second", tokens / (timing.prefill_seconds + timing.decode_seconds)},
+          {"step_seconds", step_seconds},
+          {"bytes_per_token", timing.bytes_per_step * workload.decode_steps / tokens},
+          {"experts_per_layer", timing.experts_per_layer},
+          {"share_of_bound", timing.bytes_per_step / bandwidth_ / step_seconds}};
+    });
+  }
+
+  // The plain step runs on a model that is loaded without its drafter.
+  void MeasureSpeculation() {
+    std::vector<int> depths = options_.draft_tokens;
+    depths.insert(depths.begin(), 0);
+    std::map<std::pair<int, int>, double> plain_seconds;
+    for (const int depth : depths) {
+      ForEachWorkload(depth, [&](BenchDriver& driver, const Workload& workload) {
+        const BatchTiming timing = driver.TimeBatch(workload);
+        const double seconds = timing.decode_seconds / workload.decode_steps;
+        const std::pair key(workload.batch_size, workload.input_length);
+        const double cost_ratio = seconds / plain_seconds.try_emplace(key, seconds).first->second;
+        return Json{{"batch_size", workload.batch_size},
+                    {"input_length", workload.input_length},
+                    {"draft_tokens", depth},
+                    {"step_seconds", seconds},
+                    {"cost_ratio", cost_ratio},
+                    {"break_even_acceptance", BreakEvenAcceptance(cost_ratio, depth)},
+                    {"experts_per_layer", timing.experts_per_layer}};
+      });
+    }
+  }
+
+  void MeasurePrefixReuse() {
+    const int num_drafts = options_.engine.speculative_num_steps.value_or(0);
+    ForEachWorkload(num_drafts, [](BenchDriver& driver, const Workload& workload) {
+      const FirstTokenTiming timing = driver.TimeFirstToken(workload.input_length);
+      return Json{{"input_length", workload.input_length},
+                  {"cold_seconds", timing.cold_seconds},
+                  {"repeated_seconds", timing.repeated_seconds},
+                  {"cached_tokens", timing.cached_tokens},
+                  {"speedup", timing.cold_seconds / timing.repeated_seconds}};
+    });
+  }
+
+  bool random_weights() const { return options_.engine.load_format == LoadFormat::kDummy; }
+
+  void PrintText() const {
+    fmt::print("model      {}, {} of {} layers{}\n", NameOf(config_.architecture), num_layers_,
+               config_.num_hidden_layers, random_weights() ? ", random weights" : "");
+    fmt::print("device     {}\n", backend_->info().description);
+    fmt::print("bandwidth  {:.1f} GB/s\n", bandwidth_ / 1e9);
+    fmt::print("memory     {} used, {} planned: {}\n\n", FormatBytes(used_bytes_),
+               FormatBytes(plan_.TotalBytes()), DescribeMemory(plan_));
+    PrintTable(results_);
+  }
+
+  void PrintJson() const {
+    const Json report = {{"model", options_.engine.model_path.string()},
+                         {"model_type", NameOf(config_.architecture)},
+                         {"num_layers", num_layers_},
+                         {"random_weights", random_weights()},
+                         {"device", backend_->info().name},
+                         {"device_description", backend_->info().description},
+                         {"read_bytes_per_second", bandwidth_},
+                         {"memory",
+                          {{"used_bytes", used_bytes_},
+                           {"planned_bytes", plan_.TotalBytes()},
+                           {"weight_bytes", plan_.weight_bytes},
+                           {"activation_bytes", plan_.activation_bytes},
+                           {"scratch_bytes", plan_.scratch_bytes},
+                           {"cache_bytes", plan_.ring_bytes + plan_.page_bytes}}},
+                         {"results", results_}};
+    fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
+  }
+
+  const BenchOptions& options_;
+  ModelConfig config_;
+  std::unique_ptr<Backend> backend_;
+  double bandwidth_;
+  Json results_ = Json::array();
+  // Of the latest load.
+  MemoryPlan plan_;
+  int num_layers_ = 0;
+  int64_t used_bytes_ = 0;
+};
+
+}  // namespace
+
+void RunBench(const BenchOptions& options) {
+  CheckPositive("each batch size", options.batch_sizes);
+  CheckPositive("each input length", options.input_lengths);
+  CheckPositive("the output length", {&options.output_length, 1});
+  CheckPositive("each number of draft tokens", options.draft_tokens);
+  Bench(options).Run();
+}
+
+}  // namespace hadal

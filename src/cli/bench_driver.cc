@@ -1,0 +1,164 @@
+#include "cli/bench_driver.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "base/error.h"
+#include "engine/step_buffers.h"
+#include "engine/validate.h"
+
+namespace hadal {
+namespace {
+
+constexpr int kWarmUpSteps = 4;  // Enough to capture a graph and to have launched it.
+constexpr int kCountedSteps = 8;
+
+double SecondsSince(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+}  // namespace
+
+int ContextFor(const Workload& workload, const EngineOptions& options) {
+  // Early sequences decode while the later ones are read. A chunk may end early for a snapshot.
+  const int64_t chunk = std::max(options.chunked_prefill_size.value_or(512), 1);
+  const int64_t prefill_steps =
+      (workload.batch_size - 1) * (CeilDiv(int64_t{workload.input_length}, chunk) + 1);
+  const int64_t steps = prefill_steps + kWarmUpSteps + workload.decode_steps + kCountedSteps + 4;
+  const int64_t length =
+      workload.input_length + steps * (options.speculative_num_steps.value_or(0) + 1);
+  return static_cast<int>(std::min<int64_t>(length, INT32_MAX / 2));
+}
+
+bool BenchDriver::Fits(const Workload& workload, const EngineOptions& options) const {
+  EngineOptions planned = options;
+  planned.chunked_prefill_size = generator_.memory_plan().limits.max_prefill_tokens;
+  const int context = ContextFor(workload, planned);
+  const EngineInfo& info = generator_.info();
+  const int64_t pages = CeilDiv(context + kOvershootTokens, kPageTokens) + 1;
+  return context <= info.context_length && workload.batch_size <= info.max_running_requests &&
+         pages * workload.batch_size <= info.num_pages + 1;
+}
+
+BatchTiming BenchDriver::TimeBatch(const Workload& workload) {
+  WarmUp(workload.input_length);
+  BatchTiming timing;
+  for (int i = 0; i < workload.batch_size; ++i) Add(RandomPrompt(workload.input_length));
+  timing.prefill_seconds = Prefill();
+  for (int i = 0; i < kWarmUpSteps; ++i) Advance();
+
+  const auto generated = [&] {
+    int64_t total = 0;
+    for (const int64_t count : num_generated_) total += count;
+    return total;
+  };
+  const int64_t generated_before = generated();
+  const Clock::time_point start = Clock::now();
+  for (int i = 0; i < workload.decode_steps; ++i) Advance();
+  timing.decode_seconds = SecondsSince(start);
+  timing.decoded_tokens = generated() - generated_before;
+  timing.context = workload.input_length +
+                   (generated_before + timing.decoded_tokens / 2.0) / workload.batch_size;
+
+  CountExperts(timing);
+  const ModelPlan& plan = generator_.model().plan();
+  timing.bytes_per_step += static_cast<double>(
+      plan.step_weight_bytes +
+      workload.batch_size * plan.CacheBytesRead(static_cast<int64_t>(timing.context)));
+  CancelAll();
+  generator_.FlushCache();
+  return timing;
+}
+
+FirstTokenTiming BenchDriver::TimeFirstToken(int input_length) {
+  WarmUp(input_length);
+  const std::vector<int32_t> prompt = RandomPrompt(input_length);
+  FirstTokenTiming timing;
+  for (double* seconds : {&timing.cold_seconds, &timing.repeated_seconds}) {
+    Add(prompt);
+    *seconds = Prefill();
+    timing.cached_tokens = cached_tokens_;
+    CancelAll();
+  }
+  generator_.FlushCache();
+  return timing;
+}
+
+std::vector<int32_t> BenchDriver::RandomPrompt(int length) {
+  std::vector<int32_t> prompt(length);
+  for (int32_t& token : prompt) {
+    token = static_cast<int32_t>(random_() % generator_.info().vocab_size);
+  }
+  return prompt;
+}
+
+// It samples: with random weights greedy decoding repeats one token, and so one set of experts.
+void BenchDriver::Add(std::vector<int32_t> prompt) {
+  Request request{.prompt = std::move(prompt), .sampling = {.seed = random_()}, .ignore_eos = true};
+  generator_.scheduler().Add(RequestId{num_generated_.size()},
+                             ValidateRequest(std::move(request), generator_.info()));
+  num_generated_.push_back(0);
+}
+
+double BenchDriver::Prefill() {
+  const Clock::time_point start = Clock::now();
+  while (std::ranges::count(num_generated_, 0) > 0) Advance();
+  return SecondsSince(start);
+}
+
+void BenchDriver::Advance() {
+  generator_.Advance();
+  for (const auto& [id, event] : generator_.scheduler().TakeEvents()) {
+    if (event.finish_reason == FinishReason::kLength) {
+      Fail(ErrorCode::kContextOverflow,
+           "a sequence reached the context length of {} while being timed; raise --context-length",
+           generator_.info().context_length);
+    }
+    num_generated_[static_cast<size_t>(id)] += std::ssize(event.tokens);
+    cached_tokens_ = event.cached_tokens;
+  }
+}
+
+// Counting waits for each step, so it has steps of its own, after those that were timed.
+void BenchDriver::CountExperts(BatchTiming& timing) {
+  const std::vector<LayerPlan>& layers = generator_.model().plan().layers;
+  const auto is_counted = [](const LayerPlan& layer) {
+    return !layer.drafter && layer.n_routed_experts > 0;
+  };
+  const auto num_layers = std::ranges::count_if(layers, is_counted);
+  if (num_layers == 0) return;
+
+  generator_.CountExperts(true);
+  for (int step = 0; step < kCountedSteps; ++step) {
+    Advance();
+    const std::vector<std::vector<int32_t>> counts = generator_.TakeExpertCounts();
+    for (size_t i = 0; i < layers.size(); ++i) {
+      if (!is_counted(layers[i])) continue;
+      const auto distinct =
+          static_cast<double>(std::ssize(counts[i]) - std::ranges::count(counts[i], 0));
+      timing.experts_per_layer += distinct / kCountedSteps / num_layers;
+      timing.bytes_per_step += distinct / kCountedSteps * layers[i].expert_bytes;
+    }
+  }
+  generator_.CountExperts(false);
+}
+
+// The first use of a kernel loads it, and the first use of host memory commits it.
+void BenchDriver::WarmUp(int input_length) {
+  const int two_chunks = 2 * generator_.memory_plan().limits.max_prefill_tokens;
+  Add(RandomPrompt(std::min(input_length, two_chunks)));
+  Prefill();
+  CancelAll();
+  generator_.FlushCache();
+}
+
+void BenchDriver::CancelAll() {
+  Scheduler& scheduler = generator_.scheduler();
+  for (size_t id = 0; id < num_generated_.size(); ++id) scheduler.Cancel(RequestId{id});
+  while (!scheduler.idle()) generator_.Advance();
+  scheduler.TakeEvents();
+  num_generated_.clear();
+}
+
+}  // namespace hadal

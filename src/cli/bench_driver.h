@@ -1,0 +1,60 @@
+// Runs random prompts through a Generator and times them, for `hadal bench`.
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <vector>
+
+#include "engine/generator.h"
+
+namespace hadal {
+
+struct Workload {
+  int batch_size = 1;
+  int input_length = 0;
+  int decode_steps = 0;
+};
+
+struct BatchTiming {
+  double prefill_seconds = 0;  // Until every sequence has its first token.
+  double decode_seconds = 0;
+  int64_t decoded_tokens = 0;
+  double context = 0;            // The mean length of a sequence while it was timed.
+  double experts_per_layer = 0;  // Distinct routed experts that a step read.
+  double bytes_per_step = 0;     // Weights and cache that a step must read, without the drafter's.
+};
+
+struct FirstTokenTiming {
+  double cold_seconds = 0;
+  double repeated_seconds = 0;
+  int cached_tokens = 0;
+};
+
+// The longest that a sequence of this workload can become.
+int ContextFor(const Workload& workload, const EngineOptions& options);
+
+class BenchDriver {
+ public:
+  explicit BenchDriver(Generator& generator) : generator_(generator) {}
+
+  bool Fits(const Workload& workload, const EngineOptions& options) const;
+  BatchTiming TimeBatch(const Workload& workload);
+  FirstTokenTiming TimeFirstToken(int input_length);
+
+ private:
+  std::vector<int32_t> RandomPrompt(int length);
+  void Add(std::vector<int32_t> prompt);
+  // Returns the seconds until every request added has its first token.
+  double Prefill();
+  void Advance();
+  void CountExperts(BatchTiming& timing);
+  void WarmUp(int input_length);
+  void CancelAll();
+
+  Generator& generator_;
+  std::mt19937_64 random_;
+  std::vector<int64_t> num_generated_;  // For each request; its id is its index.
+  int cached_tokens_ = 0;               // Of the request that reported last.
+};
+
+}  // namespace hadal

@@ -1,0 +1,158 @@
+#include "cli/inspect.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <memory>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "backend/create.h"
+#include "base/error.h"
+#include "engine/memory_plan.h"
+#include "model/model.h"
+
+namespace hadal {
+namespace {
+
+void PrintFact(std::string_view name, std::string_view value) {
+  fmt::print("{:<17}{}\n", name, value);
+}
+
+std::string Join(const std::vector<std::string>& parts, std::string_view separator) {
+  std::string text;
+  for (const std::string& part : parts) {
+    if (!text.empty()) text += separator;
+    text += part;
+  }
+  return text;
+}
+
+std::string NamesOf(const std::vector<WeightFormat>& formats) {
+  std::vector<std::string> names;
+  names.reserve(formats.size());
+  for (const WeightFormat format : formats) names.emplace_back(TraitsOf(format).name);
+  return Join(names, " and ");
+}
+
+std::string_view NameOf(CacheFormat format) {
+  switch (format) {
+    case CacheFormat::kF32:
+      return "F32";
+    case CacheFormat::kBf16:
+      return "BF16";
+    case CacheFormat::kIndexFp8:
+      return "FP8 index keys";
+    case CacheFormat::kIndexFp4:
+      return "FP4 index keys";
+    default:
+      return "FP8 entries";
+  }
+}
+
+std::string Describe(const LayerPlan& layer) {
+  const std::string attention =
+      fmt::format("{} attention in {}", layer.attention, NamesOf(layer.attention_formats));
+  if (layer.n_routed_experts == 0) {
+    return fmt::format("{}; dense in {}", attention, NamesOf(layer.shared_formats));
+  }
+  std::string text = fmt::format("{}; {} experts in {}", attention, layer.n_routed_experts,
+                                 NamesOf(layer.expert_formats));
+  if (layer.shared_formats.empty()) return text;
+  return fmt::format("{}; shared experts in {}, {}", text, NamesOf(layer.shared_formats),
+                     layer.fused ? "fused" : "not fused: " + layer.unfused_reason);
+}
+
+// Such as "0-2, 5, 7".
+std::string Ranges(const std::vector<int>& numbers) {
+  std::vector<std::string> ranges;
+  for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    ranges.push_back(first == last ? std::to_string(numbers[first])
+                                   : fmt::format("{}-{}", numbers[first], numbers[last]));
+  }
+  return Join(ranges, ", ");
+}
+
+// Layers that are alike share an entry.
+void PrintLayers(const std::vector<LayerPlan>& layers) {
+  using Group = std::pair<std::string, std::vector<int>>;
+  std::vector<Group> groups;
+  for (int i = 0; i < std::ssize(layers); ++i) {
+    const std::string text = (layers[i].drafter ? "drafter: " : "") + Describe(layers[i]);
+    auto group = std::ranges::find(groups, text, &Group::first);
+    if (group == groups.end()) group = groups.insert(group, {text, {}});
+    group->second.push_back(i);
+  }
+  for (const auto& [text, numbers] : groups) {
+    fmt::print("{} {}\n  {}\n", numbers.size() == 1 ? "layer" : "layers", Ranges(numbers), text);
+  }
+}
+
+void PrintModel(const Model& model, std::string_view chat_format) {
+  const ModelConfig& config = model.config();
+  const DrafterPlan& drafter = model.plan().drafter;
+  PrintFact("architecture",
+            fmt::format("{}, {} layers, hidden size {}, {} heads, vocabulary {}",
+                        NameOf(config.architecture), config.num_hidden_layers, config.hidden_size,
+                        config.num_attention_heads, config.vocab_size));
+  PrintFact("trained context", fmt::format("{} tokens", config.max_position_embeddings));
+  PrintFact("prompt format", chat_format);
+  PrintFact("drafter", drafter.kind == DrafterKind::kNone
+                           ? "none"
+                           : fmt::format("{}, up to {} tokens a step", NameOf(drafter.kind),
+                                         drafter.max_drafts));
+}
+
+std::string CacheFormatsOf(const ModelPlan& model) {
+  std::vector<std::string> names;
+  for (const PoolPlan& pool : model.pools) {
+    const std::string name(NameOf(pool.format));
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
+  }
+  return Join(names, ", ");
+}
+
+void PrintMemory(const MemoryPlan& plan, const ModelPlan& model) {
+  PrintFact("memory", fmt::format("{} planned, of {} free", FormatBytes(plan.TotalBytes()),
+                                  FormatBytes(plan.free_bytes)));
+  PrintFact("  weights", FormatBytes(plan.weight_bytes));
+  PrintFact("  activations",
+            fmt::format("{}, for {} prompt tokens a step", FormatBytes(plan.activation_bytes),
+                        plan.limits.max_prefill_tokens));
+  PrintFact("  scratch", FormatBytes(plan.scratch_bytes));
+  PrintFact("  cache",
+            fmt::format("{}, for {} tokens ({})", FormatBytes(plan.page_bytes),
+                        int64_t{plan.cache.num_pages} * kPageTokens, CacheFormatsOf(model)));
+  if (plan.ring_bytes > 0) PrintFact("  windows", FormatBytes(plan.ring_bytes));
+  if (plan.HostBytes() > 0) {
+    PrintFact(
+        "host cache",
+        fmt::format("up to {}, for {} tokens and {} snapshots", FormatBytes(plan.HostBytes()),
+                    int64_t{plan.cache.num_host_pages} * kPageTokens, plan.cache.num_snapshots));
+  }
+  PrintFact("requests at once", std::to_string(plan.limits.max_sequences));
+  PrintFact("longest context", fmt::format("{} tokens", plan.limits.context_length));
+}
+
+}  // namespace
+
+void RunInspect(const InspectOptions& options) {
+  const std::unique_ptr<Backend> backend = CreateBackend(options.engine.backend);
+  Model model(*backend, ModelOptionsFor(options.engine, backend->info()));
+  PrintModel(model, options.chat_format);
+  fmt::print("\n");
+  PrintLayers(model.plan().layers);
+  fmt::print("\n");
+  PrintFact("device", backend->info().description);
+  try {
+    PrintMemory(PlanMemory(options.engine, *backend, model), model.plan());
+  } catch (const Error& error) {
+    // That it does not fit is an answer, not a failure to inspect.
+    if (error.code() != ErrorCode::kOutOfMemory) throw;
+    PrintFact("does not fit", error.what());
+  }
+}
+
+}  // namespace hadal
