@@ -4,6 +4,7 @@
 // them, 16 to a wave, and passes over the keys in tiles of 64 that are copied one tile ahead.
 // Tensor cores bound a prefill, and memory a decode step.
 #include "backend/gpu/attention/flash.h"
+#include "backend/gpu/attention/sm90/kernels.h"
 #include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/splits.cuh"
 
@@ -158,8 +159,8 @@ __device__ void Attend(const FlashArgs& args, const BlockWork& work, Destination
       MaskScores(scores, visible + rows[0].token, visible + rows[1].token);
     }
     float decay[2];
-    softmax.Advance(scores, args.scale * kLog2E, decay);
-    ScaleRows(out, decay);
+    softmax.Advance(scores, {args.scale * kLog2E, args.scale * kLog2E}, decay);
+    DecayRows(out, decay);
     Accumulate(out, scores, stages[tile % 2]);
   }
 
@@ -253,7 +254,9 @@ void LaunchDecode(Stream& stream, const FlashArgs& args, const Batch& batch) {
 }  // namespace
 
 void FlashPrefill(Stream& stream, const FlashArgs& args, const SegmentTable& table) {
-  if (args.has_tail) {
+  if (args.has_tail && stream.hopper_kernels()) {
+    sm90::MlaPrefill(stream, args, table);
+  } else if (args.has_tail) {
     LaunchPrefill<kNopeDim, kRopeDim>(stream, args, table);
   } else if (args.head_dim > 64) {
     LaunchPrefill<128, 0>(stream, args, table);

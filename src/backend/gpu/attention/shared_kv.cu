@@ -6,6 +6,7 @@
 // after the partial scores and one after the weights. Memory latency bounds small batches, and
 // bandwidth large ones.
 #include "backend/gpu/attention/shared_kv.cuh"
+#include "backend/gpu/attention/sm90/kernels.h"
 #include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/splits.cuh"
 #include "backend/gpu/core/transpose.cuh"
@@ -123,11 +124,7 @@ struct Tile {
   // Starts the loads. Lane i brings the address of entry i.
   __device__ void Fetch(const std::byte* own) {
     const auto entry_of = [own](int group) {
-      const auto address = reinterpret_cast<unsigned long long>(own);
-      const auto* entry = reinterpret_cast<const std::byte*>(
-          __shfl_sync(kAllLanes, address, 8 * group + LaneIndex() / 4));
-      __builtin_assume(__isGlobal(entry));
-      return entry;
+      return ShuffleEntry(own, 8 * group + LaneIndex() / 4);
     };
     const int column = WaveIndex() * kSliceDim;
 #pragma unroll
@@ -351,6 +348,11 @@ void StoreFreshEntries(Stream& stream, const SharedKvArgs& args) {
 void AttendSharedKv(Stream& stream, const SharedKvArgs& args) {
   if (args.rows.count == 0) return;
   HADAL_CHECK(args.format != CacheFormat::kF32, "the GPU's caches are BF16 or packed");
+  if (stream.hopper_kernels() && sm90::PrefersWideTiles(stream, args)) {
+    if (!args.fresh.kv.absent()) StoreFreshEntries(stream, args);
+    sm90::AttendWide(stream, args);
+    return;
+  }
   Scratch scratch(stream);
   const int head_blocks = CeilDiv(args.heads, kHeads);
   const Splits splits = PlanSplits(scratch, {.out = args.out,

@@ -55,6 +55,14 @@ class EntryList {
   bool selects_;
 };
 
+// The address that `lane` holds.
+__device__ inline const std::byte* ShuffleEntry(const std::byte* own, int lane) {
+  const auto* entry = reinterpret_cast<const std::byte*>(
+      __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(own), lane));
+  __builtin_assume(__isGlobal(entry));
+  return entry;
+}
+
 __device__ inline uint32_t RotateBf16(uint32_t pair, Turn turn) {
   float2 values = UnpackBf16(pair);
   turn.Apply(values.x, values.y);

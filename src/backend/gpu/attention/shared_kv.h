@@ -59,6 +59,7 @@ struct SharedKvArgs {
   // Given only for decode rows, whose entries then are stored on the way.
   FreshEntries fresh;
 
+  bool prefetch = true;
   Tensor out;  // [rows, heads * kLatentDim]
 
   HADAL_HOST_DEVICE bool is_mla() const { return window == 0; }

@@ -42,6 +42,11 @@ __device__ inline void ScaleRows(float (&d)[kCount], const float (&factors)[2]) 
   for (int i = 0; i < kCount; ++i) d[i] *= factors[RowHalf(i)];
 }
 
+template <int kCount>
+__device__ inline void DecayRows(float (&d)[kCount], const float (&decay)[2]) {
+  if (__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) ScaleRows(d, decay);
+}
+
 // An accumulator as the A operands of the next product, one for each 16 columns.
 template <int kCount>
 __device__ inline void PackOperands(const float (&d)[kCount], uint32_t (&a)[kCount / 8][4]) {
@@ -51,22 +56,26 @@ __device__ inline void PackOperands(const float (&d)[kCount], uint32_t (&a)[kCou
 
 // The state of a thread's two rows. Each of the four lanes of a row sums only its own columns.
 struct RunningSoftmax {
+  // Scores may exceed `peak` by this much, so that it seldom moves and DecayRows has nothing to do.
+  static constexpr float kSlack = 6;
+
   // Turns scores into weights. What was accumulated so far must then be scaled by `decay`.
   template <int kCount>
-  __device__ void Advance(float (&scores)[kCount], float scale, float (&decay)[2]) {
+  __device__ void Advance(float (&scores)[kCount], const float (&scale)[2], float (&decay)[2]) {
     float top[2] = {-kInfinity, -kInfinity};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) top[RowHalf(i)] = fmaxf(top[RowHalf(i)], scores[i]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float raised = fmaxf(peak[half], WaveMax<4>(top[half]) * scale);
+      const float highest = WaveMax<4>(top[half]) * scale[half];
+      const float raised = highest > peak[half] + kSlack ? highest : peak[half];
       decay[half] = Exp2(peak[half] - raised);
       peak[half] = raised;
       sum[half] *= decay[half];
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = Exp2(fmaf(scores[i], scale, -peak[RowHalf(i)]));
+      scores[i] = Exp2(fmaf(scores[i], scale[RowHalf(i)], -peak[RowHalf(i)]));
       sum[RowHalf(i)] += scores[i];
     }
   }

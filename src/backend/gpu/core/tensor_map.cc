@@ -1,0 +1,40 @@
+#include "backend/gpu/core/tensor_map.h"
+
+#include <array>
+
+#include "backend/gpu/core/stream.h"
+#include "base/error.h"
+
+namespace hadal::gpu {
+namespace {
+
+// The driver's library is not linked, so that the program starts without it.
+auto* FindEncoder() {
+  constexpr int kCudaVersion = 12000;
+  void* function = nullptr;
+  CheckCuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kCudaVersion,
+                                             cudaEnableDefault));
+  if (function == nullptr) Fail(ErrorCode::kUnavailable, "the CUDA driver has no tensor maps");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+}  // namespace
+
+CUtensorMap MapSwizzledBoxes(const Tensor& tensor, int box_rows) {
+  static auto* const encode = FindEncoder();
+  const std::array sizes = {static_cast<cuuint64_t>(tensor.cols),
+                            static_cast<cuuint64_t>(tensor.rows)};
+  const auto row_bytes = static_cast<cuuint64_t>(tensor.stride * ElementBytes(DType::kBf16));
+  const std::array<cuuint32_t, 2> box = {64, static_cast<cuuint32_t>(box_rows)};
+  const std::array<cuuint32_t, 2> steps = {1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, tensor.data, sizes.data(), &row_bytes,
+             box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  HADAL_CHECK(status == CUDA_SUCCESS, "error {} for a tensor map of {} x {}",
+              static_cast<int>(status), tensor.rows, tensor.cols);
+  return map;
+}
+
+}  // namespace hadal::gpu
