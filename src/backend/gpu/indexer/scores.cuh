@@ -13,12 +13,16 @@ inline constexpr int kMaxIndexHeads = 64;
 inline constexpr int kScoreGroup = 8;
 inline constexpr int kScoreRowAlignment = 256;
 
-// Scores as OrderedBits, without the constant factor, and the largest of each kScoreGroup. Rows are
+// Scores as OrderedBits, up to a positive factor, and the largest of each kScoreGroup. Rows are
 // written up to the end of their last visible group, in which entries that are not visible are 0.
 struct Scores {
   uint32_t* entries = nullptr;  // [rows, stride]
   uint32_t* maxima = nullptr;   // [rows, stride / kScoreGroup]
   int64_t stride = 0;           // A multiple of kScoreRowAlignment.
+
+  Scores From(int row) const {
+    return {entries + row * stride, maxima + row * (stride / kScoreGroup), stride};
+  }
 
   // The whole wave calls this. Lanes t, t + 4, ..., t + 28 bring the scores of one group.
   __device__ void Store(int row, int entry, float score, int visible) const {
@@ -28,7 +32,7 @@ struct Scores {
     for (int step = 4; step < 32; step *= 2)
       peak = max(peak, __shfl_xor_sync(kAllLanes, peak, step));
     const uint64_t index = row * stride + entry;
-    if (entry - entry % kScoreGroup >= visible) return;
+    if ((entry & -kScoreGroup) >= visible) return;
     entries[index] = key;
     if (entry % kScoreGroup == 0) maxima[index / kScoreGroup] = peak;
   }
@@ -52,4 +56,20 @@ void ScorePagedKeys(Stream& stream, const Batch& batch, const SelectEntriesArgs&
 void SelectBestScores(Stream& stream, const Batch& batch, const SelectEntriesArgs& args,
                       const Scores& scores);
 
+namespace sm90 {
+
+// Room for a sequence's keys, outside their pages.
+struct GatheredKeys {
+  void* values = nullptr;
+  float* scales = nullptr;
+};
+
+GatheredKeys TakeGatheredKeys(Scratch& scratch, int64_t count);
+
+// Scores consecutive tokens of one sequence against keys in a packed format. `pages` is its row of
+// the page table.
+void ScorePrompt(Stream& stream, const int32_t* pages, int first_position,
+                 const SelectEntriesArgs& args, const GatheredKeys& keys, const Scores& scores);
+
+}  // namespace sm90
 }  // namespace hadal::gpu

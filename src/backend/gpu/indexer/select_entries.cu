@@ -10,25 +10,45 @@ namespace {
 
 constexpr int64_t kMaxScoresAtOnce = int64_t{128} << 20;
 constexpr int kMaxTopK = 16384;  // The chosen groups are listed in shared memory.
+constexpr int kMinRowsToGather = 8;
 
+// Some rows of a batch, whose segments are then of no use.
 struct RowRange {
+  RowRange(const Batch& whole, const SelectEntriesArgs& all, int first, int end)
+      : batch(whole), args(all) {
+    batch.num_tokens = end - first;
+    batch.slots += first;
+    batch.positions += first;
+    args.q = all.q.Rows(first, end - first);
+    args.weights = all.weights.Rows(first, end - first);
+    args.selection = all.selection.Rows(first, end - first);
+  }
+
   Batch batch;
   SelectEntriesArgs args;
 };
 
-RowRange RangeOf(const Batch& batch, const SelectEntriesArgs& args, int first, int count) {
-  RowRange range = {batch, args};
-  range.batch.num_tokens = count;
-  range.batch.slots += first;
-  range.batch.positions += first;
-  range.args.q = args.q.Rows(first, count);
-  range.args.weights = args.weights.Rows(first, count);
-  range.args.selection = args.selection.Rows(first, count);
-  return range;
-}
-
-int64_t ScoreStride(const SelectEntriesArgs& args, int position_limit) {
-  return RoundUp(std::max(args.keys.VisibleEntries(position_limit - 1), 1), kScoreRowAlignment);
+// Scores rows `first` to `end`, prompt by prompt where Hopper's kernel pays.
+void ScoreByPrompt(Stream& stream, const Batch& batch, const SelectEntriesArgs& args, int first,
+                   int end, const sm90::GatheredKeys& keys, const Scores& scores) {
+  const auto score_paged = [&](int from, int to) {
+    const RowRange range(batch, args, from, to);
+    ScorePagedKeys(stream, range.batch, range.args, scores.From(from - first));
+  };
+  if (first < batch.num_decode_tokens) score_paged(first, std::min(end, batch.num_decode_tokens));
+  const int first_scored_position = (args.selection.cols + 1) * args.keys.ratio - 1;
+  for (const Segment& prompt : batch.prefills) {
+    const int skipped = std::max(first_scored_position - prompt.first_position, 0);
+    const int from = std::max(first, prompt.first_row + skipped);
+    const int to = std::min(end, prompt.first_row + prompt.num_tokens);
+    if (to - from >= kMinRowsToGather) {
+      sm90::ScorePrompt(stream, batch.page_table.Row<int32_t>(prompt.slot),
+                        prompt.first_position + from - prompt.first_row,
+                        RowRange(batch, args, from, to).args, keys, scores.From(from - first));
+    } else if (to > from) {
+      score_paged(from, to);
+    }
+  }
 }
 
 }  // namespace
@@ -40,20 +60,28 @@ void SelectEntries(Stream& stream, const Batch& batch, const SelectEntriesArgs& 
          kMaxTopK, args.weights.cols, args.selection.cols);
   }
   HADAL_CHECK(args.keys.format != CacheFormat::kF32 && args.keys.entries_per_page() >= 32);
-  if (args.keys.VisibleEntries(batch.position_limit - 1) <= args.selection.cols) {
+  const int most_visible = args.keys.VisibleEntries(batch.position_limit - 1);
+  if (most_visible <= args.selection.cols) {
     SelectBestScores(stream, batch, args, {});
     return;
   }
-  const int64_t stride = ScoreStride(args, batch.position_limit);
+  const int64_t stride = RoundUp(most_visible, kScoreRowAlignment);
   const int64_t capacity = std::min(batch.num_tokens * stride, kMaxScoresAtOnce);
   Scratch scratch(stream);
   const Scores scores = {.entries = scratch.Take<uint32_t>(capacity),
                          .maxima = scratch.Take<uint32_t>(capacity / kScoreGroup),
                          .stride = stride};
+  const bool by_prompt = stream.hopper_kernels() && args.keys.format != CacheFormat::kBf16;
+  const sm90::GatheredKeys keys = sm90::TakeGatheredKeys(scratch, by_prompt ? most_visible : 0);
   const int step = capacity / stride;
   for (int first = 0; first < batch.num_tokens; first += step) {
-    const RowRange range = RangeOf(batch, args, first, std::min(step, batch.num_tokens - first));
-    ScorePagedKeys(stream, range.batch, range.args, scores);
+    const int end = std::min(first + step, batch.num_tokens);
+    const RowRange range(batch, args, first, end);
+    if (by_prompt) {
+      ScoreByPrompt(stream, batch, args, first, end, keys, scores);
+    } else {
+      ScorePagedKeys(stream, range.batch, range.args, scores);
+    }
     SelectBestScores(stream, range.batch, range.args, scores);
   }
 }
