@@ -1,0 +1,60 @@
+#include "cli/command.h"
+
+#include "checkpoint/hub.h"
+#include "cli/inspect.h"
+#include "model/config.h"
+
+namespace hadal {
+namespace {
+
+std::string DescribeChatFormat(const ServedModelOptions& options) {
+  const std::filesystem::path& folder = options.engine.model_path;
+  const std::optional<Tokenizer> tokenizer = LoadTokenizerIfAny(folder);
+  if (!tokenizer) return "none (no tokenizer.json)";
+  const std::optional<ChatFormat> format =
+      PromptEncoder::Load(folder, *tokenizer, options.chat).format();
+  return format ? std::string(TraitsOf(*format).name) : "unknown (set --chat-format)";
+}
+
+}  // namespace
+
+ServedModelOptions FetchModel(const Command& command) {
+  const ModelSource& source = command.source;
+  HubOptions hub = HubOptions::FromEnvironment();
+  if (!source.revision.empty()) hub.revision = source.revision;
+  if (!source.download_dir.empty()) hub.cache_folder = source.download_dir;
+
+  ServedModelOptions options = command.model;
+  if (options.name.empty()) options.name = source.name;
+  std::filesystem::path& folder = options.engine.model_path;
+  folder = ResolveModel(source.name, ModelFiles::kWithoutWeights, hub);
+  // Refuses an unsupported model before its weights are downloaded.
+  ReadModelConfig(folder);
+  if (options.engine.load_format != LoadFormat::kDummy &&
+      command.subcommand != Subcommand::kInspect) {
+    folder = ResolveModel(source.name, ModelFiles::kAll, hub);
+  }
+  return options;
+}
+
+void RunCommand(const Command& command) {
+  SetLogLevel(command.log_level);
+  for (const std::string& note : command.notes) Log(LogLevel::kInfo, "{}", note);
+  switch (command.subcommand) {
+    case Subcommand::kServe:
+      return RunServe(command);
+    case Subcommand::kChat:
+      return RunChat(command);
+    case Subcommand::kBench: {
+      BenchOptions options = command.bench;
+      options.engine = FetchModel(command).engine;
+      return RunBench(options);
+    }
+    case Subcommand::kInspect: {
+      const ServedModelOptions options = FetchModel(command);
+      return RunInspect({.engine = options.engine, .chat_format = DescribeChatFormat(options)});
+    }
+  }
+}
+
+}  // namespace hadal

@@ -1,0 +1,62 @@
+// A command line as typed values, and the subcommands that act on it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/log.h"
+#include "cli/bench.h"
+#include "server/http.h"
+#include "server/served_model.h"
+#include "server/server.h"
+
+namespace hadal {
+
+enum class Subcommand { kServe, kChat, kBench, kInspect };
+
+// Where a model comes from. Empty fields leave the choice to the environment.
+struct ModelSource {
+  std::string name;  // A folder or a Hub id.
+  std::string revision;
+  std::string download_dir;
+};
+
+struct ServeOptions {
+  std::string host = "127.0.0.1";
+  int port = 30000;
+  HttpLimits limits;
+  ServerOptions server;
+};
+
+struct TerminalOptions {
+  std::string system;
+  std::optional<float> temperature;
+  std::optional<int> max_tokens;
+};
+
+struct Command {
+  Subcommand subcommand = Subcommand::kServe;
+  LogLevel log_level = LogLevel::kInfo;
+  std::vector<std::string> notes;  // On flags that have no effect.
+  ModelSource source;
+  ServedModelOptions model;  // Without its path, which FetchModel finds.
+  ServeOptions serve;
+  TerminalOptions terminal;
+  BenchOptions bench;  // Without `engine`.
+};
+
+// `arguments` follow the program's name. Returns nothing after printing help or the version, and
+// throws Error for a bad line.
+std::optional<Command> ParseCommandLine(const std::vector<std::string>& arguments);
+
+// Throws Error.
+void RunCommand(const Command& command);
+
+// The command's model options, with the path of a local folder that holds the model.
+ServedModelOptions FetchModel(const Command& command);
+
+void RunServe(const Command& command);
+void RunChat(const Command& command);
+
+}  // namespace hadal

@@ -1,0 +1,46 @@
+// `hadal serve`
+#include <sys/resource.h>
+
+#include <chrono>
+#include <cstdlib>
+
+#include "cli/command.h"
+
+namespace hadal {
+namespace {
+
+// Each connection takes a file descriptor, and the usual soft limit is 1,024.
+void RaiseOpenFileLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+}  // namespace
+
+void RunServe(const Command& command) {
+  const auto start = std::chrono::steady_clock::now();
+  const ServeOptions& options = command.serve;
+  // First, so that a port in use is reported before the model is fetched and loaded.
+  HttpServer http(options.host, options.port, options.limits);
+  ServedModel model(FetchModel(command));
+  Server server(http, model, options.server);
+  RaiseOpenFileLimit();
+  http.OnTerminationSignal([&server] { server.Drain(); });
+  http.Listen();
+
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  const bool ipv6 = options.host.find(':') != std::string::npos;
+  Log(LogLevel::kInfo, "serving {} at http://{}:{} (ready in {:.2f} s)", model.name(),
+      ipv6 ? "[" + options.host + "]" : options.host, http.port(), elapsed.count());
+  try {
+    server.Run();
+  } catch (const Error& error) {
+    // Unwinding would wait for the engine's thread, which may be stuck.
+    LogLine(LogLevel::kError, error.what());
+    std::_Exit(EXIT_FAILURE);
+  }
+}
+
+}  // namespace hadal

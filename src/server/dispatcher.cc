@@ -1,0 +1,178 @@
+#include "server/dispatcher.h"
+
+#include <strings.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <utility>
+#include <variant>
+
+#include "server/api_error.h"
+#include "server/routes/routes.h"
+
+namespace hadal {
+namespace {
+
+constexpr size_t kLargeBodyBytes = 128 << 10;
+
+// DeepSeek serves its routes with and without /v1, and under /beta and /anthropic.
+std::string_view WithoutBase(std::string_view path) {
+  for (const std::string_view base : {"/anthropic/", "/beta/", "/v1/"}) {
+    if (path.starts_with(base)) path.remove_prefix(base.size() - 1);
+  }
+  if (path.ends_with('/')) path.remove_suffix(1);
+  return path;
+}
+
+// The time that it takes says nothing about where the two differ.
+bool IsSameSecret(std::string_view given, std::string_view secret) {
+  size_t difference = given.size() ^ secret.size();
+  for (size_t i = 0; i < given.size(); ++i) difference |= given[i] ^ secret[i % secret.size()];
+  return difference == 0;
+}
+
+std::string_view BearerToken(std::string_view authorization) {
+  constexpr std::string_view kScheme = "Bearer ";
+  if (authorization.size() <= kScheme.size() ||
+      strncasecmp(authorization.data(), kScheme.data(), kScheme.size()) != 0) {
+    return "";
+  }
+  return authorization.substr(kScheme.size());
+}
+
+}  // namespace
+
+struct Dispatcher::Route {
+  // Probes need no key, and are answered on the socket thread however busy the workers are.
+  using Probe = HttpResponse (Dispatcher::*)() const;
+  using Report = Json (*)(const ServedModel&);
+  using Command = Json (*)(ServedModel&);
+  using Query = Json (*)(const Field& body, const ServedModel&);
+  using Generate = GenerationCall (*)(const Field& body, const ServedModel&);
+
+  std::string_view path;
+  std::string_view methods;
+  std::variant<Probe, Report, Command, Query, Generate> action;
+  ErrorForm form = ErrorForm::kOpenAi;
+};
+
+const Dispatcher::Route* Dispatcher::FindRoute(std::string_view path) {
+  static constexpr Route kRoutes[] = {
+      {"/chat/completions", "POST", ReadChatCompletion},
+      {"/completions", "POST", ReadCompletion},
+      {"/responses", "POST", ReadResponse},
+      {"/messages", "POST", ReadMessage, ErrorForm::kAnthropic},
+      {"/messages/count_tokens", "POST", CountMessageTokens, ErrorForm::kAnthropic},
+      {"/generate", "POST", ReadGenerate},
+      {"/tokenize", "POST", Tokenize},
+      {"/detokenize", "POST", Detokenize},
+      {"/models", "GET", ListModels},
+      {"/models/", "GET", DescribeModel},
+      {"/health", "GET", &Dispatcher::Health},
+      {"/health_generate", "GET", &Dispatcher::Health},
+      {"/metrics", "GET", &Dispatcher::Metrics},
+      {"/version", "GET", Version},
+      {"/server_info", "GET", ServerInfo},
+      {"/get_server_info", "GET", ServerInfo},
+      {"/model_info", "GET", ModelInfo},
+      {"/get_model_info", "GET", ModelInfo},
+      {"/get_load", "GET", LoadList},
+      {"/loads", "GET", Loads},
+      {"/flush_cache", "GET, POST", FlushCache},
+      {"/reset_prefix_cache", "POST", FlushCache},
+  };
+  path = WithoutBase(path);
+  const auto* found = std::ranges::find_if(kRoutes, [path](const Route& route) {
+    return route.path.ends_with('/') ? path.starts_with(route.path) : path == route.path;
+  });
+  return found == std::end(kRoutes) ? nullptr : found;
+}
+
+Dispatcher::Dispatcher(ServedModel& model, GenerationRunner& runner, DispatcherOptions options)
+    : model_(model), runner_(runner), options_(std::move(options)) {}
+
+void Dispatcher::Handle(HttpRequest request, std::shared_ptr<HttpReply> reply) {
+  const Route* route = FindRoute(request.path);
+  if (route == nullptr) {
+    return reply->Send(Refusal(404, fmt::format("there is no route {}", request.path)));
+  }
+  if (!route->methods.starts_with(request.method) && !route->methods.ends_with(request.method)) {
+    HttpResponse response = ErrorResponse(
+        {.status = 405, .message = fmt::format("{} takes {}", request.path, route->methods)},
+        route->form);
+    response.headers = fmt::format("Allow: {}\r\n", route->methods);
+    return reply->Send(std::move(response));
+  }
+  if (const auto* probe = std::get_if<Route::Probe>(&route->action)) {
+    return reply->Send((this->**probe)());
+  }
+  if (!IsAuthorized(request)) {
+    const ApiError error = {
+        .status = 401,
+        .message = "the API key is missing or wrong; send it as a bearer token or in x-api-key",
+        .code = "invalid_api_key"};
+    return reply->Send(ErrorResponse(error, route->form));
+  }
+  Enqueue(*route, std::move(request.body), reply);
+}
+
+HttpResponse Dispatcher::Refusal(int status, std::string_view message) {
+  return ErrorResponse({.status = status, .message = std::string(message)}, ErrorForm::kOpenAi);
+}
+
+bool Dispatcher::IsAuthorized(const HttpRequest& request) const {
+  return options_.api_key.empty() || IsSameSecret(request.x_api_key, options_.api_key) ||
+         IsSameSecret(BearerToken(request.authorization), options_.api_key);
+}
+
+HttpResponse Dispatcher::Health() const {
+  const EngineHealth health = model_.engine().Health();
+  if (health.failed) return {.status = 503, .body = R"({"status":"failed"})"};
+  if (health.stalled > options_.longest_healthy_stall) {
+    return {.status = 503, .body = R"({"status":"stalled"})"};
+  }
+  return {.body = R"({"status":"ok"})"};
+}
+
+HttpResponse Dispatcher::Metrics() const {
+  const Engine& engine = model_.engine();
+  return {.content_type = "text/plain; version=0.0.4; charset=utf-8",
+          .body = RenderMetrics(model_.name(), engine.info(), engine.Stats(), runner_.metrics())};
+}
+
+void Dispatcher::Enqueue(const Route& route, std::string body,
+                         const std::shared_ptr<HttpReply>& reply) {
+  const bool large = body.size() > kLargeBodyBytes;
+  if (large && waiting_bytes_ + body.size() > options_.max_waiting_bytes) {
+    const Error error(ErrorCode::kOverloaded, "too many large requests are waiting; try again");
+    return reply->Send(ErrorResponse(ToApiError(error), route.form));
+  }
+  waiting_bytes_ += body.size();
+  (large ? large_bodies_ : small_bodies_).Post([this, &route, body = std::move(body), reply] {
+    try {
+      Answer(route, body, reply);
+    } catch (const std::exception& error) {
+      reply->Send(ErrorResponse(ToApiError(error), route.form));
+    }
+    waiting_bytes_ -= body.size();
+  });
+}
+
+void Dispatcher::Answer(const Route& route, std::string_view body,
+                        const std::shared_ptr<HttpReply>& reply) {
+  if (const auto* report = std::get_if<Route::Report>(&route.action)) {
+    return reply->Send({.body = Dump((*report)(model_))});
+  }
+  if (const auto* command = std::get_if<Route::Command>(&route.action)) {
+    return reply->Send({.body = Dump((*command)(model_))});
+  }
+  const Json json = ParseClientJson(body, "the body");
+  if (const auto* query = std::get_if<Route::Query>(&route.action)) {
+    return reply->Send({.body = Dump((*query)(Field(json), model_))});
+  }
+  GenerationCall call = std::get<Route::Generate>(route.action)(Field(json), model_);
+  std::unique_ptr<GenerationListener> listener = MakeHttpListener(call, route.form, reply);
+  reply->OnDisconnect(runner_.Start(std::move(call.request), std::move(listener)));
+}
+
+}  // namespace hadal

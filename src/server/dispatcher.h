@@ -1,0 +1,52 @@
+// The table of routes. It checks the key, and moves each request from the socket thread to a
+// worker that parses and tokenises it.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "server/generation_runner.h"
+#include "server/http.h"
+#include "server/served_model.h"
+#include "server/workers.h"
+
+namespace hadal {
+
+struct DispatcherOptions {
+  std::string api_key;  // Empty: none is asked for.
+  // Health fails once the engine has had work for this long without finishing a step.
+  std::chrono::milliseconds longest_healthy_stall = std::chrono::seconds(60);
+  // Bodies that wait to be parsed. More than this is answered with 429.
+  size_t max_waiting_bytes = size_t{512} << 20;
+};
+
+class Dispatcher : public HttpHandler {
+ public:
+  Dispatcher(ServedModel& model, GenerationRunner& runner, DispatcherOptions options);
+
+  void Handle(HttpRequest request, std::shared_ptr<HttpReply> reply) override;
+  HttpResponse Refusal(int status, std::string_view message) override;
+
+ private:
+  struct Route;
+  static const Route* FindRoute(std::string_view path);
+
+  bool IsAuthorized(const HttpRequest& request) const;
+  HttpResponse Health() const;
+  HttpResponse Metrics() const;
+  void Enqueue(const Route& route, std::string body, const std::shared_ptr<HttpReply>& reply);
+  void Answer(const Route& route, std::string_view body, const std::shared_ptr<HttpReply>& reply);
+
+  ServedModel& model_;
+  GenerationRunner& runner_;
+  DispatcherOptions options_;
+  std::atomic<size_t> waiting_bytes_ = 0;
+  // Two lanes, so that an ordinary request never waits for a huge prompt to be tokenised.
+  Workers small_bodies_{2};
+  Workers large_bodies_{2};
+};
+
+}  // namespace hadal

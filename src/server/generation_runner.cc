@@ -1,0 +1,189 @@
+#include "server/generation_runner.h"
+
+#include <chrono>
+#include <utility>
+#include <vector>
+
+#include "base/log.h"
+
+namespace hadal {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kOutputThreads = 4;
+
+double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+}  // namespace
+
+// All of its state is touched only on its strand.
+class GenerationRunner::Generation : public std::enable_shared_from_this<Generation> {
+ public:
+  using Task = std::function<void(Generation&)>;
+
+  Generation(GenerationRunner& owner, GenerationRequest request,
+             std::unique_ptr<GenerationListener> listener)
+      : owner_(owner),
+        request_(std::move(request)),
+        listener_(std::move(listener)),
+        strand_(std::make_shared<Strand>(owner.workers_)) {}
+
+  // Returns a function that runs a task on the strand, unless the generation is over by then.
+  auto Poster() {
+    return [strand = strand_, weak = weak_from_this()](Task task) {
+      strand->Post([weak, task = std::move(task)] {
+        if (const std::shared_ptr<Generation> self = weak.lock()) self->Run(task);
+      });
+    };
+  }
+
+  void Begin() {
+    choices_.resize(request_.prompts.size() * request_.samples_per_prompt);
+    for (int i = 0; i < std::ssize(choices_); ++i) {
+      choices_[i].index = i;
+      choices_[i].prompt_index = i / request_.samples_per_prompt;
+      sequences_.push_back({.builder = ChoiceBuilder(request_, owner_.context_, choices_[i])});
+      Submit(i);
+    }
+    accepted_ = true;
+    listener_->OnAccepted(choices_);
+  }
+
+  void Fail(const std::exception& error) {
+    End(Outcome::kError);
+    listener_->OnError(error);
+  }
+
+  // Choices that have not finished are counted under `outcome`.
+  void End(Outcome outcome) {
+    over_ = true;
+    for (Sequence& sequence : sequences_) {
+      if (sequence.engine_request && accepted_) owner_.metrics_.CountFinish(outcome);
+      Withdraw(sequence);
+    }
+    const std::lock_guard lock(owner_.mutex_);
+    owner_.running_.erase(this);
+  }
+
+ private:
+  struct Sequence {
+    ChoiceBuilder builder;
+    std::optional<RequestId> engine_request;
+    int num_withdrawn = 0;  // Tells the events of a withdrawn request from those of the next.
+    Clock::time_point last_token;
+  };
+
+  void Run(const Task& task) {
+    if (over_) return;
+    try {
+      task(*this);
+    } catch (const std::exception& error) {
+      Fail(error);
+    }
+  }
+
+  void Submit(int index) {
+    Sequence& sequence = sequences_[index];
+    auto on_event = [post = Poster(), index, attempt = sequence.num_withdrawn](RequestEvent event) {
+      post([index, attempt, event = std::move(event)](Generation& self) mutable {
+        if (attempt == self.sequences_[index].num_withdrawn) self.OnEvent(index, std::move(event));
+      });
+    };
+    sequence.engine_request = owner_.engine_.Submit(sequence.builder.NextRequest(), on_event);
+  }
+
+  void Withdraw(Sequence& sequence) {
+    if (sequence.engine_request) owner_.engine_.Cancel(*sequence.engine_request);
+    sequence.engine_request.reset();
+    ++sequence.num_withdrawn;
+  }
+
+  void OnEvent(int index, RequestEvent event) {
+    if (event.error) return Fail(*event.error);
+    if (event.finish_reason == FinishReason::kCancelled) {
+      return Fail(Error(ErrorCode::kUnavailable, "the engine is shutting down"));
+    }
+    Sequence& sequence = sequences_[index];
+    const double queue_seconds = event.queue_seconds;
+    ChoiceUpdate update;
+    const ChoiceBuilder::Next next = sequence.builder.Consume(std::move(event), update);
+    if (next != ChoiceBuilder::Next::kContinue) Withdraw(sequence);
+    if (next == ChoiceBuilder::Next::kRestart) Submit(index);
+    Measure(choices_[index], update, queue_seconds);
+    listener_->OnUpdate(choices_[index], update);
+    if (next == ChoiceBuilder::Next::kEnd && ++num_finished_ == choices_.size()) {
+      End(Outcome::kStop);
+      listener_->OnDone(choices_);
+    }
+  }
+
+  void Measure(const Choice& choice, const ChoiceUpdate& update, double queue_seconds) {
+    RequestMetrics& metrics = owner_.metrics_;
+    const Clock::time_point now = Clock::now();
+    const double elapsed = Seconds(now - start_);
+    const double gap = Seconds(now - std::exchange(sequences_[choice.index].last_token, now));
+    if (update.first) {
+      metrics.queue_time.Observe(queue_seconds);
+      metrics.time_to_first_token.Observe(elapsed);
+    } else {
+      metrics.inter_token_latency.Observe(gap);
+    }
+    if (!choice.stop) return;
+    const Usage& usage = choice.usage;
+    metrics.CountFinish(choice.stop == StopReason::kLength ? Outcome::kLength : Outcome::kStop);
+    metrics.request_latency.Observe(elapsed);
+    metrics.prompt_tokens.Observe(usage.prompt_tokens);
+    metrics.generation_tokens.Observe(usage.completion_tokens);
+    Log(LogLevel::kDebug, "reply of {} tokens to a prompt of {} ({} cached) in {:.3f} s",
+        usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens, elapsed);
+  }
+
+  GenerationRunner& owner_;
+  const GenerationRequest request_;
+  const std::unique_ptr<GenerationListener> listener_;
+  const std::shared_ptr<Strand> strand_;
+  const Clock::time_point start_ = Clock::now();
+  std::vector<Choice> choices_;
+  std::vector<Sequence> sequences_;  // One for each choice.
+  size_t num_finished_ = 0;
+  bool accepted_ = false;
+  bool over_ = false;
+};
+
+GenerationRunner::GenerationRunner(ServedModel& model)
+    : engine_(model.engine()),
+      context_{.context_length = engine_.info().context_length},
+      workers_(std::make_shared<Workers>(kOutputThreads)) {
+  if (!model.has_tokenizer()) return;
+  context_.tokenizer = &model.tokenizer();
+  context_.end_of_thinking = model.encoder().EndOfThinkingToken();
+}
+
+GenerationRunner::~GenerationRunner() {
+  workers_->Stop();
+  for (const auto& [key, generation] : std::exchange(running_, {}))
+    generation->End(Outcome::kAbort);
+}
+
+std::function<void()> GenerationRunner::Start(GenerationRequest request,
+                                              std::unique_ptr<GenerationListener> listener) {
+  const auto generation =
+      std::make_shared<Generation>(*this, std::move(request), std::move(listener));
+  {
+    const std::lock_guard lock(mutex_);
+    running_.emplace(generation.get(), generation);
+  }
+  const auto post = generation->Poster();
+  post([](Generation& self) { self.Begin(); });
+  return [post] { post([](Generation& self) { self.End(Outcome::kAbort); }); };
+}
+
+void GenerationRunner::FailAll(const Error& error) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, generation] : running_) {
+    generation->Poster()([error](Generation& self) { self.Fail(error); });
+  }
+}
+
+}  // namespace hadal

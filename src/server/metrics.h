@@ -1,0 +1,55 @@
+// Prometheus metrics under vLLM's names, which routers and dashboards already know. Any thread may
+// record or render.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/engine.h"
+
+namespace hadal {
+
+class Histogram {
+ public:
+  struct Snapshot {
+    std::vector<double> bounds;
+    std::vector<int64_t> counts;  // One for each bound, and one for what is beyond the last.
+    double sum = 0;
+  };
+
+  // The bounds are 1, 2 and 5 times each power of ten from the first to the last.
+  Histogram(int first_power, int last_power);
+
+  void Observe(double value);
+  Snapshot Read() const;
+
+ private:
+  mutable std::mutex mutex_;
+  Snapshot state_;
+};
+
+enum class Outcome { kStop, kLength, kAbort, kError };
+
+// Measured for each choice.
+struct RequestMetrics {
+  Histogram queue_time{-3, 2};
+  Histogram time_to_first_token{-3, 2};
+  Histogram inter_token_latency{-3, 1};
+  Histogram request_latency{-2, 3};
+  Histogram prompt_tokens{0, 6};
+  Histogram generation_tokens{0, 5};
+  std::array<std::atomic<int64_t>, 4> finished{};  // Indexed by Outcome.
+
+  void CountFinish(Outcome outcome) { ++finished[static_cast<int>(outcome)]; }
+};
+
+// In Prometheus's text format.
+std::string RenderMetrics(std::string_view model_name, const EngineInfo& info,
+                          const EngineStats& stats, const RequestMetrics& requests);
+
+}  // namespace hadal

@@ -1,0 +1,63 @@
+// A checkpoint that is ready for use: its engine, its text side and its defaults for requests.
+// Any thread may use it.
+#pragma once
+
+#include <ctime>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "engine/engine.h"
+#include "text/prompt_encoder.h"
+#include "text/tokenizer.h"
+
+namespace hadal {
+
+// What a request, or a flag, says about thinking.
+struct ThinkingChoice {
+  std::optional<bool> enabled;
+  std::optional<Effort> effort;
+};
+
+struct ServedModelOptions {
+  EngineOptions engine;
+  ChatOptions chat;
+  std::string name;  // In the API.
+  ThinkingChoice default_thinking;
+};
+
+class ServedModel {
+ public:
+  // Throws Error. The text side is read first, so its faults are found before weights load.
+  explicit ServedModel(const ServedModelOptions& options);
+
+  const std::string& name() const { return options_.name; }
+  const std::filesystem::path& folder() const { return options_.engine.model_path; }
+  std::time_t loaded_at() const { return loaded_at_; }
+  Engine& engine() { return engine_; }
+  const Engine& engine() const { return engine_; }
+
+  // Without a tokenizer only token ids are served, and the two accessors throw kUnsupported.
+  bool has_tokenizer() const { return tokenizer_.has_value(); }
+  const Tokenizer& tokenizer() const;
+  const PromptEncoder& encoder() const;
+
+  // As generation_config.json recommends.
+  const SamplingParams& default_sampling() const { return default_sampling_; }
+
+  // Sets `thinking` and `effort`: from `choice`, else the flags, else the format's own default.
+  void ApplyThinking(const ThinkingChoice& choice, Conversation& conversation) const;
+
+ private:
+  ServedModelOptions options_;
+  std::optional<Tokenizer> tokenizer_;
+  std::optional<PromptEncoder> encoder_;
+  SamplingParams default_sampling_;
+  Engine engine_;
+  std::time_t loaded_at_ = std::time(nullptr);
+};
+
+// Nothing if the folder has no tokenizer.json.
+std::optional<Tokenizer> LoadTokenizerIfAny(const std::filesystem::path& folder);
+
+}  // namespace hadal
