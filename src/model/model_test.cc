@@ -37,7 +37,7 @@ class TinyModel : public testing::Test {
     return {.path = folder_.path(), .load_format = LoadFormat::kDummy, .max_tokens = 256};
   }
   static ModelPlan Plan(const ModelOptions& options) {
-    return Model(*CreateReferenceBackend(), options).plan();
+    return Model(*OpenReference(), options).plan();
   }
 
  private:
@@ -197,7 +197,7 @@ class EditedCheckpoint : public testing::Test {
  private:
   TempFolder folder_;
   std::vector<SafetensorsFile> files_;
-  std::unique_ptr<Backend> backend_ = CreateReferenceBackend();
+  std::unique_ptr<Backend> backend_ = OpenReference();
 };
 
 TEST_F(EditedCheckpoint, AMissingTensorIsNamedUnlessItsLayerIsLeftOut) {

@@ -66,10 +66,12 @@ std::vector<LayerSpec> DraftLayers(Builder& builder, int stored_layers) {
   const bool dspark = config.dspark.block_size > 0;
   const int announced = dspark ? config.dspark.num_stages : config.num_nextn_predict_layers;
   std::vector<LayerSpec> layers;
-  for (int i = 0; i < announced || IsV4(config); ++i) {
+  for (int i = 0;; ++i) {
     const int index = stored_layers + i;
     const std::string name = IsV4(config) ? fmt::format("mtp.{}", i) : LayerName(config, index);
-    if (!source.HasPrefix(name + ".").value_or(i < announced)) break;
+    // A layer that was not announced may also be a sign of the wrong config.
+    const std::string mark = i < announced || IsV4(config) ? "." : ".eh_proj.";
+    if (!source.HasPrefix(name + mark).value_or(i < announced)) break;
     // The first MTP layer makes every draft.
     if (builder.options().use_drafter && announced > 0 && (dspark || i == 0)) {
       layers.push_back({.name = name, .index = index, .drafter = true});

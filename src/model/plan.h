@@ -51,9 +51,9 @@ std::string_view NameOf(DrafterKind kind);
 struct DrafterPlan {
   DrafterKind kind = DrafterKind::kNone;
   int max_drafts = 0;
-  // Model::Draft runs this many rows for each sequence, and they count against `max_tokens`. They
-  // lie below position length + max(drafts - 1, 0) in pages, and `position_limit` must exceed
-  // length + max(drafts, rows_per_sequence).
+  // Model::Draft runs this many rows for each sequence, and they count against `max_tokens`. Its
+  // `position_limit` must be at least length + max(num_drafts, rows_per_sequence). MTP stores
+  // entries below position length + num_drafts - 1, and DSpark stores none.
   int rows_per_sequence = 0;
 };
 

@@ -26,10 +26,10 @@ class Shared : public testing::Test {
   static ModelOptions Mini(const std::string& name) { return {.path = Root() / "minis" / name}; }
 
   static ModelPlan Plan(const fs::path& config, KvCacheDtype cache = KvCacheDtype::kBf16) {
-    return Model(*CreateReferenceBackend(), {.path = Root() / "spec/configs" / config,
-                                             .load_format = LoadFormat::kDummy,
-                                             .kv_cache_dtype = cache,
-                                             .use_drafter = config.string().ends_with("0731.json")})
+    return Model(*OpenReference(), {.path = Root() / "spec/configs" / config,
+                                    .load_format = LoadFormat::kDummy,
+                                    .kv_cache_dtype = cache,
+                                    .use_drafter = config.string().ends_with("0731.json")})
         .plan();
   }
 };

@@ -22,14 +22,10 @@ LogitRows SplitRows(const std::vector<float>& values, int width) {
 
 }  // namespace
 
-std::unique_ptr<Backend> CreateReferenceBackend() {
-  return CreateBackend({.device = Device::kReference});
-}
+std::unique_ptr<Backend> OpenReference() { return CreateBackend({.device = Device::kReference}); }
 
 ModelRunner::ModelRunner(const ModelOptions& options)
-    : backend_(CreateReferenceBackend()),
-      model_(*backend_, options),
-      page_table_(kSlots * kPagesPerSlot) {
+    : backend_(OpenReference()), model_(*backend_, options), page_table_(kSlots * kPagesPerSlot) {
   model_.Load();
   const auto allocate = [&](int64_t bytes) -> void* {
     return caches_.emplace_back(backend_->Allocate(bytes, MemoryKind::kDevice)).get();

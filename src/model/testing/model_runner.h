@@ -15,7 +15,7 @@ namespace hadal {
 using Tokens = std::vector<int32_t>;
 using LogitRows = std::vector<std::vector<float>>;
 
-std::unique_ptr<Backend> CreateReferenceBackend();
+std::unique_ptr<Backend> OpenReference();
 
 // Tokens of one sequence, from `position` on.
 struct Feed {
