@@ -1,0 +1,27 @@
+// What `hadal bench kernels` times, with the peers' figures.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "cli/kernel_bench_ops.h"
+
+namespace hadal {
+
+struct KernelRow {
+  Workload workload;
+  double peer_us = 0;  // 0: no peer was measured at this shape.
+};
+
+struct KernelFamily {
+  std::string_view name;
+  std::string_view note;  // Names the peer, and says what our op does that its kernel does not.
+  std::vector<KernelRow> rows;
+};
+
+inline constexpr std::string_view kPeerSetup =
+    "DeepGEMM 54e2261 and FlashMLA 9241ae3, recorded on an NVIDIA H100 80GB HBM3 with CUDA 13.0";
+
+std::vector<KernelFamily> KernelFamilies();
+
+}  // namespace hadal
