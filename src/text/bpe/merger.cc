@@ -68,11 +68,12 @@ Merger::Merger(std::span<const std::string> vocabulary, std::span<const Merge> m
 
 void Merger::Append(std::string_view piece, std::vector<int32_t>& tokens) const {
   const size_t start = tokens.size();
+  tokens.resize(start + piece.size());
+  size_t end = start;
   for (const uint8_t byte : piece) {
-    if (byte_tokens_[byte] != kNone) tokens.push_back(byte_tokens_[byte]);
+    if (byte_tokens_[byte] != kNone) tokens[end++] = byte_tokens_[byte];
   }
-  const std::span<int32_t> bytes = std::span(tokens).subspan(start);
-  if (bytes.size() < 2) return;
+  const std::span<int32_t> bytes = std::span(tokens).subspan(start, end - start);
   tokens.resize(start + (bytes.size() <= kShortPiece ? MergeShort(bytes) : MergeLong(bytes)));
 }
 
@@ -90,6 +91,7 @@ size_t Merger::MergeShort(std::span<int32_t> tokens) const {
   // ranks[i] is the rank of the pair at i and i + 1.
   std::array<int32_t, kShortPiece> ranks;
   size_t size = tokens.size();
+  if (size < 2) return size;
   const auto update = [&](size_t i) {
     ranks[i] = i + 1 < size ? Pair(tokens[i], tokens[i + 1]).rank : kNoRank;
   };
@@ -112,35 +114,34 @@ size_t Merger::MergeLong(std::span<int32_t> tokens) const {
   if (tokens.size() >= static_cast<size_t>(kNoRank)) {
     Fail(ErrorCode::kInvalidArgument, "cannot tokenize an unbroken run of 2 GiB or more");
   }
-  // A doubly linked list over `tokens`, where an absorbed token becomes kNone.
+  // A merged token stays in the place of its first byte. The other places that it covers are
+  // negative, and the first and last of them hold minus its length, which links the neighbours.
   const auto size = static_cast<int32_t>(tokens.size());
-  std::vector<int32_t> previous(size);
-  std::vector<int32_t> next(size);
+  const auto next = [&](int32_t i) {
+    return i + 1 < size && tokens[i + 1] < 0 ? i - tokens[i + 1] : i + 1;
+  };
+  const auto previous = [&](int32_t i) { return tokens[i - 1] < 0 ? i + tokens[i - 1] : i - 1; };
   MergeQueue queue;
   const auto offer = [&](int32_t left) {
-    if (left == kNone || next[left] == size) return;
-    const int32_t rank = Pair(tokens[left], tokens[next[left]]).rank;
+    if (next(left) == size) return;
+    const int32_t rank = Pair(tokens[left], tokens[next(left)]).rank;
     if (rank != kNoRank) queue.Push(rank, left);
   };
-  for (int32_t i = 0; i < size; ++i) {
-    previous[i] = i - 1;
-    next[i] = i + 1;
-    offer(i);
-  }
+  for (int32_t i = 0; i < size; ++i) offer(i);
   while (!queue.empty()) {
     const auto [rank, left] = queue.Pop();
-    const int32_t right = next[left];
-    if (tokens[left] == kNone || right == size) continue;
+    if (tokens[left] < 0 || next(left) == size) continue;
+    const int32_t right = next(left);
     const Slot& pair = Pair(tokens[left], tokens[right]);
     if (pair.rank != rank) continue;  // One side has merged with something else since.
+    const int32_t end = next(right);
     tokens[left] = pair.merged;
-    tokens[right] = kNone;
-    next[left] = next[right];
-    if (next[left] != size) previous[next[left]] = left;
-    offer(previous[left]);
+    tokens[left + 1] = tokens[right] = tokens[end - 1] = left - end;
+    if (left > 0) offer(previous(left));
     offer(left);
   }
-  return std::remove(tokens.begin(), tokens.end(), kNone) - tokens.begin();
+  return std::remove_if(tokens.begin(), tokens.end(), [](int32_t token) { return token < 0; }) -
+         tokens.begin();
 }
 
 }  // namespace hadal
