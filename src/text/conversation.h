@@ -25,6 +25,13 @@ struct Message {
   std::string reasoning;             // kAssistant only.
   std::vector<ToolCall> tool_calls;  // kAssistant only.
   std::string tool_call_id;          // kTool only: the call that this answers.
+
+  // V4 only: asks for a short label instead of a reply. "title" goes on an assistant message;
+  // "action", "query", "authority", "domain" and "read_url" go on a user message.
+  std::string task;
+  // kUser only: the tools are listed after this text and not after the system text, as in the
+  // turn that DeepSeek's search agent calls "developer".
+  bool lists_tools = false;
 };
 
 struct Tool {

@@ -1,6 +1,7 @@
 #include "text/prompt_encoder.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "base/error.h"
@@ -37,7 +38,23 @@ void CheckTools(const Conversation& conversation, const ChatFormatTraits& traits
   }
 }
 
-void CheckMessages(const Conversation& conversation) {
+void CheckTask(const Message& message, ChatFormat format) {
+  if (message.task.empty()) return;
+  if (format != ChatFormat::kV4) {
+    Fail(ErrorCode::kUnsupported, "only V4's chat format has tasks on messages");
+  }
+  constexpr std::array<std::string_view, 5> kUserTasks = {"action", "query", "authority", "domain",
+                                                          "read_url"};
+  if (message.role == Role::kUser && std::ranges::count(kUserTasks, message.task) > 0) return;
+  if (message.role == Role::kAssistant && message.task == "title") return;
+  Fail(ErrorCode::kInvalidArgument,
+       "unknown task \"{:.40}\"; expected action, query, authority, domain or read_url on a user "
+       "message, or title on an assistant message",
+       message.task);
+}
+
+void CheckMessages(const Conversation& conversation, ChatFormat format) {
+  for (const Message& message : conversation.messages) CheckTask(message, format);
   if (conversation.messages.empty()) {
     Fail(ErrorCode::kInvalidArgument, "a conversation needs at least one message");
   }
@@ -105,7 +122,7 @@ Prompt PromptEncoder::Encode(const Conversation& conversation) const {
   }
   const ChatFormatTraits& traits = TraitsOf(*format_);
   CheckVocabulary(*tokenizer_, *format_);
-  CheckMessages(conversation);
+  CheckMessages(conversation, *format_);
   CheckTools(conversation, traits);
   const PromptPlan plan = Plan(conversation, traits, texts_);
 

@@ -147,6 +147,18 @@ TEST(PromptEncoder, R1DropsReasoningThatCameBackInsideTheContent) {
             "<s><User>a<Assistant>b</s><Assistant>");
 }
 
+TEST(PromptEncoder, ATaskReplacesTheCue) {
+  Conversation chat = {.messages = {User("a"), Assistant("b")}};
+  chat.messages[1].task = "title";
+  EXPECT_EQ(Render(kV4, chat), "<s><User>a<Assistant></think>b</s><title>");
+  EXPECT_TRUE(FailsWith("only V4", [&] { Encode(kV32, chat); }));
+  chat = {.messages = {{.content = "a", .task = "query"}}, .thinking = true};
+  EXPECT_EQ(Render(kV4, chat), "<s><User>a<query>");
+  EXPECT_EQ(Encode(kV4, chat).reply.start, ReplyStart::kAnswer);
+  chat.messages[0].task = "User";
+  EXPECT_TRUE(FailsWith("unknown task", [&] { Encode(kV4, chat); }));
+}
+
 TEST(PromptEncoder, AcceptsBrokenArgumentsInHistory) {
   const Conversation chat = {.messages = {User("a"), Assistant("", "", {{"1", "f", "{\"pa"}})}};
   EXPECT_TRUE(Contains(Render(kV4, chat), R"(name="arguments" string="true">{"pa</:parameter>)"));
@@ -334,11 +346,10 @@ void ReadToolsAndSchema(const Json& holder, Conversation& chat) {
 }
 
 Conversation ReadConversation(const Json& request) {
-  const std::map<std::string, Role> roles = {{"system", Role::kSystem},
-                                             {"user", Role::kUser},
-                                             {"assistant", Role::kAssistant},
-                                             {"tool", Role::kTool},
-                                             {"latest_reminder", Role::kLatestReminder}};
+  const std::map<std::string, Role> roles = {
+      {"system", Role::kSystem},  {"user", Role::kUser},
+      {"developer", Role::kUser}, {"assistant", Role::kAssistant},
+      {"tool", Role::kTool},      {"latest_reminder", Role::kLatestReminder}};
   Conversation chat = {
       .thinking = TextOf(request, "thinking_mode") == "thinking" ||
                   TextOf(request.value("thinking", Json::object()), "type") == "enabled",
@@ -349,7 +360,9 @@ Conversation ReadConversation(const Json& request) {
     Message message = {.role = roles.at(TextOf(source, "role")),
                        .content = TextOf(source, "content"),
                        .reasoning = TextOf(source, "reasoning_content"),
-                       .tool_call_id = TextOf(source, "tool_call_id")};
+                       .tool_call_id = TextOf(source, "tool_call_id"),
+                       .task = TextOf(source, "task"),
+                       .lists_tools = source["role"] == "developer"};
     for (const Json& call : source.value("tool_calls", Json::array())) {
       message.tool_calls.push_back({TextOf(call, "id"), TextOf(call["function"], "name"),
                                     TextOf(call["function"], "arguments")});
@@ -379,12 +392,11 @@ TEST_F(ReferencePrompts, MatchDeepSeeksEncodersTokenForToken) {
   }
 }
 
-// These end in a finished turn, after which Hadal adds its cue. Case 3 needs DeepSeek's internal
-// "developer" role, and the last turn of case 4 its "task" field; Hadal offers neither.
+// These end in a finished turn, after which Hadal adds its cue.
 TEST_F(ReferencePrompts, MatchTheOfficialV4Cases) {
   const Tokenizer& tokenizer = RealTokenizer("v4");
   const auto encoder = PromptEncoder::Load(kSharedFolder / "minis/v4-dspark", tokenizer);
-  for (const int number : {1, 2, 4}) {
+  for (const int number : {1, 2, 3, 4}) {
     const auto folder = kChatData / "encoding/v4";
     const Json input =
         Json::parse(ReadTextFile(folder / fmt::format("test_input_{}.json", number)));
@@ -392,8 +404,7 @@ TEST_F(ReferencePrompts, MatchTheOfficialV4Cases) {
     chat.thinking = number != 4;
     const std::string wanted = ReadTextFile(folder / fmt::format("test_output_{}.txt", number));
     EXPECT_EQ(tokenizer.Decode(encoder.Encode(chat).tokens),
-              ReplaceAll(wanted, "<｜action｜>", "") + "<｜Assistant｜>" +
-                  (chat.thinking ? "<think>" : "</think>"));
+              wanted + "<｜Assistant｜>" + (chat.thinking ? "<think>" : "</think>"));
   }
 }
 

@@ -1,6 +1,9 @@
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <optional>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "text/markers.h"
@@ -52,7 +55,9 @@ class TurnWriter {
       } else {
         out_.Markup(marker::kLatestReminder).Text(turn.content);
       }
+      if (turn.lists_tools) WriteTools();
       previous_ = turn.role;
+      task_ = turn.task;
     }
     CloseResults();
     return WriteCue();
@@ -78,15 +83,18 @@ class TurnWriter {
       out_.Markup(separator).Text(message.content);
       separator = "\n\n";
     }
-    if (!plan_.tools.empty()) {
-      const std::string list = ListTools(traits_.calls, plan_.tools);
-      out_.Markup("\n\n");
-      for (std::string_view text = plan_.texts.tool_instructions; !text.empty();) {
-        out_.Markup(Take(text, text.find(kToolsSlot)));
-        if (ConsumePrefix(text, kToolsSlot)) out_.Text(list);
-      }
-    }
+    if (std::ranges::none_of(plan_.history, &Message::lists_tools)) WriteTools();
     out_.Text(ResponseFormatText(plan_.conversation));
+  }
+
+  void WriteTools() {
+    if (plan_.tools.empty() || std::exchange(tools_written_, true)) return;
+    const std::string list = ListTools(traits_.calls, plan_.tools);
+    out_.Markup("\n\n");
+    for (std::string_view text = plan_.texts.tool_instructions; !text.empty();) {
+      out_.Markup(Take(text, text.find(kToolsSlot)));
+      if (ConsumePrefix(text, kToolsSlot)) out_.Text(list);
+    }
   }
 
   Turns CollectTurns() const {
@@ -152,6 +160,10 @@ class TurnWriter {
   // Returns whether it left <think> open. Before V4 the model goes on straight after its results,
   // and before V3.2 it does so with no think tag either.
   bool OpenAssistant(bool think) {
+    if (!task_.empty()) {
+      WriteTask();
+      return false;
+    }
     const bool after_results = previous_ == Role::kTool;
     if (after_results && !IsDsml(traits_.calls)) return false;
     if (!after_results || format_ == ChatFormat::kV4) out_.Markup(marker::kAssistant);
@@ -161,6 +173,15 @@ class TurnWriter {
       out_.Markup(marker::kThinkBegin).Markup("\n");
     }
     return think;
+  }
+
+  // A task's token takes the place of the cue, except that "action" follows it.
+  void WriteTask() {
+    if (task_ == "action") {
+      out_.Markup(marker::kAssistant)
+          .Markup(plan_.thinking ? marker::kThinkBegin : marker::kThinkEnd);
+    }
+    out_.Markup(fmt::format("<｜{}｜>", task_));
   }
 
   // Clients of R1 and V3.1 often send the reasoning back inside the content.
@@ -173,7 +194,7 @@ class TurnWriter {
 
   void WriteAssistant(const Message& message, bool with_reasoning) {
     // From V3.1 on the cue belongs to the turn before, so an unprompted message has none.
-    const bool prompted = previous_ && previous_ != Role::kAssistant;
+    const bool prompted = (previous_ && previous_ != Role::kAssistant) || !task_.empty();
     if ((prompted || traits_.thinking != ThinkingSupport::kSwitch) &&
         OpenAssistant(with_reasoning)) {
       out_.Text(message.reasoning).Markup(marker::kThinkEnd);
@@ -198,7 +219,7 @@ class TurnWriter {
     }
     out_.Text(begun.content);
     if (!begun.content.empty()) return ReplyStart::kVerbatim;
-    return plan_.thinking ? ReplyStart::kUndecided : ReplyStart::kAnswer;
+    return plan_.thinking && task_.empty() ? ReplyStart::kUndecided : ReplyStart::kAnswer;
   }
 
   const PromptPlan& plan_;
@@ -206,6 +227,8 @@ class TurnWriter {
   const ChatFormatTraits& traits_;
   PromptText& out_;
   std::optional<Role> previous_;
+  std::string_view task_;  // Of the previous turn.
+  bool tools_written_ = false;
 };
 
 }  // namespace
