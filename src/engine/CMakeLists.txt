@@ -1,2 +1,5 @@
 hadal_library(engine PUBLIC hadal_model hadal_cache hadal_backend)
 hadal_tests(engine hadal_engine)
+if(TARGET engine_test)
+  target_sources(engine_test PRIVATE ../model/testing/tiny_config.cc)
+endif()

@@ -182,7 +182,7 @@ void FitContext(MemoryPlan& plan, const EngineOptions& options, Backend& backend
 void GrowCache(MemoryPlan& plan, const EngineOptions& options, const BackendInfo& backend) {
   const int64_t page_bytes = std::max<int64_t>(plan.layout.PageBytes(), 1);
   const int64_t one_context = plan.cache.num_pages;
-  int64_t bytes = plan.budget_bytes - plan.FixedBytes() - kReservedPages * page_bytes;
+  int64_t bytes = plan.budget_bytes - plan.FixedBytes();
   if (!options.mem_fraction_static) {
     const Defaults& defaults = DefaultsFor(backend);
     const double by_weights = defaults.cache_per_weight_byte * plan.weight_bytes;
@@ -190,7 +190,8 @@ void GrowCache(MemoryPlan& plan, const EngineOptions& options, const BackendInfo
   }
   // Finished conversations stay in the cache, so it is of use beyond the sequences that run.
   const int64_t useful = one_context * std::max(plan.limits.max_sequences, 16) * 4;
-  SetPages(plan, std::max(one_context, std::min({bytes / page_bytes, useful, kMaxPages})));
+  SetPages(plan, std::max(one_context,
+                          std::min({bytes / page_bytes - kReservedPages, useful, kMaxPages})));
 }
 
 // An edit resumes from the snapshot before it, so they should be close; but each one ends a chunk.

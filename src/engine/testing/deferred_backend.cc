@@ -16,15 +16,16 @@ using Work = std::function<void()>;
 
 class DeferredBackend final : public Backend {
  public:
-  explicit DeferredBackend(DeferredCounts& counts)
+  DeferredBackend(DeferredCounts& counts, size_t free_bytes)
       : inner_(CreateBackend({.device = Device::kReference})),
         info_(inner_->info()),
-        counts_(counts) {
+        counts_(counts),
+        free_bytes_(free_bytes) {
     info_.asynchronous = true;
   }
 
   const BackendInfo& info() const override { return info_; }
-  size_t FreeBytes() const override { return inner_->FreeBytes(); }
+  size_t FreeBytes() const override { return free_bytes_; }
   double MeasureReadBandwidth() override { return inner_->MeasureReadBandwidth(); }
 
   Buffer Allocate(size_t bytes, MemoryKind kind) override {
@@ -191,6 +192,7 @@ class DeferredBackend final : public Backend {
   std::unique_ptr<Backend> inner_;
   BackendInfo info_;
   DeferredCounts& counts_;
+  size_t free_bytes_;
   std::map<const std::byte*, size_t> allocations_;
   std::deque<Work> queue_;
   size_t num_enqueued_ = 0;
@@ -200,8 +202,8 @@ class DeferredBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> CreateDeferredBackend(DeferredCounts& counts) {
-  return std::make_unique<DeferredBackend>(counts);
+std::unique_ptr<Backend> CreateDeferredBackend(DeferredCounts& counts, size_t free_bytes) {
+  return std::make_unique<DeferredBackend>(counts, free_bytes);
 }
 
 }  // namespace hadal

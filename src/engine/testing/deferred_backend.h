@@ -17,6 +17,7 @@ struct DeferredCounts {
 };
 
 // `counts` must outlive the back end.
-std::unique_ptr<Backend> CreateDeferredBackend(DeferredCounts& counts);
+std::unique_ptr<Backend> CreateDeferredBackend(DeferredCounts& counts,
+                                               size_t free_bytes = size_t{1} << 30);
 
 }  // namespace hadal

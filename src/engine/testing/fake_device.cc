@@ -27,6 +27,7 @@ void FakeDevice::Launch(const Step& step) {
     Prefill(chunk, output);
     if (chunk.is_last()) Draft(slots_.at(chunk.slot), step.depth);
   }
+  if (step.logprobs) output.sample_logprobs.resize(output.samples.size());
 }
 
 StepOutput FakeDevice::Wait() {
@@ -34,6 +35,7 @@ StepOutput FakeDevice::Wait() {
   outputs_.pop_front();
   return {.samples = latest_output_.samples.data(),
           .num_kept = latest_output_.num_kept.data(),
+          .sample_scores = {.logprobs = latest_output_.sample_logprobs.data()},
           .prompt_scores = {.logprobs = latest_output_.scored_positions.data()}};
 }
 

@@ -59,6 +59,7 @@ class FakeDevice final : public CacheMover {
   struct Output {
     std::vector<int32_t> samples;
     std::vector<int32_t> num_kept;
+    std::vector<float> sample_logprobs;
     std::vector<float> scored_positions;  // A prompt row's "logprob" is its position.
   };
 

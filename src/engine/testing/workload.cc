@@ -29,6 +29,7 @@ class RequestMaker {
     if (OneIn(4)) request.sampling.repetition_penalty = 1.3F;
     if (OneIn(4)) request.sampling.frequency_penalty = 0.5F;
     if (OneIn(4)) request.stop_token_ids = {Below(options_.vocab_size)};
+    if (OneIn(2)) request.logprobs = 0;
     if (OneIn(8)) request.prompt_logprobs = 0;
     return request;
   }

@@ -1,0 +1,267 @@
+#include "engine/generator.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <map>
+#include <memory>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "engine/testing/deferred_backend.h"
+#include "engine/testing/tiny_model.h"
+#include "engine/testing/workload.h"
+#include "engine/validate.h"
+
+namespace hadal {
+namespace {
+
+struct Rig {
+  // The deferred back end runs overlapped steps and graphs, as a GPU does.
+  enum Kind { kDeferred, kDirect };
+
+  Rig(const EngineOptions& options, Kind kind)
+      : backend(kind == kDeferred ? CreateDeferredBackend(counts) : CreateBackend(options.backend)),
+        generator(*backend, options),
+        harness(generator.scheduler(), [this] { generator.Advance(); }) {}
+
+  int Add(Request request) {
+    request.ignore_eos = true;
+    return harness.Add(ValidateRequest(std::move(request), generator.info()));
+  }
+
+  RequestEvent Run(const Request& request) {
+    const int index = Add(request);
+    harness.Drain();
+    return harness.outcome(index);
+  }
+
+  EngineStats stats() { return generator.scheduler().Stats(); }
+
+  DeferredCounts counts;
+  std::unique_ptr<Backend> backend;
+  Generator generator;
+  Harness harness;
+};
+
+// Whole prompts, no drafts and no reuse.
+EngineOptions Plain(const EngineOptions& options) {
+  return {.model_path = options.model_path,
+          .backend = options.backend,
+          .load_format = options.load_format,
+          .context_length = options.context_length,
+          .speculative_num_steps = 0,
+          .radix_cache = false};
+}
+
+void ExpectSameScores(const std::vector<TokenScore>& found, const std::vector<TokenScore>& wanted) {
+  ASSERT_EQ(found.size(), wanted.size());
+  for (size_t i = 0; i < found.size(); ++i) {
+    // Float32 sums in another order.
+    ASSERT_NEAR(found[i].logprob, wanted[i].logprob, 1e-4) << "score " << i;
+    ASSERT_EQ(found[i].top.size(), wanted[i].top.size());
+    for (size_t j = 0; j < found[i].top.size(); ++j) {
+      ASSERT_NEAR(found[i].top[j].logprob, wanted[i].top[j].logprob, 1e-4);
+    }
+  }
+}
+
+void ExpectSameAsAlone(const Harness& harness, const EngineOptions& options) {
+  Rig alone(Plain(options), Rig::kDirect);
+  for (int i = 0; i < std::ssize(harness.requests()); ++i) {
+    SCOPED_TRACE(i);
+    const RequestEvent& outcome = harness.outcome(i);
+    Request request = harness.requests()[i];
+    const bool cancelled = outcome.finish_reason == FinishReason::kCancelled;
+    if (cancelled && outcome.tokens.empty()) continue;
+    if (cancelled) request.max_tokens = outcome.tokens.size();
+    const RequestEvent expected = alone.harness.Run(request);
+    ASSERT_EQ(outcome.tokens, expected.tokens);
+    ExpectSameScores(outcome.scores, expected.scores);
+    ExpectSameScores(outcome.prompt_scores, expected.prompt_scores);
+  }
+}
+
+struct LoadCase {
+  std::string model;
+  std::optional<int> depth;
+  int chunk = 0;
+
+  friend void PrintTo(const LoadCase& load, std::ostream* out) { *out << load.model; }
+};
+
+class RandomLoad : public testing::TestWithParam<LoadCase> {};
+
+// With so few tokens even a random drafter is often right, and is wrong at every offset.
+TEST_P(RandomLoad, GivesTheTokensOfRunningEachRequestAloneAndLeaksNoPage) {
+  const TinyModel model(GetParam().model, R"({"vocab_size": 4})");
+  EngineOptions options = model.options();
+  options.context_length = 320;
+  options.max_total_tokens = 600;
+  options.host_cache_bytes = 4 << 20;
+  options.max_running_requests = 4;
+  options.chunked_prefill_size = GetParam().chunk;
+  options.speculative_num_steps = GetParam().depth;
+  Rig rig(options, Rig::kDeferred);
+  // These two outgrow the cache together.
+  std::mt19937_64 random;
+  for (uint64_t seed = 0; seed < 2; ++seed) {
+    rig.Add({.prompt = RandomTokens(random, 240, 4),
+             .sampling = {.frequency_penalty = 0.2F, .seed = seed},
+             .max_tokens = 70});
+  }
+  RunRandomWorkload(rig.harness, {.seed = 1,
+                                  .num_requests = 14,
+                                  .vocab_size = 4,
+                                  .context_length = 320,
+                                  .max_new_prompt_tokens = 130,
+                                  .max_output_tokens = 70,
+                                  .max_steps_apart = 20});
+  ExpectSameAsAlone(rig.harness, options);
+
+  const EngineStats stats = rig.stats();
+  EXPECT_GT(stats.preemptions, 0);
+  EXPECT_GT(stats.cached_tokens, 0);
+  EXPECT_GT(stats.host_pages, 0);
+  EXPECT_EQ(stats.accepted_tokens > 0, rig.generator.info().max_draft_tokens > 0);
+  EXPECT_EQ(stats.used_pages, 0);
+  EXPECT_GT(rig.counts.graph_launches, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Generator, RandomLoad,
+                         testing::Values(LoadCase{"llama", 0, 100},
+                                         LoadCase{"deepseek_v3", std::nullopt, 200},
+                                         LoadCase{"deepseek_v32", 1, 12},
+                                         LoadCase{"deepseek_v4", 3, 100},
+                                         LoadCase{"dspark", 5, 64}),
+                         testing::PrintToStringParamName());
+
+// A drafter whose cache is wrong costs only speed, so this counts what a trained one gets accepted.
+TEST(Generator, ATrainedDrafterDoesAsWellAfterChunksAndCacheHits) {
+  EngineOptions options{.model_path = "examples/toy-v4",
+                        .backend = {.device = Device::kReference},
+                        .context_length = 256,
+                        .speculative_num_steps = 2};
+  std::mt19937_64 random;
+  const Request request{
+      .prompt = RandomTokens(random, 131, 2048), .sampling = {.temperature = 0}, .max_tokens = 24};
+  Rig whole(options, Rig::kDirect);
+  const std::vector<int32_t> tokens = whole.Run(request).tokens;
+  const int64_t accepted = whole.stats().accepted_tokens;
+  EXPECT_GE(accepted, 4);
+
+  options.chunked_prefill_size = 50;
+  Rig chunked(options, Rig::kDeferred);
+  EXPECT_EQ(chunked.Run(request).tokens, tokens);
+  EXPECT_EQ(chunked.stats().accepted_tokens, accepted);
+  const RequestEvent repeated = chunked.Run(request);
+  EXPECT_EQ(repeated.cached_tokens, 128);
+  EXPECT_EQ(repeated.tokens, tokens);
+  EXPECT_EQ(chunked.stats().accepted_tokens, 2 * accepted);
+}
+
+TEST(Generator, SampledSpeculationKeepsTheModelsDistribution) {
+  constexpr int kSamples = 2000;
+  const TinyModel model("deepseek_v3", R"({"vocab_size": 4})");
+  EngineOptions options = model.options();
+  options.speculative_num_steps = 2;
+  Rig rig(options, Rig::kDeferred);
+  for (uint64_t seed = 0; seed < kSamples; ++seed) {
+    rig.Add({.prompt = {2}, .sampling = {.seed = seed}, .max_tokens = 3});
+  }
+  rig.harness.Drain();
+  std::map<std::vector<int32_t>, int> observed;
+  for (int i = 0; i < kSamples; ++i) ++observed[rig.harness.outcome(i).tokens];
+  EXPECT_GT(rig.stats().accepted_tokens, kSamples / 20);
+
+  Rig plain(Plain(options), Rig::kDirect);
+  double chi_square = 0;
+  for (int cell = 0; cell < 64; ++cell) {
+    const std::vector<int32_t> output = {cell % 4, cell / 4 % 4, cell / 16};
+    double expected = kSamples;
+    const Request scoring{
+        .prompt = Concatenate({2}, output), .max_tokens = 0, .prompt_logprobs = 0};
+    for (const TokenScore& score : plain.Run(scoring).prompt_scores) {
+      expected *= std::exp(score.logprob);
+    }
+    chi_square += std::pow(observed[output] - expected, 2) / expected;
+  }
+  EXPECT_LT(chi_square, 103.4);  // Exceeded once in 1,000 times, with 63 degrees of freedom.
+}
+
+TEST(Generator, PaddedGraphsLeaveTheOtherSequencesAlone) {
+  const TinyModel model("deepseek_v4");
+  EngineOptions options = model.options();
+  options.speculative_num_steps = 1;
+  Rig rig(options, Rig::kDeferred);
+  std::mt19937_64 random;
+  for (int i = 0; i < 11; ++i) {
+    rig.Add({.prompt = RandomTokens(random, 1 + i, 96),
+             .sampling = {.seed = i},
+             .max_tokens = 8 + i,
+             .logprobs = i % 3});
+  }
+  rig.harness.Drain();
+  EXPECT_GT(rig.counts.graph_launches, 5);
+  ExpectSameAsAlone(rig.harness, options);
+}
+
+TEST(Generator, ASteadyDecodeStepIsOneGraphAndOneCopy) {
+  const TinyModel model("deepseek_v3");
+  EngineOptions options = model.options();
+  options.speculative_num_steps = 2;
+  Rig rig(options, Rig::kDeferred);
+  rig.Add({.prompt = {5, 6, 7}, .max_tokens = 100});
+  for (int step = 0; step < 3; ++step) rig.harness.Advance();
+  rig.counts = {};
+  for (int step = 0; step < 20; ++step) {
+    rig.harness.Advance();
+    ASSERT_EQ(rig.generator.scheduler().steps_in_flight(), 1);
+  }
+  EXPECT_EQ(rig.counts.graph_launches, 20);
+  EXPECT_EQ(rig.counts.copies, 20);
+  EXPECT_EQ(rig.counts.ops, 0);
+  EXPECT_EQ(rig.counts.synchronizations, 0);
+}
+
+TEST(Generator, ScoresACachedPromptInTilesAsDecodingScoredIt) {
+  const TinyModel model("deepseek_v2");
+  Rig rig(model.options(), Rig::kDeferred);
+  const RequestEvent decoded =
+      rig.Run({.prompt = {3}, .sampling = {.seed = 1}, .max_tokens = 300, .logprobs = 2});
+  const RequestEvent scored =
+      rig.Run({.prompt = Concatenate({3}, decoded.tokens), .max_tokens = 0, .prompt_logprobs = 2});
+  EXPECT_TRUE(scored.tokens.empty());
+  EXPECT_EQ(scored.finish_reason, FinishReason::kLength);
+  ExpectSameScores(scored.prompt_scores, decoded.scores);
+}
+
+TEST(Generator, AStopTokenWaitsForMinTokens) {
+  const TinyModel model("deepseek_v3");
+  Rig rig(model.options(), Rig::kDeferred);
+  for (const int min_tokens : {0, 1, 5}) {
+    const RequestEvent outcome = rig.Run({.prompt = {4, 5},
+                                          .logit_bias = {{9, 100}},
+                                          .min_tokens = min_tokens,
+                                          .stop_token_ids = {9}});
+    EXPECT_EQ(outcome.tokens.size(), min_tokens + 1);
+    EXPECT_EQ(outcome.tokens.back(), 9);
+    EXPECT_EQ(outcome.finish_reason, FinishReason::kStop);
+  }
+}
+
+TEST(Generator, APenaltyCountsOnlyItsOwnRequestsTokens) {
+  const TinyModel model("llama", R"({"vocab_size": 8})");
+  Rig rig(model.options(), Rig::kDeferred);
+  for (int round = 0; round < 2; ++round) {
+    std::vector<int32_t> tokens =
+        rig.Run({.prompt = {2}, .sampling = {.presence_penalty = 1000}, .max_tokens = 8}).tokens;
+    std::ranges::sort(tokens);
+    EXPECT_EQ(tokens, (std::vector<int32_t>{0, 1, 2, 3, 4, 5, 6, 7}));
+    rig.Run({.prompt = {2}, .logit_bias = {{3, 100}, {4, 100}}, .max_tokens = 8});
+  }
+}
+
+}  // namespace
+}  // namespace hadal
