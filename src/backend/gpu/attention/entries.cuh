@@ -15,20 +15,28 @@ inline constexpr int kLatentFp8Rope = kLatentDim + 4 * sizeof(float);
 inline constexpr int kEntryFp8Rope = kLatentDim - kRopeDim;
 inline constexpr int kEntryFp8Scales = kEntryFp8Rope + kRopeDim * sizeof(Bf16);
 
-// `pages` is the sequence's row of the page table.
-__device__ inline std::byte* PagedEntry(const PagedCache& cache, const int32_t* pages, int index) {
+// An entry's place among all of the cache. `pages` is the sequence's row of the page table.
+__device__ inline int64_t PagedPlace(const PagedCache& cache, const int32_t* pages, int index) {
   const int shift = __ffs(kPageTokens) - __ffs(cache.ratio);
-  const int64_t entry = (int64_t{pages[index >> shift]} << shift) + (index & ((1 << shift) - 1));
-  return static_cast<std::byte*>(cache.data) + entry * EntryBytes(cache.format, cache.width);
+  return (int64_t{pages[index >> shift]} << shift) + (index & ((1 << shift) - 1));
+}
+
+__device__ inline int64_t RingPlace(const RingCache& ring, int slot, int position) {
+  return int64_t{slot} * ring.capacity + position % ring.capacity;
+}
+
+__device__ inline std::byte* PagedEntry(const PagedCache& cache, const int32_t* pages, int index) {
+  return static_cast<std::byte*>(cache.data) +
+         PagedPlace(cache, pages, index) * EntryBytes(cache.format, cache.width);
 }
 
 __device__ inline std::byte* RingEntry(const RingCache& ring, int slot, int position) {
-  const int64_t entry = int64_t{slot} * ring.capacity + position % ring.capacity;
-  return static_cast<std::byte*>(ring.data) + entry * EntryBytes(ring.format, ring.width);
+  return static_cast<std::byte*>(ring.data) +
+         RingPlace(ring, slot, position) * EntryBytes(ring.format, ring.width);
 }
 
 // The rotation of one RoPE pair.
-struct Turn {
+struct alignas(8) Turn {
   float cosine;
   float sine;
 
@@ -52,7 +60,8 @@ __device__ inline Turn TurnOf(const Rope& rope, int position, int pair) {
 
 // The E8M0 code of the scale for an E4M3 group whose largest magnitude is `peak`.
 __device__ inline uint32_t E4m3ScaleCode(float peak) {
-  return (__float_as_uint(__fdiv_rn(fmaxf(peak, 1e-4F), 448.0F)) + 0x7fffffU) >> 23;
+  // 448 is 1.75 * 2^8, so the exponent goes up when the mantissa exceeds 1.75.
+  return ((__float_as_uint(fmaxf(peak, 1e-4F)) + 0x1fffffU) >> 23) - 8;
 }
 
 // kLatentDim values spread over a wave. All lanes call every method together.

@@ -7,6 +7,7 @@
 #include "backend/gpu/attention/sm90/kernels.h"
 #include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/splits.cuh"
+#include "backend/gpu/core/settled.cuh"
 
 namespace hadal::gpu {
 namespace {
@@ -206,15 +207,18 @@ template <int kDim>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     FlashDecodeKernel(const __grid_constant__ FlashArgs args, const __grid_constant__ Splits splits,
                       const int32_t* slots, const int32_t* positions) {
-  BeginKernel();
+  AdmitNextKernel();
   const int tokens = splits.unit_tokens;
   const auto count_tiles = [&](int unit) {
-    return CeilDiv(positions[unit * tokens] + tokens, kTileKeys);
+    return CeilDiv(LoadSettled(positions + unit * tokens) + tokens, kTileKeys);
   };
   Piece piece(splits, blockIdx.y, count_tiles);
   const int first = piece.unit() * tokens;
-  const Segment sequence = {slots[first], first, tokens, positions[first]};
-  if (!piece.Claim(splits, count_tiles(piece.unit()))) return;
+  const Segment sequence = {LoadSettled(slots + first), first, tokens,
+                            LoadSettled(positions + first)};
+  if (!piece.Claim(count_tiles(piece.unit()))) return;
+  AwaitInputs();
+  piece.Announce(splits);
   const BlockWork work = {.sequence = sequence,
                           .first_key = 0,
                           .kv_head = static_cast<int>(blockIdx.x),

@@ -10,7 +10,6 @@
 #include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/splits.cuh"
 #include "backend/gpu/core/transpose.cuh"
-#include "base/error.h"
 
 namespace hadal::gpu {
 namespace {
@@ -46,16 +45,20 @@ struct Shared {
   float scores[kWaves][kHeads][kTileEntries + 8];  // Padded against bank conflicts.
   alignas(16) Bf16 weights[kHeads][kTileEntries + 8];
   float squares[kWaves][kHeads];
-  float factors[kHeads];
+  float decays[kHeads];
   float normalizers[kHeads];
+  // Prepared while the kernel ahead still runs.
+  Turn turns[kMaxDecodeRows][kRopeDim / 2];  // Of the token, and of those before it.
+  Bf16* destinations[kHeads];
+  float* log_sums[kHeads];
 };
 
 __device__ bool HoldsRotaryTail() { return WaveIndex() == kWaves - 1; }
 
 // Rotates the eight rotary columns from `column` in a thread's two rows.
-__device__ void RotateRuns(uint4& upper, uint4& lower, int column, Turn own) {
+__device__ void RotateRuns(uint4& upper, uint4& lower, int column, const Turn* turns) {
   const auto rotate = [&](uint32_t& a, uint32_t& b, int i) {
-    const Turn turn = ShuffleTurn(own, column / 2 + i);
+    const Turn turn = turns[column / 2 + i];
     a = RotateBf16(a, turn);
     b = RotateBf16(b, turn);
   };
@@ -90,9 +93,10 @@ struct Queries {
   }
 
   // V4's norm of each head is a factor on its scores, so only its sum of squares is needed.
-  __device__ void Prepare(Turn turn, Shared& shared) {
+  __device__ void Prepare(Shared& shared) {
+    const Turn* turns = shared.turns[0];
     if constexpr (kMla) {
-      RotateRuns(rope[0], rope[1], RopeColumn(), turn);
+      RotateRuns(rope[0], rope[1], RopeColumn(), turns);
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -106,8 +110,8 @@ struct Queries {
         if (LaneIndex() % 4 == 0) shared.squares[WaveIndex()][LaneIndex() / 4 + 8 * half] = squares;
       }
       if (HoldsRotaryTail()) {
-        RotateRuns(slices[0].runs[0], slices[1].runs[0], Slice::Column(0), turn);
-        RotateRuns(slices[0].runs[1], slices[1].runs[1], Slice::Column(1), turn);
+        RotateRuns(slices[0].runs[0], slices[1].runs[0], Slice::Column(0), turns);
+        RotateRuns(slices[0].runs[1], slices[1].runs[1], Slice::Column(1), turns);
       }
     }
   }
@@ -117,9 +121,22 @@ struct Queries {
 };
 
 // This wave's columns of 32 entries. A thread has entry lane / 4 of each group of eight.
-template <bool kMla, bool kPacked>
+template <typename Kind>
 struct Tile {
+  static constexpr bool kMla = Kind::kMla;
+  static constexpr bool kPacked = Kind::kPacked;
+
   __device__ static bool IsQuantized() { return kPacked && (kMla || !HoldsRotaryTail()); }
+
+  // The waves share the work.
+  __device__ static void PrefetchEntry(const std::byte* entry) {
+    constexpr int kStep = 64;
+    const int own = WaveIndex() * kStep;
+#pragma unroll
+    for (int byte = 0; byte < Kind::kBytes; byte += kWaves * kStep) {
+      if (byte + own < Kind::kBytes) Prefetch(entry + own + byte);
+    }
+  }
 
   // Starts the loads. Lane i brings the address of entry i.
   __device__ void Fetch(const std::byte* own) {
@@ -183,7 +200,6 @@ struct Tile {
 
   // Block j of `out` has the columns of Slice::pair(j).
   __device__ void Accumulate(const Shared& shared, float (&out)[32]) const {
-    ScaleRows(out, {shared.factors[LaneIndex() / 4], shared.factors[LaneIndex() / 4 + 8]});
 #pragma unroll
     for (int group = 0; group < kGroups; group += 2) {
       uint32_t weights[4];
@@ -205,6 +221,12 @@ struct HeadSoftmax {
   __device__ static int Head() { return threadIdx.x / kRowLanes; }
   __device__ static int Lane() { return threadIdx.x % kRowLanes; }
 
+  // A sink is a score without a value.
+  __device__ void StartWithSink(float sink) {
+    peak = fmaxf(sink * kLog2E, kNoScore);
+    sum = Lane() == 0 ? 1 : 0;
+  }
+
   __device__ void Advance(Shared& shared, float scale, int visible) {
     float2 scores = {0, 0};
 #pragma unroll
@@ -220,7 +242,14 @@ struct HeadSoftmax {
     peak = raised;
     sum = sum * decay + weights.x + weights.y;
     reinterpret_cast<uint32_t*>(shared.weights[Head()])[Lane()] = PackBf16(weights.x, weights.y);
-    if (Lane() == 0) shared.factors[Head()] = decay;
+    if (Lane() == 0) shared.decays[Head()] = decay;
+  }
+
+  __device__ void Finish(Shared& shared) const {
+    const float total = WaveSum<kRowLanes>(sum);
+    if (Lane() != 0) return;
+    shared.normalizers[Head()] = __fdividef(1, total);
+    if (float* log_sum = shared.log_sums[Head()]) *log_sum = peak + __log2f(total);
   }
 
   float peak = kNoScore;
@@ -234,21 +263,20 @@ __device__ float QueryNormFactor(const Shared& shared, float eps) {
   return rsqrtf(squares / kLatentDim + eps);
 }
 
-__device__ void UndoRotation(float (&out)[32], Turn own) {
+__device__ void UndoRotation(float (&out)[32], const Turn* turns) {
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
-    const Turn turn = ShuffleTurn(own, Slice::Column(j / 4) / 2 + j % 4).Inverse();
+    const Turn turn = turns[Slice::Column(j / 4) / 2 + j % 4].Inverse();
     turn.Apply(out[4 * j], out[4 * j + 1]);
     turn.Apply(out[4 * j + 2], out[4 * j + 3]);
   }
 }
 
-__device__ void StoreOutput(const float (&out)[32], const Shared& shared, const Splits& splits,
-                            const Piece& piece) {
+__device__ void StoreOutput(const float (&out)[32], const Shared& shared) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int head = LaneIndex() / 4 + 8 * half;
-    Bf16* destination = piece.Destination(splits, blockIdx.x * kHeads + head);
+    Bf16* destination = shared.destinations[head];
     if (destination == nullptr) continue;
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
@@ -262,92 +290,111 @@ __device__ void StoreOutput(const float (&out)[32], const Shared& shared, const 
   }
 }
 
-template <bool kMla, bool kPacked>
+template <typename Kind>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     SharedKvKernel(const __grid_constant__ SharedKvArgs args,
                    const __grid_constant__ Splits splits) {
+  constexpr bool kMla = Kind::kMla;
   __shared__ Shared shared;
-  const int head = blockIdx.x * kHeads + HeadSoftmax::Head();
-  const float sink = kMla ? 0 : args.sinks[min(head, args.heads - 1)] * kLog2E;
-  BeginKernel();
+  AdmitNextKernel();
   Piece piece(splits, blockIdx.y,
-              [&](int row) { return CeilDiv(EntryList<kMla>(args, row).size(), kTileEntries); });
+              [&](int row) { return CeilDiv(EntryList<Kind>(args, row).size(), kTileEntries); });
   const int row = piece.unit();
-  const EntryList<kMla> list(args, row);
-  if (!piece.Claim(splits, CeilDiv(list.size(), kTileEntries))) return;
+  const EntryList<Kind> list(args, row);
+  if (!piece.Claim(CeilDiv(list.size(), kTileEntries))) return;
   const int begin = piece.first_tile() * kTileEntries;
   const int end = piece.end_tile() * kTileEntries;
-
-  Queries<kMla> q(args, row);
-  const std::byte* entry = list.Entry(args, begin + LaneIndex());
-  // Every block that may read this step's entries writes them first, all with the same bytes.
-  if (!args.fresh.kv.absent() && end + list.offset() >= list.size()) {
-    const int back = WaveIndex();
-    if (back <= list.offset()) {
-      StoreFreshEntry<kMla>(args, row - back, list.slot(), list.position() - back);
-    }
-    __syncthreads();
+  const bool is_selected = list.IsSelected(begin + LaneIndex());
+  const std::byte* entry = nullptr;
+  if (!is_selected) {
+    entry = list.Entry(args, begin + LaneIndex());
+    Tile<Kind>::PrefetchEntry(entry);
   }
-  Tile<kMla, kPacked> tile;
-  tile.Fetch(entry);
-  const Turn turn = TurnOf(args.rope, list.position(), LaneIndex());
-  q.Prepare(turn, shared);
-
+  // Every block that may read this step's entries writes them first, all with the same bytes.
+  const bool block_stores = !args.fresh.kv.absent() && end + list.offset() >= list.size();
+  const bool wave_stores = block_stores && WaveIndex() <= list.offset();
+  FreshEntry<Kind> fresh;
+  if (const int back = WaveIndex(); wave_stores) {
+    fresh.Locate(args, row - back, list.slot(), list.position() - back, shared.turns[back]);
+  } else if (back == 0) {
+    shared.turns[0][LaneIndex()] = TurnOf(args.rope, list.position(), LaneIndex());
+  }
+  const int head = blockIdx.x * kHeads + HeadSoftmax::Head();
+  if (HeadSoftmax::Lane() == 0) {
+    shared.destinations[HeadSoftmax::Head()] = piece.Destination(splits, head);
+    shared.log_sums[HeadSoftmax::Head()] = piece.LogSum(splits, head);
+  }
   HeadSoftmax softmax;
-  if (!kMla && begin == 0) softmax = {fmaxf(sink, kNoScore), HeadSoftmax::Lane() == 0 ? 1.0F : 0};
+  if (!kMla && begin == 0) softmax.StartWithSink(args.sinks[min(head, args.heads - 1)]);
+  __syncthreads();
+
+  AwaitInputs();
+  Queries<kMla> q(args, row);
+  piece.Announce(splits);
+  if (is_selected) entry = list.Entry(args, begin + LaneIndex());
+  if (wave_stores) fresh.Store(args);
+  if (block_stores) __syncthreads();
   float scale = args.scale * kLog2E;
   float out[32] = {};
+#pragma unroll 1
   for (int first = begin; first < end; first += kTileEntries) {
-    const bool more = first + kTileEntries < end;
-    if (more) entry = list.Entry(args, first + kTileEntries + LaneIndex());
+    const bool is_last = first + kTileEntries == end;
+    Tile<Kind> tile;
+    tile.Fetch(entry);
+    if (first == begin) q.Prepare(shared);
+    if (!is_last) {
+      entry = list.Entry(args, first + kTileEntries + LaneIndex());
+      if (args.prefetch) tile.PrefetchEntry(entry);
+    }
     tile.Dequantize();
     tile.Score(q, shared);
     __syncthreads();
     if (!kMla && first == begin) scale *= QueryNormFactor(shared, args.q_eps);
     softmax.Advance(shared, scale, list.size() - first);
-    if (!more) {
-      const float total = WaveSum<kRowLanes>(softmax.sum);
-      if (HeadSoftmax::Lane() == 0) {
-        shared.normalizers[HeadSoftmax::Head()] = __fdividef(1, total);
-        piece.StoreLogSum(splits, head, softmax.peak + __log2f(total));
-      }
-    }
+    if (is_last) softmax.Finish(shared);
     __syncthreads();
+    if (first != begin) {
+      ScaleRows(out, {shared.decays[LaneIndex() / 4], shared.decays[LaneIndex() / 4 + 8]});
+    }
     tile.Accumulate(shared, out);
-    if (more) tile.Fetch(entry);
   }
-  if (!kMla && HoldsRotaryTail()) UndoRotation(out, turn);
-  StoreOutput(out, shared, splits, piece);
+  if (!kMla && HoldsRotaryTail()) UndoRotation(out, shared.turns[0]);
+  StoreOutput(out, shared);
 }
 
 constexpr int kStoreWaves = 4;
 
 // A wave takes a row. Rows that a later one of their sequence would overwrite in the ring are left.
-template <bool kMla>
+template <typename Kind>
 __global__ void __launch_bounds__(kStoreWaves* kWaveSize)
     StoreFreshKernel(const __grid_constant__ SharedKvArgs args) {
-  BeginKernel();
+  __shared__ Turn turns[kStoreWaves][kWaveSize];
+  AdmitNextKernel();
   const TokenRows& rows = args.rows;
   const int row = blockIdx.x * kStoreWaves + WaveIndex();
   if (row >= rows.count) return;
-  if (!kMla && args.staged == nullptr) {
-    const int later = row + args.recent.capacity;
-    if (later < rows.count && rows.offsets[later] >= args.recent.capacity) return;
-  }
-  StoreFreshEntry<kMla>(args, row, rows.slots[row], rows.positions[row]);
+  const int later = row + args.recent.capacity;
+  const bool is_overwritten = !Kind::kMla && args.staged == nullptr && later < rows.count &&
+                              LoadSettled(rows.offsets + later) >= args.recent.capacity;
+  FreshEntry<Kind> fresh;
+  fresh.Locate(args, row, LoadSettled(rows.slots + row), LoadSettled(rows.positions + row),
+               turns[WaveIndex()]);
+  AwaitInputs();
+  if (!is_overwritten) fresh.Store(args);
 }
 
 }  // namespace
 
 void StoreFreshEntries(Stream& stream, const SharedKvArgs& args) {
-  stream.Launch(args.is_mla() ? StoreFreshKernel<true> : StoreFreshKernel<false>,
-                {.grid = CeilDiv(args.rows.count, kStoreWaves), .block = kStoreWaves * kWaveSize},
-                args);
+  WithEntryKind(args, [&]<typename Kind>(Kind) {
+    stream.Launch(StoreFreshKernel<Kind>,
+                  {.grid = CeilDiv(args.rows.count, kStoreWaves), .block = kStoreWaves * kWaveSize},
+                  args);
+  });
 }
 
 void AttendSharedKv(Stream& stream, const SharedKvArgs& args) {
   if (args.rows.count == 0) return;
-  HADAL_CHECK(args.format != CacheFormat::kF32, "the GPU's caches are BF16 or packed");
   if (stream.hopper_kernels() && sm90::PrefersWideTiles(stream, args)) {
     if (!args.fresh.kv.absent()) StoreFreshEntries(stream, args);
     sm90::AttendWide(stream, args);
@@ -360,12 +407,10 @@ void AttendSharedKv(Stream& stream, const SharedKvArgs& args) {
                                              .max_tiles = CeilDiv(args.MaxEntries(), kTileEntries),
                                              .blocks_per_piece = head_blocks,
                                              .resident_blocks = kBlocksPerSm * stream.num_sms()});
-  const bool packed = args.format != CacheFormat::kBf16;
-  const auto kernel = args.is_mla()
-                          ? (packed ? SharedKvKernel<true, true> : SharedKvKernel<true, false>)
-                          : (packed ? SharedKvKernel<false, true> : SharedKvKernel<false, false>);
-  stream.Launch(kernel, {.grid = dim3(head_blocks, splits.num_pieces), .block = kThreads}, args,
-                splits);
+  WithEntryKind(args, [&]<typename Kind>(Kind) {
+    stream.Launch(SharedKvKernel<Kind>,
+                  {.grid = dim3(head_blocks, splits.num_pieces), .block = kThreads}, args, splits);
+  });
   MergeSplits(stream, splits);
 }
 

@@ -4,20 +4,60 @@
 
 #include "backend/gpu/attention/entries.cuh"
 #include "backend/gpu/attention/shared_kv.h"
+#include "backend/gpu/core/settled.cuh"
+#include "base/error.h"
 
 namespace hadal::gpu {
 
+// The four kinds of entry, which the kernels are compiled for.
+template <bool kIsMla, bool kIsPacked>
+struct EntryKind {
+  static constexpr bool kMla = kIsMla;
+  static constexpr bool kPacked = kIsPacked;
+  static constexpr int kDim = kLatentDim + (kMla ? kRopeDim : 0);
+  static constexpr CacheFormat kFormat = !kPacked ? CacheFormat::kBf16
+                                         : kMla   ? CacheFormat::kLatentFp8
+                                                  : CacheFormat::kEntryFp8;
+  static constexpr int kBytes = EntryBytes(kFormat, kDim);
+
+  __device__ static std::byte* Paged(const SharedKvArgs& args, int slot, int index) {
+    return static_cast<std::byte*>(args.paged.data) +
+           PagedPlace(args.paged, args.rows.page_table.Row<int32_t>(slot), index) * kBytes;
+  }
+  __device__ static std::byte* Recent(const SharedKvArgs& args, int slot, int position) {
+    return static_cast<std::byte*>(args.recent.data) +
+           RingPlace(args.recent, slot, position) * kBytes;
+  }
+  __device__ static std::byte* Staged(const SharedKvArgs& args, int row) {
+    return args.staged + int64_t{row} * kBytes;
+  }
+};
+
+// Calls `launch` with the EntryKind of `args`.
+template <typename Launch>
+void WithEntryKind(const SharedKvArgs& args, Launch launch) {
+  HADAL_CHECK(args.format != CacheFormat::kF32, "the GPU's caches are BF16 or packed");
+  const bool packed = args.format != CacheFormat::kBf16;
+  if (args.is_mla()) {
+    packed ? launch(EntryKind<true, true>()) : launch(EntryKind<true, false>());
+  } else {
+    packed ? launch(EntryKind<false, true>()) : launch(EntryKind<false, false>());
+  }
+}
+
 // The rows' own entries are among the last kMaxDecodeRows of the list.
-template <bool kMla>
+template <typename Kind>
 class EntryList {
  public:
   __device__ EntryList(const SharedKvArgs& args, int row)
-      : row_(row), slot_(args.rows.slots[row]), position_(args.rows.positions[row]) {
-    offset_ = args.rows.offsets[row];
+      : row_(row),
+        slot_(LoadSettled(args.rows.slots + row)),
+        position_(LoadSettled(args.rows.positions + row)),
+        offset_(LoadSettled(args.rows.offsets + row)) {
     size_ = num_paged_ = args.PagedEntries(position_);
     // A selection of every visible entry need not be read.
-    selects_ = !args.selection.absent() && num_paged_ == args.selection.cols;
-    if constexpr (!kMla) {
+    selects_ = num_paged_ > 0 && num_paged_ < args.paged.VisibleEntries(position_);
+    if constexpr (!Kind::kMla) {
       const int first = position_ - offset_;
       const int end = args.sees_later_rows ? first + args.rows_per_sequence : position_ + 1;
       window_start_ = max(0, (args.sees_later_rows ? first : end) - args.window);
@@ -30,18 +70,23 @@ class EntryList {
   __device__ int position() const { return position_; }
   __device__ int offset() const { return offset_; }
 
+  // Whether Entry() needs the selection, and so must follow AwaitInputs().
+  __device__ bool IsSelected(int index) const {
+    return selects_ && (Kind::kMla || index < num_paged_);
+  }
+
   // Past the end this repeats the last entry, whose values are finite.
   __device__ const std::byte* Entry(const SharedKvArgs& args, int index) const {
     index = min(index, size_ - 1);
-    if (kMla || index < num_paged_) {
+    if (Kind::kMla || index < num_paged_) {
       if (selects_) index = args.selection.Row<int32_t>(row_)[index];
-      return PagedEntry(args.paged, args.rows.page_table.Row<int32_t>(slot_), index);
+      return Kind::Paged(args, slot_, index);
     }
     const int position = window_start_ + index - num_paged_;
     if (args.staged != nullptr && position >= position_ - offset_) {
-      return args.staged + (row_ + position - position_) * EntryBytes(args.format, kLatentDim);
+      return Kind::Staged(args, row_ + position - position_);
     }
-    return RingEntry(args.recent, slot_, position);
+    return Kind::Recent(args, slot_, position);
   }
 
  private:
@@ -57,10 +102,9 @@ class EntryList {
 
 // The address that `lane` holds.
 __device__ inline const std::byte* ShuffleEntry(const std::byte* own, int lane) {
-  const auto* entry = reinterpret_cast<const std::byte*>(
-      __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(own), lane));
-  __builtin_assume(__isGlobal(entry));
-  return entry;
+  // The conversions tell the compiler that loads from it are global.
+  const size_t address = __shfl_sync(kAllLanes, __cvta_generic_to_global(own), lane);
+  return static_cast<const std::byte*>(__cvta_global_to_generic(address));
 }
 
 __device__ inline uint32_t RotateBf16(uint32_t pair, Turn turn) {
@@ -93,31 +137,42 @@ __device__ inline void StoreLatent(const WaveVector& latent, uint32_t rope_pair,
   reinterpret_cast<uint32_t*>(entry + kLatentFp8Rope)[LaneIndex()] = rope_pair;
 }
 
-// One wave makes and stores the entry of `row`, as StoreFreshEntries describes.
-template <bool kMla>
-__device__ inline void StoreFreshEntry(const SharedKvArgs& args, int row, int slot, int position) {
-  const Bf16* kv = args.fresh.kv.Row<Bf16>(row);
-  WaveVector vector = WaveVector::Load(kv);
-  const WaveVector gain = WaveVector::Load(args.fresh.norm.gain);
-  uint32_t rope_pair = 0;
-  std::byte* entry;
-  if constexpr (kMla) {
-    rope_pair = reinterpret_cast<const uint32_t*>(kv + kLatentDim)[LaneIndex()];
-    entry = PagedEntry(args.paged, args.rows.page_table.Row<int32_t>(slot), position);
-  } else {
-    entry = args.staged != nullptr ? args.staged + row * EntryBytes(args.format, kLatentDim)
-                                   : RingEntry(args.recent, slot, position);
+// One wave makes and stores the entry of a row, as StoreFreshEntries describes.
+template <typename Kind>
+class FreshEntry {
+ public:
+  // This half may come before AwaitInputs(). The turns wait in `turns`, kWaveSize of them in shared
+  // memory: the assembler would put off computing a value that stayed in a register.
+  __device__ void Locate(const SharedKvArgs& args, int row, int slot, int position, Turn* turns) {
+    kv_ = args.fresh.kv.Row<Bf16>(row);
+    gain_ = WaveVector::Load(args.fresh.norm.gain);
+    entry_ = Kind::kMla               ? Kind::Paged(args, slot, position)
+             : args.staged != nullptr ? Kind::Staged(args, row)
+                                      : Kind::Recent(args, slot, position);
+    turn_ = turns + LaneIndex();
+    *turn_ = TurnOf(args.rope, position, LaneIndex());
   }
-  const Turn turn = TurnOf(args.rope, position, LaneIndex());
-  vector.Normalize(args.fresh.norm.eps);
-  vector.Multiply(gain);
-  if constexpr (kMla) {
-    StoreLatent(vector, RotateBf16(rope_pair, turn), args.format, entry);
-  } else {
-    vector.RotateTail(turn);
-    StoreEntry(vector, args.format, entry);
+
+  __device__ void Store(const SharedKvArgs& args) const {
+    WaveVector vector = WaveVector::Load(kv_);
+    const uint32_t rope_pair =
+        Kind::kMla ? reinterpret_cast<const uint32_t*>(kv_ + kLatentDim)[LaneIndex()] : 0;
+    vector.Normalize(args.fresh.norm.eps);
+    vector.Multiply(gain_);
+    if constexpr (Kind::kMla) {
+      StoreLatent(vector, RotateBf16(rope_pair, *turn_), Kind::kFormat, entry_);
+    } else {
+      vector.RotateTail(*turn_);
+      StoreEntry(vector, Kind::kFormat, entry_);
+    }
   }
-}
+
+ private:
+  const Bf16* kv_;
+  std::byte* entry_;
+  WaveVector gain_;
+  Turn* turn_;
+};
 
 // The E8M0 code of the scale of a packed entry's `column`.
 template <bool kMla>

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/splits.cuh"
 
 namespace hadal::gpu {
@@ -13,66 +12,21 @@ constexpr int kMaxEvenUnits = 4;
 constexpr int kUnsplitRounds = 4;
 
 constexpr int kMergeThreads = 128;
+constexpr int kMergeLoads = 4;
 constexpr int kMaxMergeLanes = 16;
 
-// 2^lane_bits lanes share eight columns of a row, and each takes some of the pieces. The time is
-// that of two dependent loads.
+// 2^lane_bits lanes share eight columns of a row.
+template <bool kEven>
 __global__ void __launch_bounds__(kMergeThreads) MergeKernel(Splits splits, int lane_bits) {
-  constexpr int kInFlight = 4;
-  const int lanes = 1 << lane_bits;
   const int thread = blockIdx.x * kMergeThreads + threadIdx.x;
   const int row = (thread >> lane_bits) / (splits.width / 8);
   const int column = (thread >> lane_bits) % (splits.width / 8) * 8;
   Bf16* out = OutputRow(splits, blockIdx.y, row);
   BeginKernel();
-  const auto [first, count] = splits.ranges[blockIdx.y];
-  if (count == 1) return;
-
-  float peak = kNoScore;
-  float sum = 0;
-  float merged[8] = {};
-  for (int base = thread % lanes; out != nullptr && base < count; base += kInFlight * lanes) {
-    float log_sums[kInFlight];
-    uint4 partials[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int piece = base + i * lanes;
-      const int64_t at = int64_t{first + piece} * splits.unit_rows() + row;
-      log_sums[i] = -kInfinity;
-      partials[i] = {};
-      if (piece < count) {
-        log_sums[i] = splits.log_sums[at];
-        partials[i] = *reinterpret_cast<const uint4*>(splits.partials + at * splits.width + column);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const float raised = fmaxf(peak, log_sums[i]);
-      const float decay = Exp2(peak - raised);
-      const float weight = Exp2(log_sums[i] - raised);
-      float values[8];
-      Unpack8(partials[i], values);
-#pragma unroll
-      for (int j = 0; j < 8; ++j) merged[j] = merged[j] * decay + values[j] * weight;
-      sum = sum * decay + weight;
-      peak = raised;
-    }
-  }
-
-  for (int step = 1; step < lanes; step *= 2) {
-    const float raised = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, step));
-    const float decay = Exp2(peak - raised);
-    peak = raised;
-    sum = sum * decay + __shfl_xor_sync(kAllLanes, sum * decay, step);
-#pragma unroll
-    for (float& value : merged) {
-      value = value * decay + __shfl_xor_sync(kAllLanes, value * decay, step);
-    }
-  }
-  if (out == nullptr || thread % lanes != 0) return;
-#pragma unroll
-  for (float& value : merged) value = __fdividef(value, sum);
-  Store8(out + column, merged);
+  float merged[8];
+  const PartialRun run = {static_cast<int>(blockIdx.y), out != nullptr ? row : 0, column};
+  const bool was_split = MergeRun<kEven, kMergeLoads>(splits, run, 1 << lane_bits, merged);
+  if (was_split && out != nullptr && thread % (1 << lane_bits) == 0) Store8(out + column, merged);
 }
 
 }  // namespace
@@ -106,10 +60,10 @@ void MergeSplits(Stream& stream, const Splits& splits) {
   if (splits.even_pieces == 1) return;
   const int typical_pieces = std::max(splits.even_pieces, splits.shared_pieces / splits.units);
   int lane_bits = 0;
-  while (4 << lane_bits < typical_pieces && 1 << lane_bits < kMaxMergeLanes) ++lane_bits;
+  while (kMergeLoads << lane_bits < typical_pieces && 1 << lane_bits < kMaxMergeLanes) ++lane_bits;
   const int threads = splits.unit_rows() * (splits.width / 8) << lane_bits;
   stream.Launch(
-      MergeKernel,
+      splits.even_pieces > 0 ? MergeKernel<true> : MergeKernel<false>,
       {.grid = dim3(CeilDiv(threads, kMergeThreads), splits.units), .block = kMergeThreads}, splits,
       lane_bits);
 }

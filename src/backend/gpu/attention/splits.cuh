@@ -1,6 +1,7 @@
 // An attention block's view of Splits: which key tiles it takes, and where its result goes.
 #pragma once
 
+#include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/splits.h"
 #include "backend/gpu/core/device.cuh"
 
@@ -28,15 +29,19 @@ class Piece {
   }
 
   // Given the tiles of unit(), settles this piece's share. False if it has none.
-  __device__ bool Claim(const Splits& splits, int tiles) {
+  __device__ bool Claim(int tiles) {
     const int share = CeilDiv(tiles, count_);
     count_ = CeilDiv(tiles, share);
     first_tile_ = index_ * share;
     end_tile_ = min(tiles, first_tile_ + share);
+    return index_ < count_;
+  }
+
+  // Tells the merge about the unit's pieces. Unlike the above, this must follow AwaitInputs().
+  __device__ void Announce(const Splits& splits) const {
     if (splits.even_pieces != 1 && index_ == 0 && threadIdx.x == 0) {
       splits.ranges[unit_] = {id_, count_};
     }
-    return index_ < count_;
   }
 
   __device__ int unit() const { return unit_; }
@@ -50,10 +55,14 @@ class Piece {
     return splits.partials + (int64_t{id_} * splits.unit_rows() + row) * splits.width;
   }
 
+  // Where to write the row's log-sum; null if nothing will read it.
+  __device__ float* LogSum(const Splits& splits, int row) const {
+    if (count_ == 1 || row >= splits.unit_rows()) return nullptr;
+    return splits.log_sums + id_ * splits.unit_rows() + row;
+  }
+
   __device__ void StoreLogSum(const Splits& splits, int row, float log_sum) const {
-    if (count_ > 1 && row < splits.unit_rows()) {
-      splits.log_sums[id_ * splits.unit_rows() + row] = log_sum;
-    }
+    if (float* destination = LogSum(splits, row)) *destination = log_sum;
   }
 
  private:
@@ -94,5 +103,75 @@ class Piece {
   int first_tile_ = 0;
   int end_tile_ = 0;
 };
+
+// Eight columns of a unit's row.
+struct PartialRun {
+  int unit;
+  int row;
+  int column;
+};
+
+// Merges the pieces' results, or returns false if the unit was one piece and is already in `out`.
+// Each aligned group of `lanes` lanes has one run and divides its pieces, kLoads at a time. If
+// splits.even_pieces is set (kEven), the first loads do not wait to learn which pieces did work.
+template <bool kEven, int kLoads>
+__device__ inline bool MergeRun(const Splits& splits, PartialRun run, int lanes,
+                                float (&merged)[8]) {
+  const int2 range = splits.ranges[run.unit];
+  const int count = range.y;
+  if (!kEven && count == 1) return false;
+  const int first = kEven ? run.unit * splits.even_pieces : range.x;
+  const int last = (kEven ? splits.even_pieces : count) - 1;
+  float peak = kNoScore;
+  float sum = 0;
+#pragma unroll
+  for (float& value : merged) value = 0;
+  int piece = LaneIndex() & (lanes - 1);
+  do {
+    float log_sums[kLoads];
+    uint4 partials[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int at = (first + min(piece + i * lanes, last)) * splits.unit_rows() + run.row;
+      log_sums[i] = splits.log_sums[at];
+      partials[i] =
+          *reinterpret_cast<const uint4*>(splits.partials + (at * splits.width + run.column));
+    }
+    float raised = peak;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (piece + i * lanes >= count) log_sums[i] = -kInfinity, partials[i] = {};
+      raised = fmaxf(raised, log_sums[i]);
+    }
+    for (int step = 1; step < lanes; step *= 2) {
+      raised = fmaxf(raised, __shfl_xor_sync(kAllLanes, raised, step));
+    }
+    const float decay = Exp2(peak - raised);
+    peak = raised;
+    sum *= decay;
+#pragma unroll
+    for (float& value : merged) value *= decay;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const float weight = Exp2(log_sums[i] - peak);
+      float values[8];
+      Unpack8(partials[i], values);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) merged[j] += values[j] * weight;
+      sum += weight;
+    }
+    piece += kLoads * lanes;
+  } while ((piece & -lanes) < count);
+
+  for (int step = 1; step < lanes; step *= 2) {
+    sum += __shfl_xor_sync(kAllLanes, sum, step);
+#pragma unroll
+    for (float& value : merged) value += __shfl_xor_sync(kAllLanes, value, step);
+  }
+  const float normalizer = __fdividef(1, sum);
+#pragma unroll
+  for (float& value : merged) value *= normalizer;
+  return count > 1;
+}
 
 }  // namespace hadal::gpu

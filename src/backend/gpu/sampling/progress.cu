@@ -8,9 +8,9 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// One thread per row.
+// One thread per row. The next kernel is not admitted early: see core/settled.cuh.
 __global__ void BuildRowsKernel(BuildRowsArgs args) {
-  BeginKernel();
+  AwaitInputs();
   const int row = blockIdx.x * kThreads + threadIdx.x;
   if (row >= args.num_sequences * args.rows_per_sequence) return;
   const int offset = row % args.rows_per_sequence;
@@ -21,6 +21,7 @@ __global__ void BuildRowsKernel(BuildRowsArgs args) {
   args.slots[row] = slot;
   args.positions[row] = max(position, 0);
   args.offsets[row] = offset;
+  __threadfence();
 }
 
 // One thread per sequence. The additions are atomic only so that nothing waits for a load.

@@ -3,6 +3,8 @@
 // A wave takes 16 entries of a tile, four at a time, and eight lanes fill a panel's row.
 #pragma once
 
+#include <type_traits>
+
 #include "backend/gpu/attention/shared_kv.cuh"
 #include "backend/gpu/attention/sm90/tiles.cuh"
 
@@ -11,11 +13,11 @@ namespace hadal::gpu::sm90 {
 inline constexpr int kTileEntries = 64;
 
 // The rotary part is the last panel in both families.
-template <bool kMla>
-inline constexpr int kEntryPanels = (kLatentDim + (kMla ? kRopeDim : 0)) / kPanelDim;
+template <typename Kind>
+inline constexpr int kEntryPanels = Kind::kDim / kPanelDim;
 
-template <bool kMla>
-using EntryTile = Panel<kTileEntries>[kEntryPanels<kMla>];
+template <typename Kind>
+using EntryTile = Panel<kTileEntries>[kEntryPanels<Kind>];
 
 inline constexpr int kGatherPasses = 4;
 
@@ -27,17 +29,22 @@ __device__ inline const std::byte* GatherSource(const std::byte* own, int pass) 
   return ShuffleEntry(own, 4 * pass + LaneIndex() / 8);
 }
 
-template <bool kMla>
+template <typename Kind>
+__device__ inline void PrefetchEntry(const std::byte* entry) {
+  PrefetchBulk(entry + reinterpret_cast<uintptr_t>(entry) % 16, Kind::kBytes / 16 * 16);
+}
+
+template <typename Kind>
 class Bf16Gather {
  public:
   __device__ void Fetch(const std::byte* own) { own_ = own; }
 
-  __device__ void Fill(EntryTile<kMla>& tile, Barrier& full) const {
+  __device__ void Fill(EntryTile<Kind>& tile, Barrier& full) const {
 #pragma unroll
     for (int pass = 0; pass < kGatherPasses; ++pass) {
       const auto* runs = reinterpret_cast<const uint4*>(GatherSource(own_, pass)) + GatherRun();
 #pragma unroll
-      for (int panel = 0; panel < kEntryPanels<kMla>; ++panel) {
+      for (int panel = 0; panel < kEntryPanels<Kind>; ++panel) {
         CopyAsync16(&tile[panel].Run(GatherRow(pass), GatherRun()), runs + 8 * panel);
       }
     }
@@ -49,7 +56,7 @@ class Bf16Gather {
 };
 
 // Holds a tile in registers until its stage is free.
-template <bool kMla>
+template <typename Kind>
 class PackedGather {
  public:
   __device__ void Fetch(const std::byte* own) {
@@ -60,8 +67,8 @@ class PackedGather {
       for (int panel = 0; panel < kQuantizedPanels; ++panel) {
         bytes_[pass][panel] = reinterpret_cast<const uint2*>(entry)[8 * panel + GatherRun()];
       }
-      scale_codes_[pass] = LoadScaleCode<kMla>(entry, GatherRun() * kPanelDim);
-      if constexpr (kMla) {
+      scale_codes_[pass] = LoadScaleCode<Kind::kMla>(entry, GatherRun() * kPanelDim);
+      if constexpr (Kind::kMla) {
         tails_[pass] = reinterpret_cast<const uint4*>(entry + kLatentFp8Rope)[GatherRun()];
       } else {
         tails_[pass] = LoadHalves(entry + kEntryFp8Rope + GatherRun() * sizeof(uint4));
@@ -69,7 +76,7 @@ class PackedGather {
     }
   }
 
-  __device__ void Fill(EntryTile<kMla>& tile, Barrier& full) const {
+  __device__ void Fill(EntryTile<Kind>& tile, Barrier& full) const {
 #pragma unroll
     for (int pass = 0; pass < kGatherPasses; ++pass) {
 #pragma unroll
@@ -84,7 +91,7 @@ class PackedGather {
   }
 
  private:
-  static constexpr int kQuantizedPanels = kEntryPanels<kMla> - 1;
+  static constexpr int kQuantizedPanels = kEntryPanels<Kind> - 1;
 
   uint2 bytes_[kGatherPasses][kQuantizedPanels];
   uint4 tails_[kGatherPasses];
@@ -93,23 +100,20 @@ class PackedGather {
 
 // With only two stages there is no time to wait for device memory, so each tile is asked into L2
 // a tile before it is fetched.
-template <bool kMla, typename Gather>
-__device__ inline void GatherTiles(const SharedKvArgs& args, const EntryList<kMla>& list,
+template <typename Kind>
+__device__ inline void GatherTiles(const SharedKvArgs& args, const EntryList<Kind>& list,
                                    int first_tile, int num_tiles,
-                                   EntryTile<kMla> (&stages)[kStages], Pipeline& pipeline) {
+                                   EntryTile<Kind> (&stages)[kStages], Pipeline& pipeline) {
   const auto locate = [&](int tile) {
     return list.Entry(args, (first_tile + tile) * kTileEntries + FirstWaveRow() + LaneIndex() % 16);
   };
-  const uint32_t entry_bytes = EntryBytes(args.format, kEntryPanels<kMla> * kPanelDim);
   const std::byte* next = locate(0);
-  Gather gather;
+  std::conditional_t<Kind::kPacked, PackedGather<Kind>, Bf16Gather<Kind>> gather;
   for (int tile = 0; tile < num_tiles; ++tile) {
     gather.Fetch(next);
     if (tile + 1 < num_tiles) {
       next = locate(tile + 1);
-      if (args.prefetch && LaneIndex() < 16) {
-        PrefetchBulk(next + reinterpret_cast<uintptr_t>(next) % 16, entry_bytes / 16 * 16);
-      }
+      if (args.prefetch && LaneIndex() < 16) PrefetchEntry<Kind>(next);
       __syncwarp();
     }
     gather.Fill(stages[tile % kStages], pipeline.BeginFill(tile));

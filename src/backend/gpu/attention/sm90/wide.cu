@@ -5,7 +5,6 @@
 // leader also computes the scores and the softmax, and hands the weights to the follower thread by
 // thread. A third warpgroup gathers the entries (gather.cuh). Tensor cores bound the speed.
 #include <algorithm>
-#include <type_traits>
 
 #include "backend/gpu/attention/sm90/gather.cuh"
 #include "backend/gpu/attention/sm90/kernels.h"
@@ -24,10 +23,10 @@ constexpr int kQueriesReady = 1;
 constexpr int kWeightsReady = 2;
 constexpr int kWeightsTaken = 3;
 
-template <bool kMla>
+template <typename Kind>
 struct Shared {
-  Panel<kRows> q[kEntryPanels<kMla>];  // In the end, the results on their way out.
-  EntryTile<kMla> stages[kStages];
+  Panel<kRows> q[kEntryPanels<Kind>];  // In the end, the results on their way out.
+  EntryTile<Kind> stages[kStages];
   uint4 weights[kWeightSteps][kWarpgroupThreads];
   float2 decays[kRows / 2];
   float2 normalizers[kRows / 2];
@@ -65,10 +64,10 @@ __device__ float SumOfSquares(uint4 run) {
 
 // Each consumer wave brings in eight heads of one token. V4's norm of a head is left as a factor on
 // its scores.
-template <bool kMla>
-__device__ void LoadQueries(Shared<kMla>& shared, const SharedKvArgs& args, const BlockWork& work) {
+template <typename Kind>
+__device__ void LoadQueries(Shared<Kind>& shared, const SharedKvArgs& args, const BlockWork& work) {
   constexpr int kWaveRows = 8;
-  constexpr int kTailPanel = kEntryPanels<kMla> - 1;
+  constexpr int kTailPanel = kEntryPanels<Kind> - 1;
   const int first_row = (WaveIndex() - kWarpgroupWaves) * kWaveRows;
   const int token = work.Token(args, first_row);
   const int first_head = work.Head(args, first_row);
@@ -77,7 +76,7 @@ __device__ void LoadQueries(Shared<kMla>& shared, const SharedKvArgs& args, cons
 #pragma unroll
   for (int i = 0; i < kWaveRows; ++i) {
     const Bf16* q = args.q.Row<Bf16>(token) + (first_head + i) * kLatentDim;
-    const Bf16* tail = kMla
+    const Bf16* tail = Kind::kMla
                            ? args.q_rope.Row<Bf16>(token) + (first_head + i) * (kNopeDim + kRopeDim)
                            : q + kLatentDim - kRopeDim;
     runs[i][0] = reinterpret_cast<const uint4*>(q)[LaneIndex()];
@@ -95,7 +94,7 @@ __device__ void LoadQueries(Shared<kMla>& shared, const SharedKvArgs& args, cons
     }
     shared.q[kTailPanel].Pair(row, LaneIndex()) = RotateBf16(tails[i], turn);
     float scale = args.scale * kLog2E;
-    if constexpr (!kMla) {
+    if constexpr (!Kind::kMla) {
       const float squares = WaveSum(SumOfSquares(runs[i][0]) + SumOfSquares(runs[i][1]));
       scale *= rsqrtf(squares / kLatentDim + args.q_eps);
     }
@@ -105,9 +104,9 @@ __device__ void LoadQueries(Shared<kMla>& shared, const SharedKvArgs& args, cons
   SyncNamed(kQueriesReady, kConsumerThreads);
 }
 
-template <bool kMla>
+template <typename Kind>
 __device__ void AddValues(float (&out)[kHalfDim / 2], uint32_t (&weights)[kWeightSteps][4],
-                          const float (&decay)[2], Shared<kMla>& shared, int tile, int half) {
+                          const float (&decay)[2], Shared<Kind>& shared, int tile, int half) {
   DecayRows(out, decay);
   StartValues(out, weights, shared.stages[tile % kStages] + half * kHalfPanels);
   AwaitWgmma<0>();
@@ -115,8 +114,8 @@ __device__ void AddValues(float (&out)[kHalfDim / 2], uint32_t (&weights)[kWeigh
   shared.pipeline.Release(tile);
 }
 
-template <bool kMla>
-__device__ void StoreHalf(const float (&out)[kHalfDim / 2], Shared<kMla>& shared,
+template <typename Kind>
+__device__ void StoreHalf(const float (&out)[kHalfDim / 2], Shared<Kind>& shared,
                           const Splits& splits, const BlockWork& work, int half) {
   StoreRows(out, shared.q + half * kHalfPanels, FirstWaveRow(), [&](int row) {
     Bf16* destination = work.piece.Destination(splits, blockIdx.x * kRows + row);
@@ -124,8 +123,8 @@ __device__ void StoreHalf(const float (&out)[kHalfDim / 2], Shared<kMla>& shared
   });
 }
 
-template <bool kMla>
-__device__ void Lead(Shared<kMla>& shared, const SharedKvArgs& args, const Splits& splits,
+template <typename Kind>
+__device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Splits& splits,
                      const BlockWork& work) {
   const int row = FirstWaveRow() + LaneIndex() / 4;
   const float scale[2] = {shared.scales[row], shared.scales[row + 8]};
@@ -133,7 +132,7 @@ __device__ void Lead(Shared<kMla>& shared, const SharedKvArgs& args, const Split
   int visible = work.num_entries - (work.last_token - work.Token(args, row)) -
                 work.piece.first_tile() * kTileEntries;
   RunningSoftmax softmax;
-  if (!kMla && work.piece.first_tile() == 0) {
+  if (!Kind::kMla && work.piece.first_tile() == 0) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       softmax.peak[half] = fmaxf(args.sinks[work.Head(args, row + 8 * half)] * kLog2E, kNoScore);
@@ -145,7 +144,7 @@ __device__ void Lead(Shared<kMla>& shared, const SharedKvArgs& args, const Split
   for (int tile = 0; tile < work.num_tiles(); ++tile, visible -= kTileEntries) {
     float scores[kTileEntries / 2];
     shared.pipeline.Await(tile);
-    if (args.format == CacheFormat::kBf16) FenceAsyncProxy();  // The copies could not.
+    if (!Kind::kPacked) FenceAsyncProxy();  // The copies could not.
     StartScores(scores, shared.q, 0, shared.stages[tile % kStages]);
     if (tile > 0) SyncNamed(kWeightsTaken, kConsumerThreads);
     AwaitWgmma<0>();
@@ -178,10 +177,10 @@ __device__ void Lead(Shared<kMla>& shared, const SharedKvArgs& args, const Split
   StoreHalf(out, shared, splits, work, 0);
 }
 
-template <bool kMla>
-__device__ void Follow(Shared<kMla>& shared, const SharedKvArgs& args, const Splits& splits,
+template <typename Kind>
+__device__ void Follow(Shared<Kind>& shared, const SharedKvArgs& args, const Splits& splits,
                        const BlockWork& work) {
-  const Turn own_turn = kMla ? Turn{} : TurnOf(args.rope, work.last_position, LaneIndex());
+  const Turn own_turn = Kind::kMla ? Turn{} : TurnOf(args.rope, work.last_position, LaneIndex());
   float out[kHalfDim / 2] = {};
   for (int tile = 0; tile < work.num_tiles(); ++tile) {
     SyncNamed(kWeightsReady, kConsumerThreads);  // The leader has also seen the tile arrive.
@@ -195,7 +194,7 @@ __device__ void Follow(Shared<kMla>& shared, const SharedKvArgs& args, const Spl
     AddValues(out, weights, {decay.x, decay.y}, shared, tile, 1);
   }
 
-  if constexpr (!kMla) {
+  if constexpr (!Kind::kMla) {
 #pragma unroll
     for (int j = 0; j < kRopeDim / 8; ++j) {
       const Turn turn = ShuffleTurn(own_turn, 4 * j + LaneIndex() % 4).Inverse();
@@ -211,23 +210,30 @@ __device__ void Follow(Shared<kMla>& shared, const SharedKvArgs& args, const Spl
 }
 
 // The grid is a unit's tiles of rows, and pieces.
-template <bool kMla, bool kPacked>
+template <typename Kind>
 __global__ void __launch_bounds__(kThreads, 1)
     WideKernel(const __grid_constant__ SharedKvArgs args, const __grid_constant__ Splits splits) {
 #if HADAL_SM90
   extern __shared__ Panel<kRows> memory[];
-  auto& shared = reinterpret_cast<Shared<kMla>&>(memory);
+  auto& shared = reinterpret_cast<Shared<Kind>&>(memory);
   if (threadIdx.x == 0) shared.pipeline.Init(kWarpgroupThreads);
   __syncthreads();
-  BeginKernel();
+  AdmitNextKernel();
   const auto last_token = [&](int unit) {
     return min((unit + 1) * splits.unit_tokens, args.rows.count) - 1;
   };
   Piece piece(splits, blockIdx.y, [&](int unit) {
-    return CeilDiv(EntryList<kMla>(args, last_token(unit)).size(), kTileEntries);
+    return CeilDiv(EntryList<Kind>(args, last_token(unit)).size(), kTileEntries);
   });
-  const EntryList<kMla> list(args, last_token(piece.unit()));
-  if (!piece.Claim(splits, CeilDiv(list.size(), kTileEntries))) return;
+  const EntryList<Kind> list(args, last_token(piece.unit()));
+  if (!piece.Claim(CeilDiv(list.size(), kTileEntries))) return;
+  if (const int index = piece.first_tile() * kTileEntries + threadIdx.x;
+      threadIdx.x < kStages * kTileEntries && index < piece.end_tile() * kTileEntries &&
+      !list.IsSelected(index)) {
+    PrefetchEntry<Kind>(list.Entry(args, index));
+  }
+  AwaitInputs();
+  piece.Announce(splits);
   const BlockWork work = {.piece = piece,
                           .first_token = piece.unit() * splits.unit_tokens,
                           .last_token = last_token(piece.unit()),
@@ -235,9 +241,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                           .num_entries = list.size()};
   if (const int warpgroup = WarpgroupIndex(); warpgroup == 0) {
     ShrinkRegisters<128>();
-    using Gather = std::conditional_t<kPacked, PackedGather<kMla>, Bf16Gather<kMla>>;
-    GatherTiles<kMla, Gather>(args, list, piece.first_tile(), work.num_tiles(), shared.stages,
-                              shared.pipeline);
+    GatherTiles(args, list, piece.first_tile(), work.num_tiles(), shared.stages, shared.pipeline);
   } else if (warpgroup == 1) {
     GrowRegisters<200>();
     LoadQueries(shared, args, work);
@@ -255,13 +259,6 @@ int UnitTokens(const SharedKvArgs& args) {
   if (!args.is_mla() || !args.selection.absent() || args.heads >= kRows) return 1;
   const bool one_sequence = args.rows_per_sequence >= args.rows.count;
   return one_sequence ? std::min(args.rows.count, kRows / args.heads) : args.rows_per_sequence;
-}
-
-template <bool kMla>
-void Launch(Stream& stream, const SharedKvArgs& args, const Splits& splits, int row_tiles) {
-  stream.Launch(
-      args.format == CacheFormat::kBf16 ? WideKernel<kMla, false> : WideKernel<kMla, true>,
-      {dim3(row_tiles, splits.num_pieces), kThreads, sizeof(Shared<kMla>)}, args, splits);
 }
 
 }  // namespace
@@ -284,7 +281,11 @@ void AttendWide(Stream& stream, const SharedKvArgs& args) {
                                              .max_tiles = CeilDiv(args.MaxEntries(), kTileEntries),
                                              .blocks_per_piece = row_tiles,
                                              .resident_blocks = stream.num_sms()});
-  (args.is_mla() ? Launch<true> : Launch<false>)(stream, args, splits, row_tiles);
+  WithEntryKind(args, [&]<typename Kind>(Kind) {
+    stream.Launch(WideKernel<Kind>,
+                  {dim3(row_tiles, splits.num_pieces), kThreads, sizeof(Shared<Kind>)}, args,
+                  splits);
+  });
   MergeSplits(stream, splits);
 }
 
