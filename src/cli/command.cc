@@ -50,6 +50,8 @@ void RunCommand(const Command& command) {
       options.engine = FetchModel(command).engine;
       return RunBench(options);
     }
+    case Subcommand::kKernelBench:
+      return RunKernelBench(command.kernel_bench);
     case Subcommand::kInspect: {
       const ServedModelOptions options = FetchModel(command);
       return RunInspect({.engine = options.engine, .chat_format = DescribeChatFormat(options)});

@@ -7,13 +7,14 @@
 
 #include "base/log.h"
 #include "cli/bench.h"
+#include "cli/kernel_bench.h"
 #include "server/http.h"
 #include "server/served_model.h"
 #include "server/server.h"
 
 namespace hadal {
 
-enum class Subcommand { kServe, kChat, kBench, kInspect };
+enum class Subcommand { kServe, kChat, kBench, kKernelBench, kInspect };
 
 // Where a model comes from. Empty fields leave the choice to the environment.
 struct ModelSource {
@@ -44,6 +45,7 @@ struct Command {
   ServeOptions serve;
   TerminalOptions terminal;
   BenchOptions bench;  // Without `engine`.
+  KernelBenchOptions kernel_bench;
 };
 
 // `arguments` follow the program's name. Returns nothing after printing help or the version, and

@@ -143,18 +143,22 @@ void AddModelFlags(CLI::App& app, Command& command) {
                {"error", LogLevel::kError}});
 }
 
-void AddDeviceFlags(CLI::App& app, EngineOptions& engine) {
+void AddBackendFlags(CLI::App& app, BackendOptions& backend) {
   FlagGroup flags(app, "Device");
-  flags.OneOf("--device", "auto: a GPU if there is one, else the CPU", engine.backend.device,
+  flags.OneOf("--device", "auto: a GPU if there is one, else the CPU", backend.device,
               {{"auto", Device::kAuto},
                {"cuda", Device::kCuda},
                {"hip", Device::kHip},
                {"cpu", Device::kCpu},
                {"reference", Device::kReference}});
-  flags.OneOf("--kernels", "portable: none that are tuned for one chip", engine.backend.kernels,
+  flags.OneOf("--kernels", "portable: none that are tuned for one chip", backend.kernels,
               {{"auto", KernelSet::kAuto}, {"portable", KernelSet::kPortable}});
-  flags.Count("--threads", "Of the CPU back end (default: one per core)",
-              engine.backend.num_threads);
+  flags.Count("--threads", "Of the CPU back end (default: one per core)", backend.num_threads);
+}
+
+void AddDeviceFlags(CLI::App& app, EngineOptions& engine) {
+  AddBackendFlags(app, engine.backend);
+  FlagGroup flags(app, "Device");
   flags.Switch("--disable-cuda-graph", "Launch each kernel by itself", engine.cuda_graph, false);
   flags.Count("--cuda-graph-max-bs", "The largest batch with a graph", engine.cuda_graph_max_bs);
   flags.Switch("--disable-shared-experts-fusion", "Run shared experts apart from routed ones",
@@ -251,21 +255,36 @@ void AddBenchFlags(CLI::App& app, BenchOptions& bench) {
   flags.Switch("--json", "Print JSON in place of a table", bench.json, true);
 }
 
+void AddKernelBenchFlags(CLI::App& app, KernelBenchOptions& bench) {
+  AddBackendFlags(app, bench.backend);
+  FlagGroup flags(app, "Measurement");
+  flags.Text("--filter", "TEXT,...", "Only the rows whose name contains one", bench.filter);
+  flags.Switch("--json", "Print JSON in place of a table", bench.json, true);
+}
+
 void AddSubcommands(CLI::App& app, Command& command) {
-  const auto add = [&](Subcommand subcommand, const char* name, const char* help) -> CLI::App& {
-    CLI::App& added = *app.add_subcommand(name, help);
-    added.callback([&command, subcommand] { command.subcommand = subcommand; });
-    AddModelFlags(added, command);
-    AddDeviceFlags(added, command.model.engine);
-    AddEngineFlags(added, command.model.engine);
-    if (subcommand != Subcommand::kBench) AddPromptFlags(added, command.model);
-    return added;
+  const auto add = [&](CLI::App& parent, Subcommand which, const char* name, const char* help) {
+    return parent.add_subcommand(name, help)->preparse_callback([&command, which](size_t) {
+      command.subcommand = which;
+    });
   };
-  AddServeFlags(add(Subcommand::kServe, "serve", "Serve a model over HTTP"), command);
-  AddTerminalFlags(add(Subcommand::kChat, "chat", "Talk to a model in the terminal"),
-                   command.terminal);
-  AddBenchFlags(add(Subcommand::kBench, "bench", "Measure prefill and decode"), command.bench);
-  add(Subcommand::kInspect, "inspect", "Describe a model and its memory plan, reading no weights");
+  CLI::App* serve = add(app, Subcommand::kServe, "serve", "Serve a model over HTTP");
+  CLI::App* chat = add(app, Subcommand::kChat, "chat", "Talk to a model in the terminal");
+  CLI::App* bench = add(app, Subcommand::kBench, "bench", "Measure prefill and decode");
+  CLI::App* inspect =
+      add(app, Subcommand::kInspect, "inspect", "Describe a model and its memory plan");
+  for (CLI::App* subcommand : {serve, chat, bench, inspect}) {
+    AddModelFlags(*subcommand, command);
+    AddDeviceFlags(*subcommand, command.model.engine);
+    AddEngineFlags(*subcommand, command.model.engine);
+    if (subcommand != bench) AddPromptFlags(*subcommand, command.model);
+  }
+  AddServeFlags(*serve, command);
+  AddTerminalFlags(*chat, command.terminal);
+  AddBenchFlags(*bench, command.bench);
+  AddKernelBenchFlags(
+      *add(*bench, Subcommand::kKernelBench, "kernels", "Check and time single ops, with no model"),
+      command.kernel_bench);
 }
 
 }  // namespace
@@ -288,7 +307,7 @@ std::optional<Command> ParseCommandLine(const std::vector<std::string>& argument
     Fail(ErrorCode::kInvalidArgument, "{}; see hadal {}--help", error.what(),
          app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name() + " ");
   }
-  if (command.source.name.empty()) {
+  if (command.source.name.empty() && command.subcommand != Subcommand::kKernelBench) {
     Fail(ErrorCode::kInvalidArgument, "no model is given; name a folder or a Hugging Face Hub id");
   }
   return command;
