@@ -1,10 +1,11 @@
 #include "cli/bench.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <nlohmann/json.hpp>
@@ -90,6 +91,16 @@ void CheckPositive(std::string_view what, std::span<const int> values) {
   }
 }
 
+// It grows by what is allocated. Other programs change the host's free memory, so there it is this
+// process's resident memory, which leaves out the pages of the cache that were never touched.
+int64_t MemoryGauge(const Backend& backend) {
+  if (backend.info().asynchronous) return -static_cast<int64_t>(backend.FreeBytes());
+  int64_t mapped_pages = 0;
+  int64_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
+  return resident_pages * sysconf(_SC_PAGESIZE);
+}
+
 class Bench {
  public:
   explicit Bench(const BenchOptions& options)
@@ -145,6 +156,7 @@ class Bench {
     engine.max_running_requests = engine.max_running_requests.value_or(batch_size);
     engine.mem_fraction_static = engine.mem_fraction_static.value_or(kDefaultMemoryFraction);
 
+    const int64_t gauge_before = MemoryGauge(*backend_);
     Generator generator(*backend_, engine);
     BenchDriver driver(generator);
     for (const Workload& workload : Workloads()) {
@@ -157,7 +169,7 @@ class Bench {
     }
     plan_ = generator.memory_plan();
     num_layers_ = generator.model().config().num_hidden_layers;
-    used_bytes_ = plan_.free_bytes - static_cast<int64_t>(backend_->FreeBytes());
+    used_bytes_ = MemoryGauge(*backend_) - gauge_before;
   }
 
   void MeasureThroughput() {

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kWarmUpSteps = 4;  // Enough to capture a graph and to have launched it.
 constexpr int kCountedSteps = 8;
+constexpr int kSmallChunk = 256;  // Smaller than any default.
 
 double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -22,9 +23,10 @@ double SecondsSince(Clock::time_point start) {
 
 int ContextFor(const Workload& workload, const EngineOptions& options) {
   // Early sequences decode while the later ones are read. A chunk may end early for a snapshot.
-  const int64_t chunk = std::max(options.chunked_prefill_size.value_or(512), 1);
+  const int64_t chunk =
+      std::clamp(options.chunked_prefill_size.value_or(kSmallChunk), 1, kSmallChunk);
   const int64_t prefill_steps =
-      (workload.batch_size - 1) * (CeilDiv(int64_t{workload.input_length}, chunk) + 1);
+      (workload.batch_size - 1) * (CeilDiv(int64_t{workload.input_length}, chunk) + 2);
   const int64_t steps = prefill_steps + kWarmUpSteps + workload.decode_steps + kCountedSteps + 4;
   const int64_t length =
       workload.input_length + steps * (options.speculative_num_steps.value_or(0) + 1);
@@ -32,9 +34,7 @@ int ContextFor(const Workload& workload, const EngineOptions& options) {
 }
 
 bool BenchDriver::Fits(const Workload& workload, const EngineOptions& options) const {
-  EngineOptions planned = options;
-  planned.chunked_prefill_size = generator_.memory_plan().limits.max_prefill_tokens;
-  const int context = ContextFor(workload, planned);
+  const int context = ContextFor(workload, options);
   const EngineInfo& info = generator_.info();
   const int64_t pages = CeilDiv(context + kOvershootTokens, kPageTokens) + 1;
   return context <= info.context_length && workload.batch_size <= info.max_running_requests &&
@@ -62,6 +62,12 @@ BatchTiming BenchDriver::TimeBatch(const Workload& workload) {
                    (generated_before + timing.decoded_tokens / 2.0) / workload.batch_size;
 
   CountExperts(timing);
+  const EngineStats stats = generator_.scheduler().Stats();
+  if (stats.num_running < workload.batch_size || stats.preemptions > 0) {
+    Fail(ErrorCode::kContextOverflow,
+         "the batch outgrew the context or the cache while it was timed; raise --context-length "
+         "or --max-total-tokens");
+  }
   const ModelPlan& plan = generator_.model().plan();
   timing.bytes_per_step += static_cast<double>(
       plan.step_weight_bytes +
@@ -76,7 +82,7 @@ FirstTokenTiming BenchDriver::TimeFirstToken(int input_length) {
   const std::vector<int32_t> prompt = RandomPrompt(input_length);
   FirstTokenTiming timing;
   for (double* seconds : {&timing.cold_seconds, &timing.repeated_seconds}) {
-    Add(prompt);
+    Add(prompt, 1);
     *seconds = Prefill();
     timing.cached_tokens = cached_tokens_;
     CancelAll();
@@ -94,8 +100,11 @@ std::vector<int32_t> BenchDriver::RandomPrompt(int length) {
 }
 
 // It samples: with random weights greedy decoding repeats one token, and so one set of experts.
-void BenchDriver::Add(std::vector<int32_t> prompt) {
-  Request request{.prompt = std::move(prompt), .sampling = {.seed = random_()}, .ignore_eos = true};
+void BenchDriver::Add(std::vector<int32_t> prompt, std::optional<int> max_tokens) {
+  Request request{.prompt = std::move(prompt),
+                  .sampling = {.seed = random_()},
+                  .max_tokens = max_tokens,
+                  .ignore_eos = true};
   generator_.scheduler().Add(RequestId{num_generated_.size()},
                              ValidateRequest(std::move(request), generator_.info()));
   num_generated_.push_back(0);
@@ -110,11 +119,6 @@ double BenchDriver::Prefill() {
 void BenchDriver::Advance() {
   generator_.Advance();
   for (const auto& [id, event] : generator_.scheduler().TakeEvents()) {
-    if (event.finish_reason == FinishReason::kLength) {
-      Fail(ErrorCode::kContextOverflow,
-           "a sequence reached the context length of {} while being timed; raise --context-length",
-           generator_.info().context_length);
-    }
     num_generated_[static_cast<size_t>(id)] += std::ssize(event.tokens);
     cached_tokens_ = event.cached_tokens;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -43,7 +44,7 @@ class BenchDriver {
 
  private:
   std::vector<int32_t> RandomPrompt(int length);
-  void Add(std::vector<int32_t> prompt);
+  void Add(std::vector<int32_t> prompt, std::optional<int> max_tokens = std::nullopt);
   // Returns the seconds until every request added has its first token.
   double Prefill();
   void Advance();

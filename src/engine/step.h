@@ -1,6 +1,7 @@
 // What the scheduler and the step runner say to each other. Neither side's state shows here.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -17,6 +18,11 @@ struct StepLimits {
   int max_prefill_tokens = 0;
   int max_decode_rows = 0;  // At least max_sequences.
   int max_drafts = 0;
+
+  // The most sequences that may draw samples in one step of this depth.
+  int MaxSampling(int depth) const {
+    return std::min(max_sequences, max_decode_rows / (depth + 1));
+  }
 };
 
 // How far past the context length a sequence may write. Its end is seen one step late, and both

@@ -162,8 +162,8 @@ StepShape LargestShape(const StepLimits& limits, int depth, int num_decoding, in
   if (!shape.prefills.empty()) {
     shape.scored = {{shape.num_decode_rows(), row - shape.num_decode_rows()}};
   }
-  const int max_sampling = std::min(limits.max_sequences, limits.max_decode_rows / (depth + 1));
-  shape.num_last_chunks = std::min<int>(shape.prefills.size(), max_sampling - num_decoding);
+  shape.num_last_chunks =
+      std::min<int>(shape.prefills.size(), limits.MaxSampling(depth) - num_decoding);
   return shape;
 }
 
@@ -175,17 +175,17 @@ void EnqueueStep(Backend& backend, Model& model, const StepMemory& memory, const
 
 size_t MeasureStepScratch(Backend& backend, Model& model, const StepLimits& limits) {
   const StepMemory memory(PlaceholderAddress(), limits, model.config().vocab_size);
-  const int fewest_chunks = CeilDiv(limits.max_prefill_tokens, limits.context_length);
+  const int fewest_chunks =
+      std::min(CeilDiv(limits.max_prefill_tokens, limits.context_length), limits.max_sequences);
   size_t bytes = 0;
   for (int depth = 0; depth <= limits.max_drafts; ++depth) {
-    const int full = std::min(limits.max_sequences, limits.max_decode_rows / (depth + 1));
-    const std::vector<StepShape> shapes = {
-        LargestShape(limits, depth, full, 0),
-        LargestShape(limits, depth, full, std::min(fewest_chunks, limits.max_sequences)),
-        LargestShape(limits, depth, 0, 1), LargestShape(limits, depth, 0, limits.max_sequences)};
-    for (const StepShape& shape : shapes) {
-      bytes = std::max(bytes,
-                       backend.MeasureScratch([&] { EnqueueStep(backend, model, memory, shape); }));
+    for (const int num_decoding : {0, limits.MaxSampling(depth)}) {
+      for (const int num_chunks : {0, fewest_chunks, limits.max_sequences}) {
+        if (num_decoding + num_chunks == 0) continue;
+        const StepShape shape = LargestShape(limits, depth, num_decoding, num_chunks);
+        bytes = std::max(
+            bytes, backend.MeasureScratch([&] { EnqueueStep(backend, model, memory, shape); }));
+      }
     }
   }
   return bytes;

@@ -100,7 +100,7 @@ void StepRunner::Launch(const Step& step) {
   Frame& frame = current_frame();
   frame.uploaded_bytes = 0;
   const StepShape shape = ShapeOf(step);
-  HADAL_CHECK(shape.num_sampling() * (shape.depth + 1) <= limits_.max_decode_rows &&
+  HADAL_CHECK(shape.num_sampling() <= limits_.MaxSampling(shape.depth) &&
               shape.position_limit <= MaxPositions(limits_));
 
   if (step.chunks.empty()) {
@@ -150,8 +150,8 @@ StepShape StepRunner::ShapeOf(const Step& step) const {
                   .logprobs = step.logprobs,
                   .prompt_logprobs = step.prompt_logprobs};
   if (UsesGraph(step)) {
-    shape.num_decoding = std::min({PaddedSequences(shape.num_decoding), limits_.max_sequences,
-                                   limits_.max_decode_rows / (step.depth + 1)});
+    shape.num_decoding =
+        std::min(PaddedSequences(shape.num_decoding), limits_.MaxSampling(step.depth));
     const unsigned context = std::max<unsigned>(step.position_limit, kSmallestGraphContext);
     shape.position_limit = std::min<int>(std::bit_ceil(context), MaxPositions(limits_));
   }
