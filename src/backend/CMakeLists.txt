@@ -1,4 +1,6 @@
-hadal_library(backend PUBLIC hadal_checkpoint FOLDERS host reference)
+find_package(hwy REQUIRED)
+
+hadal_library(backend PUBLIC hadal_checkpoint PRIVATE hwy::hwy FOLDERS host reference cpu)
 # GCC vectorises loops of unknown length only from -O3.
 target_compile_options(hadal_backend PRIVATE $<$<CONFIG:Release>:-O3>)
 

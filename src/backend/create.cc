@@ -1,5 +1,6 @@
 #include "backend/create.h"
 
+#include "backend/cpu/cpu_backend.h"
 #include "backend/reference/reference_backend.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -27,7 +28,7 @@ std::unique_ptr<Backend> CreateBestBackend(const BackendOptions& options) {
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kUnavailable) throw;
     Log(LogLevel::kInfo, "using the CPU: {}", error.what());
-    return CreateReferenceBackend();
+    return CreateCpuBackend(options.num_threads);
   }
 }
 
@@ -40,7 +41,7 @@ std::unique_ptr<Backend> CreateBackend(const BackendOptions& options) {
     case Device::kHip:
       Fail(ErrorCode::kUnavailable, "this build of Hadal has no HIP support; use --device cpu");
     case Device::kCpu:
-      return CreateReferenceBackend();
+      return CreateCpuBackend(options.num_threads);
     case Device::kReference:
       return CreateReferenceBackend();
     default:

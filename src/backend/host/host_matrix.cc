@@ -12,6 +12,38 @@
 namespace hadal {
 namespace {
 
+struct SourceRows {
+  const std::byte* data;
+  int64_t stride_bytes;
+  int count;
+  int64_t row_bytes;
+};
+
+template <int kUnitBytes>
+void Transpose(const SourceRows& source, std::byte* panel) {
+  constexpr int64_t kStripBytes = 128;  // Keeps the writes in the first-level cache.
+  for (int64_t first = 0; first < source.row_bytes; first += kStripBytes) {
+    const int64_t end = std::min(first + kStripBytes, source.row_bytes);
+    for (int row = 0; row < source.count; ++row) {
+      const std::byte* from = source.data + row * source.stride_bytes;
+      for (int64_t at = first; at < end; at += kUnitBytes) {
+        std::memcpy(panel + at * kPanelRows + row * kUnitBytes, from + at, kUnitBytes);
+      }
+    }
+  }
+}
+
+void CopyPanel(const SourceRows& source, PanelOrder order, int unit_bytes, std::byte* panel) {
+  if (order == PanelOrder::kByColumn) {
+    if (unit_bytes == 1) return Transpose<1>(source, panel);
+    return unit_bytes == 2 ? Transpose<2>(source, panel) : Transpose<4>(source, panel);
+  }
+  for (int row = 0; row < source.count; ++row) {
+    std::memcpy(panel + row * source.row_bytes, source.data + row * source.stride_bytes,
+                source.row_bytes);
+  }
+}
+
 // A random byte picks each element from such a table.
 template <typename T>
 using Choices = std::array<T, 256>;
@@ -87,19 +119,27 @@ StoredMatrix HostMatrix::Group(int group) const {
           .scale_stride = scales_per_row_};
 }
 
-void HostMatrix::LoadPanel(int group, int first_row, const StoredMatrix& stored) const {
+void HostMatrix::LoadPanel(int group, int first_row, const StoredMatrix& stored,
+                           PanelOrder order) const {
   HADAL_CHECK(group < shape_.groups && stored.format == shape_.format &&
                   stored.rows == shape_.rows && stored.cols == shape_.cols,
               "[{}, {}] as group {} of {} x [{}, {}]", stored.rows, stored.cols, group,
               shape_.groups, shape_.rows, shape_.cols);
-  for (int row = first_row; row < std::min(first_row + kPanelRows, shape_.rows); ++row) {
-    std::memcpy(Values(group, row), stored.values + row * stored.row_stride_bytes, row_bytes_);
-    if (scale_dtype_ == DType::kE8m0) {
-      std::memcpy(Scales(group, row), stored.scales + row * stored.scale_stride, scales_per_row_);
-    } else if (row % rows_per_scale_ == 0) {
-      auto* scales = reinterpret_cast<float*>(Scales(group, row));
-      for (int i = 0; i < scales_per_row_; ++i) scales[i] = stored.ScaleAt(row, i * kFp8BlockSize);
-    }
+  const int num_rows = std::min(kPanelRows, shape_.rows - first_row);
+  const bool mxfp4 = shape_.format == WeightFormat::kMxfp4;
+  CopyPanel({stored.values + first_row * stored.row_stride_bytes, stored.row_stride_bytes, num_rows,
+             row_bytes_},
+            order, mxfp4 ? 4 : row_bytes_ / shape_.cols, Values(group, first_row));
+  if (mxfp4) {
+    CopyPanel({stored.scales + first_row * stored.scale_stride, stored.scale_stride, num_rows,
+               scales_per_row_},
+              order, 1, Scales(group, first_row));
+    return;
+  }
+  for (int row = RoundUp(first_row, rows_per_scale_); row < first_row + num_rows;
+       row += rows_per_scale_) {
+    auto* scales = reinterpret_cast<float*>(Scales(group, row));
+    for (int i = 0; i < scales_per_row_; ++i) scales[i] = stored.ScaleAt(row, i * kFp8BlockSize);
   }
 }
 

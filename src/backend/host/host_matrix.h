@@ -1,8 +1,7 @@
 // The layout of a Matrix in host memory: the values of all groups, then their scales. Values keep
 // their stored format. Scales are f32, or E8M0 in MXFP4.
 //
-// Each group is padded to whole panels of kPanelRows rows. Inside a panel the reference back end
-// keeps rows one after another, and the CPU back end reorders them.
+// Each group is padded to whole panels of kPanelRows rows.
 #pragma once
 
 #include <cstddef>
@@ -15,6 +14,13 @@ namespace hadal {
 
 inline constexpr int kPanelRows = 32;
 
+enum class PanelOrder {
+  kByRow,
+  // Transposed, so that a vector spans rows and a product needs no sum across lanes. In MXFP4 the
+  // units that move are 8 values, and single scales.
+  kByColumn,
+};
+
 class HostMatrix {
  public:
   explicit HostMatrix(const Matrix& matrix);
@@ -22,15 +28,15 @@ class HostMatrix {
   const MatrixShape& shape() const { return shape_; }
   size_t total_bytes() const { return scales_offset_ + shape_.groups * group_scale_bytes_; }
 
-  // Where the values and the scales of a row start, if rows follow one another.
+  // Where the values and the scales of a row start, or in kByColumn those of a panel.
   std::byte* Values(int group, int64_t row) const;
   std::byte* Scales(int group, int64_t row) const;
-  StoredMatrix Group(int group) const;
+  StoredMatrix Group(int group) const;  // Of panels in kByRow.
 
-  // Copies the rows of one panel, in order, from a matrix of one group's shape.
-  void LoadPanel(int group, int first_row, const StoredMatrix& stored) const;
+  // Copies one panel from a matrix of one group's shape.
+  void LoadPanel(int group, int first_row, const StoredMatrix& stored, PanelOrder order) const;
 
-  // See Backend::FillMatrix. The result is valid in any order of the rows.
+  // See Backend::FillMatrix. The result is valid in either PanelOrder.
   void Fill(uint64_t seed, float deviation, ThreadPool& pool) const;
 
  private:

@@ -18,8 +18,9 @@ class ReferenceBackend final : public HostBackend {
 
   void LoadMatrix(const Matrix& matrix, int group, const StoredMatrix& stored) override {
     const HostMatrix host(matrix);
-    for (int row = 0; row < matrix.shape.rows; row += kPanelRows)
-      host.LoadPanel(group, row, stored);
+    for (int row = 0; row < matrix.shape.rows; row += kPanelRows) {
+      host.LoadPanel(group, row, stored, PanelOrder::kByRow);
+    }
   }
 
   void Embed(const EmbedArgs& args) override {

@@ -1,0 +1,160 @@
+// Products in float32. Included once for each instruction set.
+//
+// A tile of sums stays in registers while each step broadcasts one value of each left row and loads
+// a few vectors from the right. With few tokens the right side is the stored weights, and memory
+// bounds the speed. With more, the weights are decoded once, and multiply-adds bound it.
+#if defined(HADAL_CPU_GEMM_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef HADAL_CPU_GEMM_INL_H_
+#undef HADAL_CPU_GEMM_INL_H_
+#else
+#define HADAL_CPU_GEMM_INL_H_
+#endif
+
+#include <algorithm>
+
+#include "backend/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace hadal::cpu::HWY_NAMESPACE {
+
+inline constexpr int kPanelVectors = kPanelRows / kLanes;
+
+// AVX-512 has 32 registers and AVX2 has 16.
+inline constexpr int kTileRows = kLanes == 16 ? 8 : 6;
+inline constexpr int kMaxUndecodedTokens = kLanes == 16 ? 4 : std::max(12 / kPanelVectors, 1);
+
+// The hardware's prefetcher stops at page edges, and does not run far enough ahead.
+inline constexpr int kPrefetchBytes = 2048;
+
+template <int kBytes>
+HWY_INLINE void PrefetchAhead(const void* next) {
+  for (int line = 0; line < kBytes; line += 64) {
+    __builtin_prefetch(static_cast<const char*>(next) + kPrefetchBytes + line);
+  }
+}
+
+// c += factor * (a[.][first...] times b), or c = that. `kStreamed`: b comes from main memory.
+template <typename Values, int kRows, int kVectors, bool kStreamed>
+HWY_INLINE void MultiplyTile(const Gemm& gemm, const float* const* a, int64_t first,
+                             const typename Values::Stored* b, float factor, float* c) {
+  Floats sums[kRows][kVectors];
+  const float* rows[kRows];
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+    rows[i] = a[i] + first;
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::Zero(kFloats);
+  }
+  const int64_t step = gemm.a_step;
+  const int64_t b_stride = gemm.b_stride;
+  const int64_t end = gemm.depth * step;
+#pragma GCC unroll 2
+  for (int64_t k = 0; k != end; k += step, b += b_stride) {
+    if constexpr (kStreamed) PrefetchAhead<kPanelRows * sizeof(*b)>(b);
+    Floats right[kVectors];
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) right[j] = Values::Load(b + j * kLanes);
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      const Floats left = hn::Set(kFloats, rows[i][k]);
+#pragma GCC unroll 8
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(left, right[j], sums[i][j]);
+    }
+  }
+  const bool accumulate = gemm.accumulate;
+  const int64_t c_stride = gemm.c_stride;
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) {
+      float* out = c + i * c_stride + j * kLanes;
+      const Floats old = accumulate ? hn::LoadU(kFloats, out) : hn::Zero(kFloats);
+      hn::StoreU(hn::MulAdd(sums[i][j], hn::Set(kFloats, factor), old), kFloats, out);
+    }
+  }
+}
+
+// Rows from `row` on, in tiles of kRows and then in one smaller tile.
+template <int kRows, int kVectors>
+void MultiplyStrip(const Gemm& gemm, int row, int col) {
+  for (; row + kRows <= gemm.rows; row += kRows) {
+    MultiplyTile<F32Values, kRows, kVectors, false>(gemm, gemm.a + row, 0, gemm.b + col, 1,
+                                                    gemm.c + row * gemm.c_stride + col);
+  }
+  if constexpr (kRows > 1) {
+    if (row < gemm.rows) MultiplyStrip<kRows - 1, kVectors>(gemm, row, col);
+  }
+}
+
+inline void Multiply(const Gemm& gemm) {
+  int col = 0;
+  for (; col + 2 * kLanes <= gemm.cols; col += 2 * kLanes)
+    MultiplyStrip<kTileRows, 2>(gemm, 0, col);
+  if (col < gemm.cols) MultiplyStrip<kTileRows, 1>(gemm, 0, col);
+}
+
+// One block of columns, with the weights decoded in registers.
+template <typename Values, int kTokens>
+void MultiplyUndecoded(const Gemm& gemm, int first, const typename Values::Stored* b, float scale) {
+  if constexpr (kTokens > 1) {
+    if (gemm.rows < kTokens) return MultiplyUndecoded<Values, kTokens - 1>(gemm, first, b, scale);
+  }
+  MultiplyTile<Values, kTokens, kPanelVectors, true>(gemm, gemm.a, first, b,
+                                                     scale * Values::kFactor, gemm.c);
+}
+
+template <typename Values>
+void MultiplyPanel(const Panel& panel, const float* const* x, int num_tokens, float* tile) {
+  constexpr int kDepth = kFp8BlockSize;
+  const auto* scales = reinterpret_cast<const float*>(panel.scales);
+  HWY_ALIGN float decoded[kDepth * kPanelRows];
+  const float* shifted[kTokenBlock];
+  Gemm gemm = {.rows = num_tokens,
+               .cols = kPanelRows,
+               .a = x,
+               .b = decoded,
+               .b_stride = kPanelRows,
+               .c = tile,
+               .c_stride = kPanelRows};
+  for (int first = 0; first < panel.cols; first += kDepth) {
+    const auto* values =
+        reinterpret_cast<const typename Values::Stored*>(panel.values) + first * kPanelRows;
+    const float scale = panel.format == WeightFormat::kFp8Block ? scales[first / kDepth] : 1;
+    gemm.depth = std::min(kDepth, panel.cols - first);
+    gemm.accumulate = first > 0;
+    if (num_tokens <= kMaxUndecodedTokens) {
+      MultiplyUndecoded<Values, kMaxUndecodedTokens>(gemm, first, values, scale);
+      continue;
+    }
+    for (int k = 0; k < gemm.depth * kPanelRows; k += kPanelRows) {
+      PrefetchAhead<kPanelRows * sizeof(*values)>(values + k);
+      DecodeValues<Values>(values + k, kPanelRows, scale, decoded + k);
+    }
+    for (int token = 0; token < num_tokens; ++token) shifted[token] = x[token] + first;
+    gemm.a = shifted;
+    Multiply(gemm);
+  }
+  if (panel.format != WeightFormat::kFp8Channel) return;
+  for (int i = 0; i < num_tokens * kPanelRows; i += kLanes) {
+    const Floats row_scales = hn::LoadU(kFloats, scales + i % kPanelRows);
+    hn::StoreU(hn::Mul(hn::LoadU(kFloats, tile + i), row_scales), kFloats, tile + i);
+  }
+}
+
+inline void MultiplyFloats(const Panel& panel, const float* const* x, int num_tokens, float* tile) {
+  switch (panel.format) {
+    case WeightFormat::kF32:
+      return MultiplyPanel<F32Values>(panel, x, num_tokens, tile);
+    case WeightFormat::kBf16:
+      return MultiplyPanel<HalfValues<hwy::bfloat16_t>>(panel, x, num_tokens, tile);
+    case WeightFormat::kF16:
+      return MultiplyPanel<HalfValues<hwy::float16_t>>(panel, x, num_tokens, tile);
+    default:
+      return MultiplyPanel<E4m3Values>(panel, x, num_tokens, tile);
+  }
+}
+
+}  // namespace hadal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

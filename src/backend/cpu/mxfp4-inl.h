@@ -1,0 +1,187 @@
+// Products of MXFP4 weights and 8-bit activations. Included once for each instruction set.
+//
+// Twice an E2M1 value is an integer, so a block of 32 columns is an exact integer dot product and
+// then one float multiply-add. Each 32-bit lane holds four weights of one row.
+#if defined(HADAL_CPU_MXFP4_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef HADAL_CPU_MXFP4_INL_H_
+#undef HADAL_CPU_MXFP4_INL_H_
+#else
+#define HADAL_CPU_MXFP4_INL_H_
+#endif
+
+#include <algorithm>
+#include <cstring>
+
+#include "backend/cpu/gemm-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace hadal::cpu::HWY_NAMESPACE {
+
+using IntTag = hn::Rebind<int32_t, FloatTag>;
+using Ints = hn::Vec<IntTag>;
+inline constexpr IntTag kInts;
+
+// The byte multipliers want one side unsigned, so each doubled value has this added.
+inline constexpr int kWeightOffset = 12;
+alignas(16) inline constexpr uint8_t kUnsignedWeights[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                                             12, 11, 10, 9,  8,  6,  4,  0};
+
+// Three steps make a dot product in each lane: start from BlockOffset(), AddProducts() of four
+// bytes at a time, and FinishSums().
+#if HWY_ARCH_X86 && (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3)
+
+// A lane is two 16-bit sums. They may wrap on the way, but with the offset in them each ends within
+// 16 * 12 * 127, which fits.
+HWY_INLINE int32_t BlockOffset(int first_pairs, int second_pairs) {
+  return static_cast<uint16_t>(first_pairs) | static_cast<uint32_t>(second_pairs) << 16;
+}
+
+#if HWY_TARGET == HWY_AVX2
+HWY_INLINE Ints AddProducts(Ints sums, Ints weights, Ints x) {
+  return Ints{_mm256_add_epi16(sums.raw, _mm256_maddubs_epi16(weights.raw, x.raw))};
+}
+HWY_INLINE Ints FinishSums(Ints sums) {
+  return Ints{_mm256_madd_epi16(sums.raw, _mm256_set1_epi16(1))};
+}
+#else
+HWY_INLINE Ints AddProducts(Ints sums, Ints weights, Ints x) {
+  return Ints{_mm512_add_epi16(sums.raw, _mm512_maddubs_epi16(weights.raw, x.raw))};
+}
+HWY_INLINE Ints FinishSums(Ints sums) {
+  return Ints{_mm512_madd_epi16(sums.raw, _mm512_set1_epi16(1))};
+}
+#endif
+
+#else
+
+HWY_INLINE int32_t BlockOffset(int first_pairs, int second_pairs) {
+  return first_pairs + second_pairs;
+}
+
+HWY_INLINE Ints AddProducts(Ints sums, Ints weights, Ints x) {
+#if HWY_ARCH_X86 && HWY_TARGET == HWY_AVX3_DL
+  // Highway 1.0 checks the processor for this instruction, but does not enable its intrinsic.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(weights.raw), "v"(x.raw));
+  return sums;
+#else
+  for (int shift = 0; shift < 32; shift += 8) {
+    sums = hn::Add(sums, hn::Mul(hn::ShiftRight<24>(hn::ShiftLeftSame(weights, shift)),
+                                 hn::ShiftRight<24>(hn::ShiftLeftSame(x, shift))));
+  }
+  return sums;
+#endif
+}
+HWY_INLINE Ints FinishSums(Ints sums) { return sums; }
+
+#endif
+
+// The weights whose codes are in the low nibbles.
+HWY_INLINE Ints LookUpWeights(Ints bytes) {
+  const Ints codes = hn::And(bytes, hn::Set(kInts, 0x0f0f0f0f));
+#if HWY_TARGET == HWY_SCALAR
+  auto lanes = std::bit_cast<std::array<uint8_t, 4>>(hn::GetLane(codes));
+  for (uint8_t& lane : lanes) lane = kUnsignedWeights[lane];
+  return hn::Set(kInts, std::bit_cast<int32_t>(lanes));
+#else
+  const auto* table = reinterpret_cast<const int32_t*>(kUnsignedWeights);
+  return hn::TableLookupBytes(hn::LoadDup128(kInts, table), codes);
+#endif
+}
+
+HWY_INLINE Ints BroadcastFour(const int8_t* values) {
+  int32_t four;
+  std::memcpy(&four, values, sizeof(four));
+  return hn::Set(kInts, four);
+}
+
+inline void Quantize(const float* x, int num_blocks, Int8Block* blocks) {
+  constexpr int kSize = kMxfp4GroupSize;
+  for (Int8Block* block = blocks; block < blocks + num_blocks; ++block, x += kSize) {
+    Floats magnitudes = hn::Set(kFloats, 1e-30F);
+    for (int i = 0; i < kSize; i += kLanes) {
+      magnitudes = hn::Max(magnitudes, hn::Abs(hn::LoadU(kFloats, x + i)));
+    }
+    const float step = hn::GetLane(hn::MaxOfLanes(kFloats, magnitudes)) / 127;
+    HWY_ALIGN int32_t rounded[kSize];
+    for (int i = 0; i < kSize; i += kLanes) {
+      const Ints nearest =
+          hn::NearestInt(hn::Mul(hn::LoadU(kFloats, x + i), hn::Set(kFloats, 1 / step)));
+      // Only NaN and infinity, as in padding rows, go out of range.
+      hn::Store(hn::Max(hn::Min(nearest, hn::Set(kInts, 127)), hn::Set(kInts, -127)), kInts,
+                rounded + i);
+    }
+    std::array<int, 2> sums = {};  // Of the first and the second pairs of bytes in each four.
+    for (int i = 0; i < kSize / 2; ++i) {
+      block->even[i] = static_cast<int8_t>(rounded[2 * i]);
+      block->odd[i] = static_cast<int8_t>(rounded[2 * i + 1]);
+      sums[i / 2 % 2] += rounded[2 * i] + rounded[2 * i + 1];
+    }
+    block->offset = BlockOffset(-kWeightOffset * sums[0], -kWeightOffset * sums[1]);
+    block->scale = step / 2;
+  }
+}
+
+// One block of columns of kVectors * kLanes rows. Its weights stay in registers for all tokens.
+template <int kVectors>
+HWY_INLINE void MultiplyBlock(const int32_t* packed, const uint8_t* exponents,
+                              const Int8Block* const* x, int block, int num_tokens, float* tile) {
+  constexpr int kWords = 4;  // Of one row.
+  Ints even[kVectors][kWords];
+  Ints odd[kVectors][kWords];
+  Floats scales[kVectors];
+#pragma GCC unroll 2
+  for (int v = 0; v < kVectors; ++v) {
+#pragma GCC unroll 4
+    for (int word = 0; word < kWords; ++word) {
+      const Ints bytes = hn::LoadU(kInts, packed + word * kPanelRows + v * kLanes);
+      even[v][word] = LookUpWeights(bytes);
+      odd[v][word] = LookUpWeights(hn::ShiftRight<4>(bytes));
+    }
+    const auto codes = hn::LoadU(hn::Rebind<uint8_t, FloatTag>(), exponents + v * kLanes);
+    scales[v] = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::PromoteTo(kInts, codes)));
+  }
+  for (int token = 0; token < num_tokens; ++token, tile += kPanelRows) {
+    const Int8Block& input = x[token][block];
+    Ints sums[kVectors];
+#pragma GCC unroll 2
+    for (int v = 0; v < kVectors; ++v) sums[v] = hn::Set(kInts, input.offset);
+#pragma GCC unroll 4
+    for (int word = 0; word < kWords; ++word) {
+#pragma GCC unroll 2
+      for (int v = 0; v < kVectors; ++v) {
+        sums[v] = AddProducts(sums[v], even[v][word], BroadcastFour(input.even + 4 * word));
+        sums[v] = AddProducts(sums[v], odd[v][word], BroadcastFour(input.odd + 4 * word));
+      }
+    }
+    const Floats input_scale = hn::Set(kFloats, input.scale);
+#pragma GCC unroll 2
+    for (int v = 0; v < kVectors; ++v) {
+      float* out = tile + v * kLanes;
+      hn::StoreU(hn::MulAdd(hn::ConvertTo(kFloats, FinishSums(sums[v])),
+                            hn::Mul(scales[v], input_scale), hn::LoadU(kFloats, out)),
+                 kFloats, out);
+    }
+  }
+}
+
+inline void MultiplyMxfp4(const Panel& panel, const Int8Block* const* x, int num_tokens,
+                          float* tile) {
+  constexpr int kVectors = kLanes == 16 ? 2 : 1;
+  constexpr int kBlockBytes = kPanelRows * kMxfp4GroupSize / 2;
+  std::fill_n(tile, num_tokens * kPanelRows, 0.0F);
+  const int num_blocks = panel.cols / kMxfp4GroupSize;
+  for (int block = 0; block < num_blocks; ++block) {
+    const auto* packed = reinterpret_cast<const int32_t*>(panel.values + block * kBlockBytes);
+    const auto* exponents = reinterpret_cast<const uint8_t*>(panel.scales) + block * kPanelRows;
+    PrefetchAhead<kBlockBytes>(packed);
+    __builtin_prefetch(exponents + 8 * kPanelRows);
+    for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
+      MultiplyBlock<kVectors>(packed + row, exponents + row, x, block, num_tokens, tile + row);
+    }
+  }
+}
+
+}  // namespace hadal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
