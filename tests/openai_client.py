@@ -4,6 +4,7 @@
 import argparse
 import functools
 import sys
+import warnings
 from collections.abc import Iterator
 
 import openai
@@ -78,6 +79,7 @@ def list_checks(args: argparse.Namespace) -> Iterator[Check]:
 
 
 def main() -> int:
+    warnings.simplefilter("ignore", DeprecationWarning)  # The client frowns on /v1/completions.
     parser = argparse.ArgumentParser(description=__doc__)
     add_server_arguments(parser, devices=["auto"])
     parser.add_argument("--model", default=PRETRAINED_MODEL, help="a Hub id or a folder")

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness.report import require, run_checks
@@ -51,7 +52,7 @@ def check_perplexity(
     ours, theirs = perplexity(found), perplexity(expected)
     figures = (
         f"{ours:.4f} against {theirs:.4f} ({ours / theirs - 1:+.3%}) on {len(tokens)} tokens, "
-        f"mean difference {mean_difference(found, expected):.5f}"
+        f"mean difference {mean_difference(found, expected):.2g}"
     )
     require(abs(ours / theirs - 1) <= TOLERANCE, figures)
     return figures
@@ -64,6 +65,7 @@ def main() -> int:
     parser.add_argument("--text", type=Path, help="a file to score in place of the built-in text")
     args = parser.parse_args()
 
+    transformers.logging.disable_progress_bar()
     text = args.text.read_text() if args.text else TEXT
     tokens = AutoTokenizer.from_pretrained(args.model).encode(text)
     expected = score(AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32), tokens)

@@ -82,7 +82,7 @@ def check_model(
         simulated = mean_difference(rounded[-len(found) :], exact[-len(found) :])
         limit = MAX_REFERENCE_ERROR if device == "reference" else MAX_ERROR_RATIO * simulated
         passed &= error <= limit
-        figures.append(f"{phase} {error:.5f} ({error / simulated:.2f} x PyTorch's {simulated:.5f})")
+        figures.append(f"{phase} {error:.3g} ({error / simulated:.2f} x PyTorch's {simulated:.3g})")
     require(passed, ", ".join(figures))
     return ", ".join(figures)
 

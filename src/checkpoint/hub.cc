@@ -104,7 +104,7 @@ fs::path ResolveHubId(const std::string& model, ModelFiles wanted, const HubOpti
     try {
       revision = client.List();
     } catch (const Error& error) {
-      if (!cached) throw Error(error.code(), fmt::format("no such folder, and {}", error.what()));
+      if (!cached) Fail(error.code(), "{} (no local folder has that name)", error.what());
       Log(LogLevel::kWarning, "{}; using the cached copy", error.what());
     }
   });

@@ -19,6 +19,7 @@ from harness.report import CheckError
 
 ROOT = Path(__file__).resolve().parents[2]
 TIMEOUT_S = 900  # Starting may include a download.
+STOP_TIMEOUT_S = 30
 DEVICES = ("auto", "reference", "cpu", "cuda")
 PRETRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -78,9 +79,18 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def stop(process: subprocess.Popen[bytes]) -> int:
+    process.terminate()
+    try:
+        return process.wait(STOP_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        return process.wait()
+
+
 @contextmanager
 def serve(binary: Path, model: Path | str, flags: Sequence[str] = ()) -> Iterator[Server]:
-    """Raises CheckError, with the end of the server's log, if it exits by itself."""
+    """Raises CheckError, with the end of the server's log, unless it stops cleanly when told."""
     port = free_port()
     server = Server(f"http://127.0.0.1:{port}")
     command = [str(binary), "serve", str(model), "--port", str(port), *flags]
@@ -96,9 +106,8 @@ def serve(binary: Path, model: Path | str, flags: Sequence[str] = ()) -> Iterato
             if process.poll() is None:
                 yield server
         finally:
-            status = process.poll()
-            process.kill()
-            process.wait()
-            if status is not None:
+            exited_early = process.poll() is not None
+            status = stop(process)
+            if exited_early or status != 0:
                 tail = "\n".join(Path(log.name).read_text(errors="replace").splitlines()[-8:])
                 raise CheckError(f"the server exited with status {status}:\n{tail}")
