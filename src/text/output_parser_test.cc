@@ -215,7 +215,7 @@ TEST(OutputParser, QuotedUnclosedOrUndeclaredMarkupStaysText) {
 TEST(OutputParser, ADraftInTheReasoningIsNotACall) {
   for (const std::string& draft : {kBlock, kBlock + " maybe", kInvoke.substr(0, 70)}) {
     EXPECT_EQ(Parse(Thinking(kDsmlV4), draft + "</think>a"), (Reply{draft, "a"}));
-    EXPECT_EQ(Parse(Thinking(kDsmlV4), draft + "</think>\n\n" + kBlock),
+    EXPECT_EQ(Parse(Thinking(kDsmlV4), fmt::format("{}</think>\n\n{}", draft, kBlock)),
               (Reply{draft, "", kOneCall, true}));
   }
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "base/error.h"
@@ -60,9 +61,11 @@ void OrderCombiningMarks(std::vector<int32_t>& code_points) {
   const auto end = code_points.end();
   for (auto run = code_points.begin(); run != end;) {
     run = std::find_if(run, end, mark_class);
-    const auto run_end = std::find_if_not(run, end, mark_class);
-    std::ranges::stable_sort(run, run_end, {}, mark_class);
-    run = run_end;
+    std::multimap<int, int32_t> by_class;  // Marks of one class keep their order.
+    for (auto mark = run; mark != end && mark_class(*mark) != 0; ++mark) {
+      by_class.emplace(mark_class(*mark), *mark);
+    }
+    for (const auto& entry : by_class) *run++ = entry.second;
   }
 }
 

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <unordered_map>
 #include <utility>
@@ -21,16 +22,15 @@ using Turns = std::vector<const Message*>;
 void SortResults(const Message& assistant, std::span<const Message*> turns) {
   std::unordered_map<std::string_view, size_t> order;
   for (const ToolCall& call : assistant.tool_calls) order.try_emplace(call.id, order.size());
-  const auto is_result = [](const Message* turn) { return turn->role == Role::kTool; };
-  Turns results;
-  std::ranges::copy_if(turns, std::back_inserter(results), is_result);
-  std::ranges::stable_sort(results, {}, [&](const Message* result) {
-    const auto found = order.find(result->tool_call_id);
-    return found == order.end() ? order.size() : found->second;
-  });
+  std::multimap<size_t, const Message*> results;
+  for (const Message* turn : turns) {
+    if (turn->role != Role::kTool) continue;
+    const auto call = order.find(turn->tool_call_id);
+    results.emplace(call == order.end() ? order.size() : call->second, turn);
+  }
   auto next = results.begin();
   for (const Message*& turn : turns) {
-    if (is_result(turn)) turn = *next++;
+    if (turn->role == Role::kTool) turn = (next++)->second;
   }
 }
 
