@@ -3,7 +3,8 @@
 
 namespace hadal::gpu {
 
-// Starts bringing the line at `address` into L2. Reads nothing, so it may precede AwaitInputs().
+// Starts bringing the bytes around `address` into L2. That is safe while they are still being
+// written, so it may precede AwaitInputs().
 __device__ inline void Prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -7,6 +7,7 @@
 #include "backend/attention_ops.h"
 #include "backend/gpu/attention/entries.cuh"
 #include "backend/gpu/core/device.cuh"
+#include "backend/gpu/core/settled.cuh"
 
 namespace hadal::gpu {
 
@@ -30,13 +31,14 @@ struct KeyAddress {
   uint32_t* scales;
 };
 
-// `pages` is the sequence's row of the page table.
+// `pages` is the sequence's row of the page table. May precede AwaitInputs().
 __device__ inline KeyAddress LocateKey(const PagedCache& cache, const int32_t* pages, int index) {
   const int shift = __ffs(kPageTokens) - __ffs(cache.ratio);
   const int within = index & ((1 << shift) - 1);
   const int value_bytes = KeyValueBytes(cache.format);
-  std::byte* page = static_cast<std::byte*>(cache.data) +
-                    pages[index >> shift] * (EntryBytes(cache.format, kIndexDim) << shift);
+  std::byte* page =
+      static_cast<std::byte*>(cache.data) +
+      LoadSettled(pages + (index >> shift)) * (EntryBytes(cache.format, kIndexDim) << shift);
   return {page + within * value_bytes,
           reinterpret_cast<uint32_t*>(page + (value_bytes << shift)) + within};
 }
@@ -62,11 +64,10 @@ __device__ inline uint4 WidenFp4(uint32_t word, uint32_t scale_code) {
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 
-// What RoPE does to a lane's values at one position. A whole wave builds it together.
+// What RoPE does to a lane's values. A whole wave builds it, lane i bringing the turn of pair i.
 struct IndexRotation {
-  __device__ IndexRotation(const Rope& rope, IndexRope rope_kind, int position)
+  __device__ IndexRotation(IndexRope rope_kind, Turn own)
       : half_split(rope_kind == IndexRope::kHalfSplitFirst) {
-    const Turn own = TurnOf(rope, position, LaneIndex() % (kRopeDim / 2));
     const int first = 8 * IndexLane() - (half_split ? 0 : kIndexDim - kRopeDim);
     const bool rotated = first >= 0 && first < kRopeDim;
 #pragma unroll

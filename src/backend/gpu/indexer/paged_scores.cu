@@ -7,7 +7,7 @@
 // queries and keys are exact in BF16.
 #include <algorithm>
 
-#include "backend/gpu/core/hints.cuh"
+#include "backend/gpu/core/settled.cuh"
 #include "backend/gpu/indexer/index_vector.cuh"
 #include "backend/gpu/indexer/scores.cuh"
 
@@ -47,7 +47,8 @@ __device__ uint4 RoundQuery(IndexVector& q, float& weight) {
 
 // Heads past the last are zero.
 template <CacheFormat kFormat>
-__device__ void PrepareQuery(const SelectEntriesArgs& args, int row, int position, Query& query) {
+__device__ void PrepareQuery(const SelectEntriesArgs& args, int row, const IndexRotation& rotation,
+                             Query& query) {
   constexpr int kPasses = kMaxIndexHeads / kHeadsPerPass;
   constexpr int kRun = kChunksPerLoad<kFormat>;
   uint4 raw[kPasses] = {};
@@ -60,7 +61,6 @@ __device__ void PrepareQuery(const SelectEntriesArgs& args, int row, int positio
         reinterpret_cast<const uint4*>(args.q.Row<Bf16>(row))[pass * kThreads + threadIdx.x];
     weights[pass] = args.weights.Row<float>(row)[head];
   }
-  const IndexRotation rotation(args.rope, args.rope_kind, position);
   const int t = IndexLane() / kRun % 4;
   const int chunk = IndexLane() / (4 * kRun) * kRun + IndexLane() % kRun;
 #pragma unroll
@@ -155,8 +155,10 @@ __device__ void ScoreRange(const Batch& batch, const SelectEntriesArgs& args, co
   KeyAddress tile = locate(entry);
   KeyAddress next = locate(entry + kRoundKeys);
   PrefetchTile<kFormat>(tile);
+  const IndexRotation rotation(args.rope_kind, TurnOf(args.rope, position, LaneIndex()));
+  AwaitInputs();
   __syncthreads();  // Other waves may still be using the previous row's query.
-  PrepareQuery<kFormat>(args, row, position, query);
+  PrepareQuery<kFormat>(args, row, rotation, query);
   __syncthreads();
   for (; entry < end; entry += kRoundKeys) {
     PrefetchTile<kFormat>(next);
@@ -171,27 +173,30 @@ __device__ void ScoreRange(const Batch& batch, const SelectEntriesArgs& args, co
 template <CacheFormat kFormat>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     PagedScoresKernel(Batch batch, SelectEntriesArgs args, Scores scores) {
-  Prefetch(args.rope.frequencies);
-  BeginKernel();
+  AdmitNextKernel();
   const auto rounds_at = [&](int position) {
     const int visible = args.keys.VisibleEntries(position);
     return visible > args.selection.cols ? CeilDiv(visible, kRoundKeys) : 0;
   };
   int total = 0;
   for (int row = LaneIndex(); row < batch.num_tokens; row += kWaveSize) {
-    total += rounds_at(batch.positions[row]);
+    total += rounds_at(LoadSettled(batch.positions + row));
   }
   total = WaveSum(total);
   const int share = CeilDiv(total, gridDim.x);
   const int begin = blockIdx.x * share;
   const int end = min(begin + share, total);
-  if (begin >= end) return;
+  if (begin >= end) {
+    // Idle blocks give up their registers at once. One that waits keeps the kernels in order.
+    if (blockIdx.x == 0) AwaitInputs();
+    return;
+  }
 
   // Every wave finds the same rows, looking at one row per lane.
   for (int first_row = 0, passed = 0; passed < end; first_row += kWaveSize) {
     const int row = first_row + LaneIndex();
-    const int slot = row < batch.num_tokens ? batch.slots[row] : 0;
-    const int position = row < batch.num_tokens ? batch.positions[row] : -1;
+    const int slot = row < batch.num_tokens ? LoadSettled(batch.slots + row) : 0;
+    const int position = row < batch.num_tokens ? LoadSettled(batch.positions + row) : -1;
     const int rounds = rounds_at(position);
     const int row_end = passed + WavePrefixSum(rounds);
     const int row_begin = row_end - rounds;

@@ -1,6 +1,6 @@
 // The ops that build index keys and V4's compressed entries.
 #include "backend/gpu/attention/entries.cuh"
-#include "backend/gpu/core/hints.cuh"
+#include "backend/gpu/core/settled.cuh"
 #include "backend/gpu/indexer/index_vector.cuh"
 #include "backend/gpu/ops.h"
 #include "base/error.h"
@@ -19,17 +19,19 @@ __global__ void StoreIndexKeysKernel(Batch batch, StoreIndexKeysArgs args) {
   AdmitNextKernel();
   const IndexVector gain = IndexVector::Load(args.gain);
   const IndexVector bias = IndexVector::Load(args.bias);
+  const int row = min(blockIdx.x * kKeysPerBlock + WaveIndex(), batch.num_tokens - 1);
+  const int position = LoadSettled(batch.positions + row);
+  const int32_t* pages = batch.page_table.Row<int32_t>(LoadSettled(batch.slots + row));
+  const KeyAddress address = LocateKey(args.cache, pages, position);
+  const IndexRotation rotation(IndexRope::kHalfSplitFirst,
+                               TurnOf(args.rope, position, LaneIndex()));
   AwaitInputs();
-  const int row = blockIdx.x * kKeysPerBlock + WaveIndex();
-  if (row >= batch.num_tokens) return;
+  if (row < blockIdx.x * kKeysPerBlock + WaveIndex()) return;
   IndexVector key = IndexVector::Load(args.k.Row<Bf16>(row));
-  const int position = batch.positions[row];
-  const KeyAddress address =
-      LocateKey(args.cache, batch.page_table.Row<int32_t>(batch.slots[row]), position);
   key.Center();
   key.Normalize(gain, args.eps);
   for (int i = 0; i < 8; ++i) key.values[i] += bias.values[i];
-  key.Rotate(IndexRotation(args.rope, IndexRope::kHalfSplitFirst, position));
+  key.Rotate(rotation);
   StoreKey(key, args.cache.format, address);
 }
 
@@ -52,9 +54,9 @@ struct Pool {
 struct Token {
   __device__ Token(const Batch& batch, int batch_row)
       : row(batch_row),
-        slot(batch.slots[row]),
-        position(batch.positions[row]),
-        offset(batch.offsets[row]) {}
+        slot(LoadSettled(batch.slots + row)),
+        position(LoadSettled(batch.positions + row)),
+        offset(LoadSettled(batch.offsets + row)) {}
 
   int row;
   int slot;
@@ -65,13 +67,36 @@ struct Token {
 __device__ float4 Load4(const float* source) { return *reinterpret_cast<const float4*>(source); }
 
 // A row of the ring is a token's values, then its gates.
-__device__ void SaveToRing(const Batch& batch, const CompressArgs& args, int row) {
+__device__ float* RingRow(const CompressArgs& args, const Token& token, int age) {
+  return reinterpret_cast<float*>(RingEntry(args.rows, token.slot, token.position - age));
+}
+
+__device__ void SaveToRing(const CompressArgs& args, const Token& token) {
+  auto* saved = reinterpret_cast<float4*>(RingRow(args, token, 0));
   const int width = args.values.cols;
   for (int column = 4 * threadIdx.x; column < 2 * width; column += 4 * blockDim.x) {
-    const float4 values = Load4(column < width ? args.values.Row<float>(row) + column
-                                               : args.gates.Row<float>(row) + column - width);
-    std::byte* entry = RingEntry(args.rows, batch.slots[row], batch.positions[row]);
-    reinterpret_cast<float4*>(entry)[column / 4] = values;
+    saved[column / 4] = Load4(column < width ? args.values.Row<float>(token.row) + column
+                                             : args.gates.Row<float>(token.row) + column - width);
+  }
+}
+
+// The size of the group that `token` completes.
+__device__ int CountMembers(const CompressArgs& args, const Token& token) {
+  const int ratio = args.cache.ratio;
+  return min(ratio == kOverlappingRatio ? 2 * ratio : ratio, token.position + 1);
+}
+
+// Sends for what a decode step would otherwise wait for in memory: `ape` and the saved members.
+__device__ void PrefetchMembers(const CompressArgs& args, const Token& token) {
+  constexpr int kStep = 16;
+  const int width = args.values.cols;
+  for (int i = kStep * threadIdx.x; i < args.cache.ratio * width; i += kStep * blockDim.x) {
+    Prefetch(args.ape + i);
+  }
+  const int members = CountMembers(args, token);
+  for (int age = token.offset + 1 + WaveIndex(); age < members; age += blockDim.x / kWaveSize) {
+    const float* saved = RingRow(args, token, age);
+    for (int i = kStep * LaneIndex(); i < 2 * width; i += kStep * kWaveSize) Prefetch(saved + i);
   }
 }
 
@@ -81,7 +106,7 @@ __device__ void PoolMembers(const CompressArgs& args, const Token& token, int ch
   constexpr int kInFlight = 2;
   const int ratio = args.cache.ratio;
   const bool overlaps = ratio == kOverlappingRatio;
-  const int members = min(overlaps ? 2 * ratio : ratio, token.position + 1);
+  const int members = CountMembers(args, token);
   const int width = args.values.cols;
 #pragma unroll 2
   for (int first = part; first < members; first += kInFlight * kPoolParts) {
@@ -92,8 +117,7 @@ __device__ void PoolMembers(const CompressArgs& args, const Token& token, int ch
     for (int i = 0; i < kInFlight; ++i) {
       const int age = min(first + i * kPoolParts, members - 1);
       const int column = channel + (overlaps && age < ratio ? args.cache.width : 0);
-      const auto* saved =
-          reinterpret_cast<const float*>(RingEntry(args.rows, token.slot, token.position - age));
+      const float* saved = RingRow(args, token, age);
       const bool in_batch = age <= token.offset;
       values[i] = Load4((in_batch ? args.values.Row<float>(token.row - age) : saved) + column);
       gates[i] =
@@ -111,41 +135,59 @@ __device__ void PoolMembers(const CompressArgs& args, const Token& token, int ch
   }
 }
 
-// One wave normalises, rotates and stores the entry that `token` completes.
-__device__ void StorePooled(const Batch& batch, const CompressArgs& args, const Token& token,
-                            const float* pooled) {
-  const int32_t* pages = batch.page_table.Row<int32_t>(token.slot);
-  const int index = token.position / args.cache.ratio;
-  const int first_position = index * args.cache.ratio;
-  if (args.cache.width == kIndexDim) {
-    const KeyAddress address = LocateKey(args.cache, pages, index);
-    IndexVector key = IndexVector::Load(pooled);
-    key.Normalize(IndexVector::Load(args.norm.gain), args.norm.eps);
-    key.Rotate(IndexRotation(args.rope, IndexRope::kInterleavedLast, first_position));
-    StoreKey(key, args.cache.format, address);
-    return;
+// Where the entry that a token completes goes, and its rotation. A whole wave uses it.
+class Destination {
+ public:
+  // May precede AwaitInputs().
+  __device__ void Find(const Batch& batch, const CompressArgs& args, const Token& token) {
+    const int32_t* pages = batch.page_table.Row<int32_t>(token.slot);
+    const int index = token.position / args.cache.ratio;
+    address_ = args.cache.width == kIndexDim ? LocateKey(args.cache, pages, index)
+                                             : KeyAddress{PagedEntry(args.cache, pages, index)};
+    turn_ = TurnOf(args.rope, index * args.cache.ratio, LaneIndex());
   }
-  std::byte* address = PagedEntry(args.cache, pages, index);
-  const WaveVector gain = WaveVector::Load(args.norm.gain);
-  const Turn turn = TurnOf(args.rope, first_position, LaneIndex());
-  WaveVector entry = WaveVector::Load(pooled);
-  entry.Normalize(args.norm.eps);
-  entry.Multiply(gain);
-  entry.RotateTail(turn);
-  StoreEntry(entry, args.cache.format, address);
-}
+
+  // Normalises, rotates and stores the entry.
+  __device__ void Store(const CompressArgs& args, const float* pooled, const float* gain) const {
+    if (args.cache.width == kIndexDim) {
+      IndexVector key = IndexVector::Load(pooled);
+      key.Normalize(IndexVector::Load(gain), args.norm.eps);
+      key.Rotate(IndexRotation(IndexRope::kInterleavedLast, turn_));
+      StoreKey(key, args.cache.format, address_);
+      return;
+    }
+    WaveVector entry = WaveVector::Load(pooled);
+    entry.Normalize(args.norm.eps);
+    entry.Multiply(WaveVector::Load(gain));
+    entry.RotateTail(turn_);
+    StoreEntry(entry, args.cache.format, address_.values);
+  }
+
+ private:
+  KeyAddress address_ = {};
+  Turn turn_ = {};
+};
 
 // One block of cache.width threads per token. A decode row goes to the ring at once, because the
 // ring has room for it beside everything that its step reads.
-__global__ void __launch_bounds__(kCompressThreads) CompressKernel(Batch batch, CompressArgs args) {
-  __shared__ float4 parts[kPoolParts][kLatentDim];
+__global__ void __launch_bounds__(kCompressThreads, 2)
+    CompressKernel(Batch batch, CompressArgs args) {
+  __shared__ float3 parts[kPoolParts][kLatentDim];
   __shared__ __align__(16) float pooled[kLatentDim];
-  Prefetch(args.norm.gain + threadIdx.x);
-  Prefetch(args.ape + 8 * threadIdx.x % (args.cache.ratio * static_cast<int>(args.values.cols)));
-  BeginKernel();
+  __shared__ __align__(16) float gain[kLatentDim];
+  AdmitNextKernel();
   const Token token(batch, blockIdx.x);
-  if (token.row < batch.num_decode_tokens) SaveToRing(batch, args, token.row);
-  if (((token.position + 1) & (args.cache.ratio - 1)) != 0) return;
+  const bool decodes = token.row < batch.num_decode_tokens;
+  const bool completes = ((token.position + 1) & (args.cache.ratio - 1)) == 0;
+  Destination destination;
+  if (completes) {
+    if (decodes) PrefetchMembers(args, token);
+    if (WaveIndex() == 0) destination.Find(batch, args, token);
+    gain[threadIdx.x] = args.norm.gain[threadIdx.x];
+  }
+  AwaitInputs();
+  if (decodes) SaveToRing(args, token);
+  if (!completes) return;
 
   const int channel = 4 * threadIdx.x % args.cache.width;
   const int part = 4 * threadIdx.x / args.cache.width;
@@ -156,12 +198,12 @@ __global__ void __launch_bounds__(kCompressThreads) CompressKernel(Batch batch, 
   __syncthreads();
   Pool pool;
   for (const auto& row : parts) {
-    const float4 other = row[threadIdx.x];
+    const float3 other = row[threadIdx.x];
     pool.Merge({other.x, other.y, other.z});
   }
   pooled[threadIdx.x] = pool.sum / pool.weight;
   __syncthreads();
-  if (WaveIndex() == 0) StorePooled(batch, args, token, pooled);
+  if (WaveIndex() == 0) destination.Store(args, pooled, gain);
 }
 
 // A prompt's rows may overwrite what its first groups read, so they are saved afterwards. Only a
@@ -171,7 +213,7 @@ __global__ void SavePrefillRowsKernel(Batch batch, CompressArgs args) {
   const int row = batch.num_decode_tokens + blockIdx.x;
   const int successor = row + args.rows.capacity;
   if (successor < batch.num_tokens && batch.offsets[successor] >= args.rows.capacity) return;
-  SaveToRing(batch, args, row);
+  SaveToRing(args, Token(batch, row));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 // The k best entries all lie in the k groups with the best maxima: for an entry elsewhere, each of
 // those groups holds one that beats it, ties included. So a long row is settled by selecting among
 // its maxima and then inside the chosen groups, without reading the other scores.
+#include "backend/gpu/core/settled.cuh"
 #include "backend/gpu/indexer/scores.cuh"
 
 namespace hadal::gpu {
@@ -65,9 +66,10 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     TopKKernel(const int32_t* positions, PagedCache keys, Scores scores, Tensor selection) {
   __shared__ uint32_t bins[kRadixBins];
   extern __shared__ int32_t best_groups[];  // [k]
-  BeginKernel();
+  AdmitNextKernel();
   const int k = selection.cols;
-  const int visible = keys.VisibleEntries(positions[blockIdx.x]);
+  const int visible = keys.VisibleEntries(LoadSettled(positions + blockIdx.x));
+  AwaitInputs();
   int32_t* out = selection.Row<int32_t>(blockIdx.x);
   if (visible <= k) {
     for (int i = threadIdx.x; i < visible; i += blockDim.x) out[i] = i;

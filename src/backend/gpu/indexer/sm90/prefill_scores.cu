@@ -76,7 +76,8 @@ struct SharedState {
 __device__ void PrepareQuery(const ScoreParams& params, int row, VectorTile& tile, float* weights) {
   constexpr int kInFlight = 8;
   const SelectEntriesArgs& args = params.args;
-  const IndexRotation rotation(args.rope, args.rope_kind, params.first_position + row);
+  const IndexRotation rotation(args.rope_kind,
+                               TurnOf(args.rope, params.first_position + row, LaneIndex()));
 #pragma unroll 1
   for (int first = threadIdx.x % 64 / kIndexLanes; first < kMaxIndexHeads; first += 4 * kInFlight) {
     uint4 raw[kInFlight] = {};
