@@ -26,16 +26,13 @@ class SavedModel:
     fp8_block_weights: Tensors = field(default_factory=dict)
 
 
-def _randomize_matrix(name: str, matrix: torch.Tensor) -> None:
+def _randomize_matrix(matrix: torch.Tensor) -> None:
     rows, cols = matrix.shape
     matrix.normal_(std=cols**-0.5)
     # Blocks of unequal size get unequal scales, so that taking the wrong scale shows.
     for length, view in ((cols, matrix), (rows, matrix.T)):
         sizes = matrix.new_empty(math.ceil(length / formats.FP8_BLOCK)).uniform_(0.5, 1.5)
         view *= formats.spread(sizes, formats.FP8_BLOCK, length)
-    # Flat attention averages thousands of values to nearly nothing, which would hide its mistakes.
-    if re.search(r"self_attn\.q(_b)?_proj", name):
-        matrix *= 2
 
 
 def _randomize(config: Config, name: str, tensor: torch.Tensor) -> None:
@@ -45,7 +42,9 @@ def _randomize(config: Config, name: str, tensor: torch.Tensor) -> None:
     elif re.search(r"gate\.(e_score_correction_)?bias", name):
         tensor.normal_(std=0.05)
     elif name.endswith(("kv_norm.weight", "attn.compressor.norm.weight")):
-        tensor.normal_(2, 0.2)  # V4 normalises its queries, so its keys sharpen the attention.
+        # V4's keys set how sharp its attention is. Flat attention averages mistakes away, and very
+        # sharp attention buries them under the noise of rounding.
+        tensor.normal_(1.4, 0.14)
     elif name.endswith(("norm.weight", "scale")):
         tensor.normal_(1, 0.1)
     elif tensor.dim() == 1 or name.endswith(".ape"):
@@ -53,7 +52,7 @@ def _randomize(config: Config, name: str, tensor: torch.Tensor) -> None:
     elif "embed" in name and not config["tie_word_embeddings"]:
         tensor.normal_()
     else:
-        _randomize_matrix(name, tensor)
+        _randomize_matrix(tensor)
 
 
 # Each of these rounds `weight` in place, and returns its stored values and scales.
