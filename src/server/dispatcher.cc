@@ -142,19 +142,20 @@ HttpResponse Dispatcher::Metrics() const {
 
 void Dispatcher::Enqueue(const Route& route, std::string body,
                          const std::shared_ptr<HttpReply>& reply) {
-  const bool large = body.size() > kLargeBodyBytes;
-  if (large && waiting_bytes_ + body.size() > options_.max_waiting_bytes) {
-    const Error error(ErrorCode::kOverloaded, "too many large requests are waiting; try again");
+  Lane& lane = body.size() > kLargeBodyBytes ? large_bodies_ : small_bodies_;
+  if (lane.waiting_bytes + body.size() > options_.max_waiting_bytes) {
+    const Error error(ErrorCode::kOverloaded,
+                      "too many requests are waiting to be read; try again");
     return reply->Send(ErrorResponse(ToApiError(error), route.form));
   }
-  waiting_bytes_ += body.size();
-  (large ? large_bodies_ : small_bodies_).Post([this, &route, body = std::move(body), reply] {
+  lane.waiting_bytes += body.size();
+  lane.workers.Post([this, &lane, &route, body = std::move(body), reply] {
     try {
       Answer(route, body, reply);
     } catch (const std::exception& error) {
       reply->Send(ErrorResponse(ToApiError(error), route.form));
     }
-    waiting_bytes_ -= body.size();
+    lane.waiting_bytes -= body.size();
   });
 }
 

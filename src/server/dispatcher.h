@@ -19,7 +19,7 @@ struct DispatcherOptions {
   std::string api_key;  // Empty: none is asked for.
   // Health fails once the engine has had work for this long without finishing a step.
   std::chrono::milliseconds longest_healthy_stall = std::chrono::seconds(60);
-  // Bodies that wait to be parsed. More than this is answered with 429.
+  // Of the bodies that wait in one lane to be parsed. More than this is answered with 429.
   size_t max_waiting_bytes = size_t{512} << 20;
 };
 
@@ -32,6 +32,11 @@ class Dispatcher : public HttpHandler {
 
  private:
   struct Route;
+  struct Lane {
+    std::atomic<size_t> waiting_bytes = 0;
+    Workers workers{2};
+  };
+
   static const Route* FindRoute(std::string_view path);
 
   bool IsAuthorized(const HttpRequest& request) const;
@@ -43,10 +48,9 @@ class Dispatcher : public HttpHandler {
   ServedModel& model_;
   GenerationRunner& runner_;
   DispatcherOptions options_;
-  std::atomic<size_t> waiting_bytes_ = 0;
   // Two lanes, so that an ordinary request never waits for a huge prompt to be tokenised.
-  Workers small_bodies_{2};
-  Workers large_bodies_{2};
+  Lane small_bodies_;
+  Lane large_bodies_;
 };
 
 }  // namespace hadal

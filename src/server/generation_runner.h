@@ -36,7 +36,7 @@ class GenerationRunner {
   Engine& engine_;
   ChoiceBuilder::Context context_;
   RequestMetrics metrics_;
-  // Shared with the engine's callbacks, which may outlive the generator.
+  // Shared with the engine's callbacks, which may outlive the runner.
   std::shared_ptr<Workers> workers_;
   std::mutex mutex_;
   std::map<const Generation*, std::shared_ptr<Generation>> running_;

@@ -364,12 +364,14 @@ class HttpServer::Listener {
     }
     acceptor_.open(endpoint.protocol(), error);
     Require(error);
-    // The option is on for the bind, which connections of an earlier run must not block, and off
-    // afterwards, when it would let another server bind too while this one loads its model.
-    acceptor_.set_option(Tcp::acceptor::reuse_address(true));
+    // Reuse is needed while connections of an earlier run linger. Otherwise it stays off until
+    // Listen, because it would let another server bind too while this one loads its model.
     acceptor_.bind(endpoint, error);
+    if (error) {
+      acceptor_.set_option(Tcp::acceptor::reuse_address(true));
+      acceptor_.bind(endpoint, error);
+    }
     Require(error);
-    acceptor_.set_option(Tcp::acceptor::reuse_address(false));
     port_ = acceptor_.local_endpoint().port();
   }
 

@@ -12,6 +12,10 @@ namespace {
 
 Message ReadChatMessage(const Field& field) {
   Message message = {.role = ReadRole(field["role"]), .content = ReadText(field["content"])};
+  message.task = field["task"].String();
+  // With tools of its own, "developer" is the user turn of DeepSeek's search agent.
+  message.lists_tools = field["role"].Keyword() == "developer" && !field["tools"].IsBlank();
+  if (message.lists_tools) message.role = Role::kUser;
   if (message.role == Role::kTool) message.tool_call_id = field["tool_call_id"].String();
   if (message.role != Role::kAssistant) {
     field["content"].Required();
@@ -25,6 +29,14 @@ Message ReadChatMessage(const Field& field) {
                                   .arguments = ReadArguments(call["function"]["arguments"])});
   }
   return message;
+}
+
+void ReadTools(const Field& tools, Conversation& conversation) {
+  for (const Field& tool : tools.Items()) {
+    if (tool["type"] && tool["type"].Keyword() != "function") tool["type"].Expected("function");
+    const Field function = tool["function"].Required();
+    AddTool(function["name"], function.json(), conversation);
+  }
 }
 
 Json CallJson(const Part& call, const std::string& arguments) {
@@ -101,12 +113,10 @@ Conversation ReadChatConversation(const Field& body, const ServedModel& model) {
   Conversation conversation;
   const std::vector<Field> messages = body["messages"].Items();
   if (messages.empty()) body["messages"].Expected("a list of at least one message");
-  for (const Field& message : messages) conversation.messages.push_back(ReadChatMessage(message));
-
-  for (const Field& tool : body["tools"].Items()) {
-    if (tool["type"] && tool["type"].Keyword() != "function") tool["type"].Expected("function");
-    const Field function = tool["function"].Required();
-    AddTool(function["name"], function.json(), conversation);
+  ReadTools(body["tools"], conversation);
+  for (const Field& message : messages) {
+    conversation.messages.push_back(ReadChatMessage(message));
+    if (conversation.messages.back().lists_tools) ReadTools(message["tools"], conversation);
   }
   ReadToolChoice(body["tool_choice"], conversation);
   ReadResponseFormat(body["response_format"], conversation);

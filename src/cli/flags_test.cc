@@ -1,0 +1,91 @@
+#include <gtest/gtest.h>
+
+#include <iterator>
+#include <sstream>
+
+#include "base/testing/errors.h"
+#include "cli/command.h"
+
+namespace hadal {
+namespace {
+
+Command Parse(const std::string& line) {
+  std::istringstream words(line);
+  return ParseCommandLine({std::istream_iterator<std::string>(words), {}}).value();
+}
+
+TEST(FlagsTest, TakesAnSglangLaunchLine) {
+  const Command command = Parse(
+      "serve --model-path deepseek-ai/DeepSeek-V3 --tp 1 --trust-remote-code --host 0.0.0.0 "
+      "--port=8000 --attention-backend fa3 --cuda-graph-bs 1 2 4 --mem-fraction-static 0.9 "
+      "--speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1 "
+      "--chunked-prefill-size -1 --kv-cache-dtype fp8_e4m3 --disable-radix-cache");
+  const EngineOptions& engine = command.model.engine;
+  EXPECT_EQ(command.source.name, "deepseek-ai/DeepSeek-V3");
+  EXPECT_EQ(command.serve.port, 8000);
+  EXPECT_EQ(engine.mem_fraction_static, 0.9);
+  EXPECT_EQ(engine.speculative_num_steps, 3);
+  EXPECT_FALSE(engine.chunked_prefill_size);
+  EXPECT_EQ(engine.kv_cache_dtype, KvCacheDtype::kFp8E4m3);
+  EXPECT_FALSE(engine.radix_cache);
+  EXPECT_EQ(command.notes.size(), 4);
+}
+
+TEST(FlagsTest, TakesAVllmLaunchLine) {
+  const Command command = Parse(
+      "serve my_model --tensor-parallel-size 1 --max_model_len=32K --max-num-seqs 8 "
+      "--enforce-eager "
+      "--tool-call-parser deepseek_v4 --enable-auto-tool-choice --kv-cache-dtype FP8 --block-size "
+      "256 "
+      R"(--speculative-config {"method":"mtp","num_speculative_tokens":2} )"
+      R"(--default-chat-template-kwargs {"thinking":false})");
+  const EngineOptions& engine = command.model.engine;
+  EXPECT_EQ(command.source.name, "my_model");
+  EXPECT_EQ(engine.context_length, 32768);
+  EXPECT_EQ(engine.max_running_requests, 8);
+  EXPECT_EQ(engine.speculative_num_steps, 2);
+  EXPECT_FALSE(engine.cuda_graph);
+  EXPECT_EQ(command.model.default_thinking.enabled, false);
+}
+
+TEST(FlagsTest, ReadsListsAndLetsALaterValueWin) {
+  const Command command = Parse("bench m --batch-size 1,32 --device cpu --device reference --json");
+  EXPECT_EQ(command.subcommand, Subcommand::kBench);
+  EXPECT_EQ(command.bench.batch_sizes, (std::vector{1, 32}));
+  EXPECT_EQ(command.model.engine.backend.device, Device::kReference);
+  EXPECT_TRUE(command.bench.json);
+}
+
+TEST(FlagsTest, KernelsAreMeasuredWithoutAModel) {
+  const Command command = Parse("bench kernels --device cpu --filter gemm");
+  EXPECT_EQ(command.subcommand, Subcommand::kKernelBench);
+  EXPECT_EQ(command.kernel_bench.backend.device, Device::kCpu);
+}
+
+TEST(FlagsTest, RefusesByName) {
+  const std::pair<std::string, const char*> cases[] = {
+      {"serve m --tp 8", "--tp 8 is not supported"},
+      {"serve m --tp", "--tp needs a value"},
+      {"serve m --enable-lora", "--enable-lora is not supported"},
+      {"serve m --kt-method=AMXINT4", "--kt-method AMXINT4 is not supported"},
+      {"serve m --speculative-algorithm NGRAM", "NGRAM is not supported"},
+      {R"(serve m --speculative-config {"method":"ngram"})", "--speculative-config.method"},
+      {"serve m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype: expected auto|bf16|fp8_e4m3"},
+      {"serve m --port 70000", "--port: expected an integer from 0 to 65535"},
+      {"serve m --context-length 0", "--context-length"},
+      {"serve m --max-running-requests 1.5", "--max-running-requests"},
+      {"serve m --mem-fraction-static nan", "--mem-fraction-static"},
+      {"serve m --chat-format klingon", "--chat-format"},
+      {"serve m --no-such-flag", "--no-such-flag"},
+      {"serve m --model-path other", "--model-path"},
+      {"bench m --batch-size 1,,2", "--batch-size"},
+      {"serve", "no model"},
+      {"launch m", "launch"}};
+  for (const auto& entry : cases) {
+    EXPECT_TRUE(FailsWith(entry.second, [&] { Parse(entry.first); })) << entry.first;
+  }
+  EXPECT_TRUE(FailsWith("is empty", [] { ParseCommandLine({"serve", "m", "--api-key", ""}); }));
+}
+
+}  // namespace
+}  // namespace hadal
