@@ -16,12 +16,13 @@ void Pause() {
 #endif
 }
 
-// Returns whether `ready` came true in time. Yields often, since the cores may be oversubscribed.
+// Returns whether `ready` came true in time. Yields now and then, since the cores may be
+// oversubscribed.
 template <typename Condition>
 bool SpinUntil(const Condition& ready) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
-    for (int i = 0; i < 256; ++i) {
+    for (int i = 0; i < 1024; ++i) {
       if (ready()) return true;
       Pause();
     }

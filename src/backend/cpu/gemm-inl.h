@@ -26,31 +26,34 @@ inline constexpr int kMaxUndecodedTokens = kLanes == 16 ? 4 : std::max(12 / kPan
 // The hardware's prefetcher stops at page edges, and does not run far enough ahead.
 inline constexpr int kPrefetchBytes = 2048;
 
-template <int kBytes>
-HWY_INLINE void PrefetchAhead(const void* next) {
-  for (int line = 0; line < kBytes; line += 64) {
-    __builtin_prefetch(static_cast<const char*>(next) + kPrefetchBytes + line);
-  }
-}
+// Each step of a tile prefetches one address, so that memory is busy for as long as the
+// multipliers.
+struct Lookahead {
+  const void* next;
+  int64_t step_bytes;
+};
 
-// c += factor * (a[.][first...] times b), or c = that. `kStreamed`: b comes from main memory.
-template <typename Values, int kRows, int kVectors, bool kStreamed>
-HWY_INLINE void MultiplyTile(const Gemm& gemm, const float* const* a, int64_t first,
-                             const typename Values::Stored* b, float factor, float* c) {
+// c = factor * (a times b), added to the old c if the Gemm says so.
+template <typename Values, int kRows, int kVectors>
+HWY_INLINE void MultiplyTile(const Gemm& gemm, const float* const* a,
+                             const typename Values::Stored* b, float factor, float* c,
+                             Lookahead& lookahead) {
   Floats sums[kRows][kVectors];
   const float* rows[kRows];
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
-    rows[i] = a[i] + first;
+    rows[i] = a[i];
 #pragma GCC unroll 8
     for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::Zero(kFloats);
   }
   const int64_t step = gemm.a_step;
   const int64_t b_stride = gemm.b_stride;
   const int64_t end = gemm.depth * step;
+  const auto* ahead = static_cast<const char*>(lookahead.next);
+  const int64_t ahead_step = lookahead.step_bytes;
 #pragma GCC unroll 2
-  for (int64_t k = 0; k != end; k += step, b += b_stride) {
-    if constexpr (kStreamed) PrefetchAhead<kPanelRows * sizeof(*b)>(b);
+  for (int64_t k = 0; k != end; k += step, b += b_stride, ahead += ahead_step) {
+    __builtin_prefetch(ahead);
     Floats right[kVectors];
 #pragma GCC unroll 8
     for (int j = 0; j < kVectors; ++j) right[j] = Values::Load(b + j * kLanes);
@@ -61,6 +64,7 @@ HWY_INLINE void MultiplyTile(const Gemm& gemm, const float* const* a, int64_t fi
       for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(left, right[j], sums[i][j]);
     }
   }
+  lookahead.next = ahead;
   const bool accumulate = gemm.accumulate;
   const int64_t c_stride = gemm.c_stride;
 #pragma GCC unroll 8
@@ -75,64 +79,61 @@ HWY_INLINE void MultiplyTile(const Gemm& gemm, const float* const* a, int64_t fi
 }
 
 // Rows from `row` on, in tiles of kRows and then in one smaller tile.
-template <int kRows, int kVectors>
-void MultiplyStrip(const Gemm& gemm, int row, int col) {
+template <typename Values, int kRows, int kVectors>
+void MultiplyStrip(const Gemm& gemm, int row, const typename Values::Stored* b, float factor,
+                   float* c, Lookahead& lookahead) {
   for (; row + kRows <= gemm.rows; row += kRows) {
-    MultiplyTile<F32Values, kRows, kVectors, false>(gemm, gemm.a + row, 0, gemm.b + col, 1,
-                                                    gemm.c + row * gemm.c_stride + col);
+    MultiplyTile<Values, kRows, kVectors>(gemm, gemm.a + row, b, factor, c + row * gemm.c_stride,
+                                          lookahead);
   }
   if constexpr (kRows > 1) {
-    if (row < gemm.rows) MultiplyStrip<kRows - 1, kVectors>(gemm, row, col);
+    if (row < gemm.rows)
+      MultiplyStrip<Values, kRows - 1, kVectors>(gemm, row, b, factor, c, lookahead);
   }
 }
 
-inline void Multiply(const Gemm& gemm) {
+inline void MultiplyLookingAhead(const Gemm& gemm, Lookahead lookahead) {
   int col = 0;
-  for (; col + 2 * kLanes <= gemm.cols; col += 2 * kLanes)
-    MultiplyStrip<kTileRows, 2>(gemm, 0, col);
-  if (col < gemm.cols) MultiplyStrip<kTileRows, 1>(gemm, 0, col);
+  for (; col + 2 * kLanes <= gemm.cols; col += 2 * kLanes) {
+    MultiplyStrip<F32Values, kTileRows, 2>(gemm, 0, gemm.b + col, 1, gemm.c + col, lookahead);
+  }
+  if (col < gemm.cols) {
+    MultiplyStrip<F32Values, kTileRows, 1>(gemm, 0, gemm.b + col, 1, gemm.c + col, lookahead);
+  }
 }
 
-// One block of columns, with the weights decoded in registers.
-template <typename Values, int kTokens>
-void MultiplyUndecoded(const Gemm& gemm, int first, const typename Values::Stored* b, float scale) {
-  if constexpr (kTokens > 1) {
-    if (gemm.rows < kTokens) return MultiplyUndecoded<Values, kTokens - 1>(gemm, first, b, scale);
-  }
-  MultiplyTile<Values, kTokens, kPanelVectors, true>(gemm, gemm.a, first, b,
-                                                     scale * Values::kFactor, gemm.c);
-}
+inline void Multiply(const Gemm& gemm) { MultiplyLookingAhead(gemm, {gemm.b, 0}); }
 
 template <typename Values>
 void MultiplyPanel(const Panel& panel, const float* const* x, int num_tokens, float* tile) {
+  using Stored = typename Values::Stored;
   constexpr int kDepth = kFp8BlockSize;
+  constexpr int kColumnBytes = kPanelRows * sizeof(Stored);
+  const int num_tiles = CeilDiv(num_tokens, kTileRows) * kPanelVectors / 2;
   const auto* scales = reinterpret_cast<const float*>(panel.scales);
   HWY_ALIGN float decoded[kDepth * kPanelRows];
-  const float* shifted[kTokenBlock];
+  const float* rows[kTokenBlock];
   Gemm gemm = {.rows = num_tokens,
                .cols = kPanelRows,
-               .a = x,
+               .a = rows,
                .b = decoded,
                .b_stride = kPanelRows,
                .c = tile,
                .c_stride = kPanelRows};
   for (int first = 0; first < panel.cols; first += kDepth) {
-    const auto* values =
-        reinterpret_cast<const typename Values::Stored*>(panel.values) + first * kPanelRows;
+    const auto* values = reinterpret_cast<const Stored*>(panel.values) + first * kPanelRows;
     const float scale = panel.format == WeightFormat::kFp8Block ? scales[first / kDepth] : 1;
+    for (int token = 0; token < num_tokens; ++token) rows[token] = x[token] + first;
     gemm.depth = std::min(kDepth, panel.cols - first);
     gemm.accumulate = first > 0;
     if (num_tokens <= kMaxUndecodedTokens) {
-      MultiplyUndecoded<Values, kMaxUndecodedTokens>(gemm, first, values, scale);
-      continue;
+      Lookahead lookahead = {values + kPrefetchBytes / sizeof(Stored), kColumnBytes};
+      MultiplyStrip<Values, kMaxUndecodedTokens, kPanelVectors>(
+          gemm, 0, values, scale * Values::kFactor, tile, lookahead);
+    } else {
+      DecodeValues<Values>(values, gemm.depth * kPanelRows, scale, decoded);
+      MultiplyLookingAhead(gemm, {values + kDepth * kPanelRows, CeilDiv(kColumnBytes, num_tiles)});
     }
-    for (int k = 0; k < gemm.depth * kPanelRows; k += kPanelRows) {
-      PrefetchAhead<kPanelRows * sizeof(*values)>(values + k);
-      DecodeValues<Values>(values + k, kPanelRows, scale, decoded + k);
-    }
-    for (int token = 0; token < num_tokens; ++token) shifted[token] = x[token] + first;
-    gemm.a = shifted;
-    Multiply(gemm);
   }
   if (panel.format != WeightFormat::kFp8Channel) return;
   for (int i = 0; i < num_tokens * kPanelRows; i += kLanes) {

@@ -88,10 +88,11 @@ HWY_INLINE Ints LookUpWeights(Ints bytes) {
 #endif
 }
 
-HWY_INLINE Ints BroadcastFour(const int8_t* values) {
-  int32_t four;
-  std::memcpy(&four, values, sizeof(four));
-  return hn::Set(kInts, four);
+// As a float, which is a little faster on Zen 3.
+HWY_INLINE Ints BroadcastFour(const void* bytes) {
+  float four;
+  std::memcpy(&four, bytes, sizeof(four));
+  return hn::BitCast(kInts, hn::Set(kFloats, four));
 }
 
 inline void Quantize(const float* x, int num_blocks, Int8Block* blocks) {
@@ -140,11 +141,11 @@ HWY_INLINE void MultiplyBlock(const int32_t* packed, const uint8_t* exponents,
     const auto codes = hn::LoadU(hn::Rebind<uint8_t, FloatTag>(), exponents + v * kLanes);
     scales[v] = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::PromoteTo(kInts, codes)));
   }
-  for (int token = 0; token < num_tokens; ++token, tile += kPanelRows) {
-    const Int8Block& input = x[token][block];
+  for (const Int8Block* const* end = x + num_tokens; x != end; ++x, tile += kPanelRows) {
+    const Int8Block& input = (*x)[block];
     Ints sums[kVectors];
 #pragma GCC unroll 2
-    for (int v = 0; v < kVectors; ++v) sums[v] = hn::Set(kInts, input.offset);
+    for (int v = 0; v < kVectors; ++v) sums[v] = BroadcastFour(&input.offset);
 #pragma GCC unroll 4
     for (int word = 0; word < kWords; ++word) {
 #pragma GCC unroll 2
@@ -164,21 +165,34 @@ HWY_INLINE void MultiplyBlock(const int32_t* packed, const uint8_t* exponents,
   }
 }
 
-inline void MultiplyMxfp4(const Panel& panel, const Int8Block* const* x, int num_tokens,
-                          float* tile) {
+template <bool kOneToken>
+HWY_NOINLINE void MultiplyBlocks(const Panel& panel, const Int8Block* const* x, int num_tokens,
+                                 float* tile) {
   constexpr int kVectors = kLanes == 16 ? 2 : 1;
   constexpr int kBlockBytes = kPanelRows * kMxfp4GroupSize / 2;
-  std::fill_n(tile, num_tokens * kPanelRows, 0.0F);
+  const auto* packed = reinterpret_cast<const int32_t*>(panel.values);
+  const auto* exponents = reinterpret_cast<const uint8_t*>(panel.scales);
   const int num_blocks = panel.cols / kMxfp4GroupSize;
   for (int block = 0; block < num_blocks; ++block) {
-    const auto* packed = reinterpret_cast<const int32_t*>(panel.values + block * kBlockBytes);
-    const auto* exponents = reinterpret_cast<const uint8_t*>(panel.scales) + block * kPanelRows;
-    PrefetchAhead<kBlockBytes>(packed);
-    __builtin_prefetch(exponents + 8 * kPanelRows);
-    for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
-      MultiplyBlock<kVectors>(packed + row, exponents + row, x, block, num_tokens, tile + row);
+    for (int line = 0; line < kBlockBytes; line += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(packed) + kPrefetchBytes + line);
     }
+    __builtin_prefetch(exponents + 8 * kPanelRows);
+#pragma GCC unroll 4
+    for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
+      MultiplyBlock<kVectors>(packed + row, exponents + row, x, block, kOneToken ? 1 : num_tokens,
+                              tile + row);
+    }
+    packed += kBlockBytes / sizeof(*packed);
+    exponents += kPanelRows;
   }
+}
+
+inline void MultiplyMxfp4(const Panel& panel, const Int8Block* const* x, int num_tokens,
+                          float* tile) {
+  std::fill_n(tile, num_tokens * kPanelRows, 0.0F);
+  if (num_tokens == 1) return MultiplyBlocks<true>(panel, x, 1, tile);
+  MultiplyBlocks<false>(panel, x, num_tokens, tile);
 }
 
 }  // namespace hadal::cpu::HWY_NAMESPACE

@@ -22,6 +22,21 @@ constexpr size_t kMebibyte = size_t{1} << 20;
 // Smaller buffers would lose more to rounding than they gain in address translation.
 constexpr size_t kMinBytesForHugePages = 32 * kMebibyte;
 
+// Reads a mebibyte. One stream alone would leave too few cache lines in flight.
+uint64_t TouchEveryLine(const std::byte* data) {
+  constexpr size_t kNumStreams = 4;
+  constexpr size_t kStreamBytes = kMebibyte / kNumStreams;
+  uint64_t sum = 0;
+  for (size_t line = 0; line < kStreamBytes; line += 64) {
+    for (size_t stream = 0; stream < kNumStreams; ++stream) {
+      const std::byte* next = data + stream * kStreamBytes + line;
+      __builtin_prefetch(next + 1024);
+      sum += std::to_integer<uint64_t>(*next);
+    }
+  }
+  return sum;
+}
+
 class HostEvent final : public Event {
  public:
   void Record() override {}
@@ -73,10 +88,7 @@ double HostBackend::MeasureReadBandwidth() {
     std::atomic<uint64_t> total = 0;  // Keeps the reads from being optimised away.
     const auto start = std::chrono::steady_clock::now();
     pool_.ParallelFor(num_chunks, [&](int64_t chunk, int) {
-      const auto* words = reinterpret_cast<const uint64_t*>(buffer.get() + chunk * kMebibyte);
-      uint64_t sum = 0;
-      for (size_t word = 0; word < kMebibyte / 8; word += 8) sum += words[word];  // One per line.
-      total += sum;
+      total += TouchEveryLine(buffer.get() + chunk * kMebibyte);
     });
     best = std::min<decltype(best)>(best, std::chrono::steady_clock::now() - start);
   }
