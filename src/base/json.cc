@@ -17,7 +17,7 @@ size_t NonFiniteLength(std::string_view text) {
   return 0;
 }
 
-// Checks the nesting, and returns the text with null for each non-finite number.
+// Checks the nesting, and returns the text with each non-finite number in quotes.
 std::string ToStrictJson(std::string_view text, std::string_view source) {
   std::string strict;
   size_t copied = 0;
@@ -34,7 +34,8 @@ std::string ToStrictJson(std::string_view text, std::string_view source) {
     } else if (c == ']' || c == '}') {
       --depth;
     } else if (const size_t length = NonFiniteLength(text.substr(at)); length > 0) {
-      strict.append(text.substr(copied, at - copied)).append("null");
+      strict.append(text.substr(copied, at - copied));
+      strict += fmt::format("\"{}\"", text.substr(at, length));
       copied = at + length;
       at = copied - 1;
     }

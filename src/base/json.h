@@ -11,8 +11,8 @@ namespace hadal {
 inline constexpr int kMaxJsonDepth = 128;
 
 // Throws kInvalidArgument with a message that starts with `source`. NaN and Infinity, which Python
-// writes, become null. Keys are sorted: nlohmann::ordered_json takes quadratic time on large
-// objects.
+// writes, become strings, so they fail only where a number is read. Keys are sorted:
+// nlohmann::ordered_json takes quadratic time on large objects.
 nlohmann::json ParseJson(std::string_view text, std::string_view source);
 
 // A file whose top level is an object. Throws as ReadTextFile and ParseJson do.

@@ -28,9 +28,9 @@ TEST_F(JsonFileTest, AcceptsByteOrderMarkAndCrlf) {
   EXPECT_EQ(Read("\xef\xbb\xbf{\r\n\"a\": 1\r\n}\r\n").dump(), R"({"a":1})");
 }
 
-TEST_F(JsonFileTest, NonFiniteNumbersBecomeNullOutsideStrings) {
+TEST_F(JsonFileTest, NonFiniteNumbersBecomeStrings) {
   EXPECT_EQ(Read(R"({"a": [NaN, -Infinity,Infinity], "b": "\"NaN\\", "c": -1})").dump(),
-            R"({"a":[null,null,null],"b":"\"NaN\\","c":-1})");
+            R"({"a":["NaN","-Infinity","Infinity"],"b":"\"NaN\\","c":-1})");
 }
 
 TEST_F(JsonFileTest, RefusalsNameTheFileAndTheCause) {
