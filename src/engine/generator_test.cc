@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 #include <memory>
@@ -137,28 +138,53 @@ INSTANTIATE_TEST_SUITE_P(Generator, RandomLoad,
                                          LoadCase{"dspark", 5, 64}),
                          testing::PrintToStringParamName());
 
-// A drafter whose cache is wrong costs only speed, so this counts what a trained one gets accepted.
-TEST(Generator, ATrainedDrafterDoesAsWellAfterChunksAndCacheHits) {
-  EngineOptions options{.model_path = "examples/toy-v4",
-                        .backend = {.device = Device::kReference},
-                        .context_length = 256,
-                        .speculative_num_steps = 2};
+TEST(Generator, AHitRestoresRingsWhoseSnapshotWrapsAround) {
+  const TinyModel model("deepseek_v4", R"({"sliding_window": 64})");
+  Rig rig(model.options(), Rig::kDeferred);
   std::mt19937_64 random;
-  const Request request{
-      .prompt = RandomTokens(random, 131, 2048), .sampling = {.temperature = 0}, .max_tokens = 24};
-  Rig whole(options, Rig::kDirect);
-  const std::vector<int32_t> tokens = whole.Run(request).tokens;
-  const int64_t accepted = whole.stats().accepted_tokens;
-  EXPECT_GE(accepted, 4);
+  const Request request{.prompt = RandomTokens(random, 130, 96),
+                        .sampling = {.seed = 1},
+                        .max_tokens = 8,
+                        .logprobs = 2};
+  const RequestEvent cold = rig.Run(request);
+  rig.Run({.prompt = RandomTokens(random, 100, 96), .max_tokens = 0});  // Overwrites the slot.
+  const RequestEvent warm = rig.Run(request);
+  EXPECT_EQ(warm.cached_tokens, 128);
+  ExpectSameScores(warm.scores, cold.scores);
+}
 
-  options.chunked_prefill_size = 50;
-  Rig chunked(options, Rig::kDeferred);
-  EXPECT_EQ(chunked.Run(request).tokens, tokens);
-  EXPECT_EQ(chunked.stats().accepted_tokens, accepted);
-  const RequestEvent repeated = chunked.Run(request);
-  EXPECT_EQ(repeated.cached_tokens, 128);
-  EXPECT_EQ(repeated.tokens, tokens);
-  EXPECT_EQ(chunked.stats().accepted_tokens, 2 * accepted);
+// The length of the sequence after each of its steps, which shows which drafts were accepted.
+std::vector<int> LengthsByStep(Rig& rig, const Request& request) {
+  const int index = rig.Add(request);
+  std::vector<int> lengths;
+  while (!rig.harness.outcome(index).finish_reason) {
+    rig.harness.Advance();
+    const size_t num_generated = rig.harness.outcome(index).tokens.size();
+    if (num_generated > 0) lengths.push_back(request.prompt.size() + num_generated);
+  }
+  return lengths;
+}
+
+// A drafter whose cache is wrong costs only speed, and only a trained one cares about its cache.
+TEST(Generator, ChunksAndCacheHitsLeaveTheDrafterWhereDecodingWould) {
+  Rig rig({.model_path = "examples/toy-v4",
+           .backend = {.device = Device::kReference},
+           .chunked_prefill_size = 50,
+           .speculative_num_steps = 2},
+          Rig::kDirect);
+  Request request{
+      .prompt = {0, 300}, .sampling = {.temperature = 0.7F, .seed = 1}, .max_tokens = 200};
+  std::vector<int> lengths = LengthsByStep(rig, request);
+
+  lengths.erase(lengths.begin(), std::ranges::upper_bound(lengths, kPageTokens + 1));
+  request.prompt = Concatenate(request.prompt, rig.harness.outcome(0).tokens);
+  request.prompt.resize(lengths.front() - 1);
+  request.max_tokens = lengths.back() - request.prompt.size();
+  EXPECT_LT(lengths.size(), *request.max_tokens - 10) << "too few drafts were accepted";
+  EXPECT_EQ(LengthsByStep(rig, request), lengths);
+  EXPECT_EQ(rig.stats().cached_tokens, kPageTokens);
+  rig.generator.FlushCache();
+  EXPECT_EQ(LengthsByStep(rig, request), lengths);
 }
 
 TEST(Generator, SampledSpeculationKeepsTheModelsDistribution) {
