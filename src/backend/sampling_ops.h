@@ -46,6 +46,14 @@ HADAL_HOST_DEVICE inline float SamplingUniform(uint64_t seed, int32_t position, 
   return (static_cast<float>(MixBits(MixBits(seed) + counter) >> 41) + 0.5F) * 0x1p-23F;
 }
 
+// A token mask has a bit for each token, lowest first, which is set if the token is allowed.
+inline constexpr int kTokensPerMaskWord = 32;
+inline constexpr int32_t kNoMask = -1;
+
+HADAL_HOST_DEVICE inline bool MaskAllows(const uint32_t* mask, int32_t token) {
+  return (mask[token / kTokensPerMaskWord] >> (token % kTokensPerMaskWord) & 1) != 0;
+}
+
 // Always yields a valid token id, even from logits that are NaN.
 struct SampleArgs {
   Tensor logits;                       // [T, vocabulary], f32; left unchanged
@@ -58,6 +66,15 @@ struct SampleArgs {
   const LogitBias* biases = nullptr;       // [slots, kMaxLogitBiases]
   Tensor token_counts;                     // [slots, vocabulary], i32; read only under a penalty
   int32_t* sampled = nullptr;              // [T]
+  // Optional. A row with a mask is drawn as if the other tokens did not exist. If no allowed token
+  // has a logit above -infinity, it yields the first one that is allowed.
+  Tensor masks;                           // [masks, words of the vocabulary], i32
+  const int32_t* mask_indices = nullptr;  // [T]: a row of `masks`, or kNoMask
+
+  HADAL_HOST_DEVICE const uint32_t* MaskOf(int64_t row) const {
+    if (masks.absent() || mask_indices[row] == kNoMask) return nullptr;
+    return masks.Row<uint32_t>(mask_indices[row]);
+  }
 };
 
 // The best token of each row; the lower id wins a tie.

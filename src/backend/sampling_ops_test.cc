@@ -16,13 +16,15 @@ struct SampleCase {
   int vocabulary = 1003;
   int num_sequences = 33;
   int rows_per_sequence = 1;
+  bool masked = false;
 
   std::string Description() const {
     return fmt::format(
-        "vocabulary {}, {}x{} rows, {} biases, penalties {} {} {}, T {}, k {}, p {}, min-p {}",
+        "vocabulary {}, {}x{} rows, {} biases, penalties {} {} {}, T {}, k {}, p {}, min-p {}{}",
         vocabulary, num_sequences, rows_per_sequence, settings.num_biases,
         settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty,
-        settings.temperature, settings.top_k, settings.top_p, settings.min_p);
+        settings.temperature, settings.top_k, settings.top_p, settings.min_p,
+        masked ? ", masked" : "");
   }
 
   // Each slot has its own seed, and every fifth is plain greedy. `nudge` moves every threshold.
@@ -76,8 +78,30 @@ struct SampleCase {
             .token_counts = rig.Ints(vocabulary, counts)};
   }
 
+  // The masks allow half of the tokens, a few, the last one and none.
+  void AddMasks(Rig& rig, SampleArgs& args) const {
+    constexpr int kNumMasks = 4;
+    const int words = CeilDiv(vocabulary, kTokensPerMaskWord);
+    std::vector<int32_t> masks(kNumMasks * words);
+    const auto allow = [&](int mask, int token) {
+      masks[mask * words + token / kTokensPerMaskWord] |= 1 << token % kTokensPerMaskWord;
+    };
+    for (int token = 0; token < vocabulary; ++token) {
+      if (rig.random().Below(2) == 0) allow(0, token);
+    }
+    for (const int32_t token : rig.random().Integers(9, vocabulary)) allow(1, token);
+    allow(2, vocabulary - 1);
+    std::vector<int32_t> indices(args.logits.rows);
+    for (int row = 0; row < std::ssize(indices); ++row) {
+      indices[row] = row % 7 == 6 ? kNoMask : row % 7 % kNumMasks;
+    }
+    args.masks = rig.Ints(words, masks);
+    args.mask_indices = rig.Upload(indices);
+  }
+
   void operator()(Rig& rig) const {
     SampleArgs args = NewArgs(rig);
+    if (masked) AddMasks(rig, args);
     const auto sample = [&](float nudge) {
       const Tensor sampled = rig.IntOutput(args.logits.rows, 1);
       args.sampled = sampled.Row<int32_t>(0);
@@ -124,6 +148,17 @@ TEST_P(Sampling, DrawsTheReferencesTokens) {
     for (const SampleCase& test : {SampleCase{settings}, SampleCase{settings, 2048, 17, 4}}) {
       Check(test.Description(), test);
     }
+  }
+}
+
+TEST_P(Sampling, DrawsOnlyAllowedTokens) {
+  for (const SlotSampling& settings : EverySetting()) {
+    const SampleCase test = {settings, 1003, 17, 2, true};
+    Check(test.Description(), test);
+  }
+  for (const SampleCase& test : {SampleCase{EverySetting().back(), 129280, 4, 2, true},
+                                 SampleCase{EverySetting().back(), 37, 301, 1, true}}) {
+    Check(test.Description(), test);
   }
 }
 

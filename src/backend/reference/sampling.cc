@@ -51,6 +51,19 @@ void ApplyPenalties(const SampleArgs& args, int64_t row, Vector logits) {
   }
 }
 
+// Returns the first token that is allowed, or 0.
+int32_t ApplyMask(const uint32_t* mask, Vector logits) {
+  int32_t first_allowed = 0;
+  for (int32_t token = std::ssize(logits) - 1; token >= 0; --token) {
+    if (MaskAllows(mask, token)) {
+      first_allowed = token;
+    } else {
+      logits[token] = kMinusInfinity;
+    }
+  }
+  return first_allowed;
+}
+
 // The cuts work on log-weights, which are 0 for the best token, and return the lowest that is kept.
 
 float TopKCut(ConstVector log_weights, int top_k, Vector work) {
@@ -110,8 +123,11 @@ void SampleRow(const SampleArgs& args, int64_t row, Vector work) {
   std::ranges::copy(RowOf(args.logits, row), logits.begin());
   ApplyBiases(args, row, logits);
   ApplyPenalties(args, row, logits);
-  args.sampled[row] = Draw(args.settings[args.slots[row]], args.positions[row], logits,
-                           Block(work, 1, args.logits.cols));
+  const uint32_t* mask = args.MaskOf(row);
+  const int32_t first_allowed = mask == nullptr ? 0 : ApplyMask(mask, logits);
+  const int32_t drawn = Draw(args.settings[args.slots[row]], args.positions[row], logits,
+                             Block(work, 1, args.logits.cols));
+  args.sampled[row] = mask == nullptr || MaskAllows(mask, drawn) ? drawn : first_allowed;
 }
 
 void LogprobsRow(const LogprobsArgs& args, int64_t row) {

@@ -165,8 +165,13 @@ __global__ void __launch_bounds__(kThreads)
                 split.begin(), end, saved);
     logits = saved;
   }
+  const uint32_t* mask = args.MaskOf(row);
   SliceResult best = {kNoCandidate, kNoCandidate};
   ForEachLogit(logits, split.begin() + threadIdx.x, end, kThreads, [&](int token, float logit) {
+    if (mask != nullptr && !MaskAllows(mask, token)) {
+      if (cuts) saved[token] = -kInfinity;
+      return;
+    }
     if (penalizes) logit = Penalize(args, settings, row, slot, token, logit);
     if (!greedy) {
       logit = fmaxf(logit / fmaxf(settings.temperature, kColdest), -kInfinity);
@@ -190,7 +195,8 @@ __global__ void __launch_bounds__(kThreads)
     });
     best.drawn = BlockMax(drawn);
   }
-  if (threadIdx.x == 0) args.sampled[row] = TokenOf(greedy ? best.likeliest : best.drawn);
+  // An empty mask leaves kNoCandidate, whose token is -1.
+  if (threadIdx.x == 0) args.sampled[row] = max(TokenOf(greedy ? best.likeliest : best.drawn), 0);
 }
 
 __global__ void __launch_bounds__(kThreads)
