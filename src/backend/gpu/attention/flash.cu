@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   });
 }
 
-// The grid is KV heads, pieces and row tiles.
+// The grid is KV heads within row tiles, and pieces.
 template <int kDim>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     FlashDecodeKernel(const __grid_constant__ FlashArgs args, const __grid_constant__ Splits splits,
@@ -212,7 +212,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const auto count_tiles = [&](int unit) {
     return CeilDiv(LoadSettled(positions + unit * tokens) + tokens, kTileKeys);
   };
-  Piece piece(splits, blockIdx.y, count_tiles);
+  Piece piece(splits, count_tiles);
   const int first = piece.unit() * tokens;
   const Segment sequence = {LoadSettled(slots + first), first, tokens,
                             LoadSettled(positions + first)};
@@ -221,8 +221,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   piece.Announce(splits);
   const BlockWork work = {.sequence = sequence,
                           .first_key = 0,
-                          .kv_head = static_cast<int>(blockIdx.x),
-                          .first_row = static_cast<int>(blockIdx.z * kRows),
+                          .kv_head = static_cast<int>(blockIdx.x % args.kv_heads),
+                          .first_row = static_cast<int>(blockIdx.x / args.kv_heads * kRows),
                           .first_tile = piece.first_tile(),
                           .end_tile = piece.end_tile()};
   Attend<kDim, 0>(args, work, [&](const QueryRow& row, float log_sum) {
@@ -249,7 +249,7 @@ void LaunchDecode(Stream& stream, const FlashArgs& args, const Batch& batch) {
                                              .max_tiles = CeilDiv(batch.position_limit, kTileKeys),
                                              .blocks_per_piece = args.kv_heads * row_tiles,
                                              .resident_blocks = kBlocksPerSm * stream.num_sms()});
-  const dim3 grid(args.kv_heads, splits.num_pieces, row_tiles);
+  const dim3 grid = splits.Grid(args.kv_heads * row_tiles);
   stream.Launch(FlashDecodeKernel<kDim>, {grid, kThreads, 2 * sizeof(Stage<kDim, 0>)}, args, splits,
                 batch.slots, batch.positions);
   MergeSplits(stream, splits);

@@ -297,7 +297,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   constexpr bool kMla = Kind::kMla;
   __shared__ Shared shared;
   AdmitNextKernel();
-  Piece piece(splits, blockIdx.y,
+  Piece piece(splits,
               [&](int row) { return CeilDiv(EntryList<Kind>(args, row).size(), kTileEntries); });
   const int row = piece.unit();
   const EntryList<Kind> list(args, row);
@@ -408,8 +408,8 @@ void AttendSharedKv(Stream& stream, const SharedKvArgs& args) {
                                              .blocks_per_piece = head_blocks,
                                              .resident_blocks = kBlocksPerSm * stream.num_sms()});
   WithEntryKind(args, [&]<typename Kind>(Kind) {
-    stream.Launch(SharedKvKernel<Kind>,
-                  {.grid = dim3(head_blocks, splits.num_pieces), .block = kThreads}, args, splits);
+    stream.Launch(SharedKvKernel<Kind>, {.grid = splits.Grid(head_blocks), .block = kThreads}, args,
+                  splits);
   });
   MergeSplits(stream, splits);
 }

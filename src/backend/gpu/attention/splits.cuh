@@ -14,14 +14,17 @@ __device__ inline Bf16* OutputRow(const Splits& splits, int unit, int row) {
   return splits.out.Row<Bf16>(token) + row % splits.heads * splits.width;
 }
 
+// That of a block in Splits::Grid().
 class Piece {
  public:
   // `count_tiles(unit)` is at least 1. Whole waves call this, and all get the same answer.
   template <typename CountTiles>
-  __device__ Piece(const Splits& splits, int id, CountTiles count_tiles) : id_(id) {
+  __device__ Piece(const Splits& splits, CountTiles count_tiles)
+      : id_(blockIdx.z * gridDim.y + blockIdx.y) {
+    if (id_ >= splits.num_pieces) return;
     if (splits.even_pieces > 0) {
-      unit_ = id / splits.even_pieces;
-      index_ = id % splits.even_pieces;
+      unit_ = id_ / splits.even_pieces;
+      index_ = id_ % splits.even_pieces;
       count_ = splits.even_pieces;
     } else {
       Deal(splits, count_tiles);

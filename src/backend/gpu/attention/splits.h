@@ -36,6 +36,13 @@ struct Splits {
   int2* ranges = nullptr;             // [units]: the first piece and how many did work.
 
   HADAL_HOST_DEVICE int unit_rows() const { return unit_tokens * heads; }
+
+  // The pieces run along y, and on into z where y cannot hold them.
+  dim3 Grid(int blocks_per_piece) const {
+    constexpr int kMaxGridY = 65535;
+    const int layers = CeilDiv(num_pieces, kMaxGridY);
+    return dim3(blocks_per_piece, CeilDiv(num_pieces, layers), layers);
+  }
 };
 
 Splits PlanSplits(Scratch& scratch, const SplitRequest& request);

@@ -222,7 +222,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto last_token = [&](int unit) {
     return min((unit + 1) * splits.unit_tokens, args.rows.count) - 1;
   };
-  Piece piece(splits, blockIdx.y, [&](int unit) {
+  Piece piece(splits, [&](int unit) {
     return CeilDiv(EntryList<Kind>(args, last_token(unit)).size(), kTileEntries);
   });
   const EntryList<Kind> list(args, last_token(piece.unit()));
@@ -282,8 +282,7 @@ void AttendWide(Stream& stream, const SharedKvArgs& args) {
                                              .blocks_per_piece = row_tiles,
                                              .resident_blocks = stream.num_sms()});
   WithEntryKind(args, [&]<typename Kind>(Kind) {
-    stream.Launch(WideKernel<Kind>,
-                  {dim3(row_tiles, splits.num_pieces), kThreads, sizeof(Shared<Kind>)}, args,
+    stream.Launch(WideKernel<Kind>, {splits.Grid(row_tiles), kThreads, sizeof(Shared<Kind>)}, args,
                   splits);
   });
   MergeSplits(stream, splits);
