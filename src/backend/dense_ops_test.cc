@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "backend/reference/dense.h"
 #include "backend/testing/fixture.h"
@@ -22,6 +23,26 @@ void ExpectScratchGrows(Rig& rig, size_t bytes, size_t& previous_bytes) {
     rig.Report("scratch", {fmt::format("{} bytes, but fewer rows take {}", bytes, previous_bytes)});
   }
   previous_bytes = bytes;
+}
+
+TEST(OpSuite, NamesTheRowsAndColumnsOfAFault) {
+  const Values expected = {1, 1000, std::vector<float>(1000, 1)};
+  Values actual = {4, 1000, std::vector<float>(4000, 1.001F)};
+  EXPECT_EQ(CompareValues(actual, expected, kBf16Error).problem, "");
+  EXPECT_NE(CompareValues(actual, expected, kF32Error).problem, "");
+  actual.data[1007] = 1.1F;
+  actual.data[2008] = std::nanf("");
+  const std::string problem = CompareValues(actual, expected, kBf16Error).problem;
+  EXPECT_NE(problem.find("1 not finite; bad rows 2 of 4 [ 1-2 ]; bad columns 2 of 1000 [ 7-8 ]"),
+            std::string::npos)
+      << problem;
+}
+
+TEST(OpSuite, ExcusesOnlyNearTiesInASelection) {
+  const std::vector<std::vector<float>> scores = {{1, 3, 1.001F, 0.9F}};
+  EXPECT_EQ(CompareSelection({1, 2, {0, 1}}, scores, {kBf16Error}).problem, "");
+  EXPECT_NE(CompareSelection({1, 2, {1, 3}}, scores, {kBf16Error}).problem, "");
+  EXPECT_NE(CompareSelection({1, 2, {2, 1}}, scores, {kBf16Error}).problem, "");
 }
 
 HADAL_OP_FAMILY(Linear);
@@ -52,6 +73,7 @@ struct LinearCase {
     rig.RepeatRowsAfter(distinct_rows);
     const int width = projections[0].shape.groups * projections[0].shape.cols;
     std::vector<Projection> outputs;
+    outputs.reserve(projections.size());
     for (const auto& [shape, f32, bias, accumulate] : projections) {
       outputs.push_back({.weight = rig.RandomMatrix(shape),
                          .bias = bias ? rig.Floats(shape.groups * shape.rows, 0, 1) : nullptr,
@@ -153,7 +175,7 @@ TEST_P(Linear, RealShapes) {
   }
 }
 
-TEST_P(Linear, RealShapeOfTheHead) {
+TEST_P(Linear, RealShapeOfTheVocabulary) {
   const LinearCase test = {.projections = {{.shape = {kBf16, 1, 129280, 1024}, .f32 = true}},
                            .norm = true,
                            .token_counts = {1, 34},

@@ -14,6 +14,7 @@ constexpr double kWholeMargin = 2;
 constexpr double kRowMargin = 4;
 constexpr double kValueMargin = 20;
 constexpr double kScoreMargin = 8;
+constexpr double kTiny = std::numeric_limits<float>::min();
 
 double RootMeanSquare(std::span<const float> values) {
   double sum = 0;
@@ -35,11 +36,52 @@ std::string DescribeSet(const std::vector<bool>& members) {
                      members.size(), runs, num_runs > kMaxRuns ? " ..." : "");
 }
 
+// Sums over the pairs of finite values.
+struct Sums {
+  double squared_error = 0;
+  double squared_expected = kTiny;
+  double product = 0;
+  int64_t num_not_finite = 0;  // Other pairs that differ.
+};
+
 struct RowReport {
   int64_t row = 0;
   double error = 0;
   int64_t worst_col = 0;
+  std::vector<int64_t> bad_cols;
 };
+
+// Errors are relative to `size`.
+RowReport CompareRow(std::span<const float> actual, std::span<const float> expected, double size,
+                     double error, Sums& sums) {
+  RowReport report;
+  double worst = 0;
+  double squared_error = 0;
+  for (size_t col = 0; col < actual.size(); ++col) {
+    const double got = actual[col];
+    const double want = expected[col];
+    const bool finite = std::isfinite(got) && std::isfinite(want);
+    if (!finite && got == want) continue;
+    const double difference = finite ? std::fabs(got - want) : HUGE_VAL;
+    squared_error += difference * difference;
+    if (difference > worst) {
+      worst = difference;
+      report.worst_col = col;
+    }
+    if (!finite || difference > kValueMargin * error * std::max(size, std::fabs(want))) {
+      report.bad_cols.push_back(col);
+    }
+    if (finite) {
+      sums.squared_error += difference * difference;
+      sums.squared_expected += want * want;
+      sums.product += got * want;
+    } else {
+      ++sums.num_not_finite;
+    }
+  }
+  report.error = std::sqrt(squared_error / actual.size()) / size;
+  return report;
+}
 
 std::string DescribeRow(const RowReport& report, std::span<const float> actual,
                         std::span<const float> expected) {
@@ -86,60 +128,32 @@ std::string CheckSelectedRow(std::span<const float> selection, const std::vector
 
 Verdict CompareValues(const Values& actual, const Values& expected, double error,
                       const std::vector<bool>& skipped) {
-  constexpr double kTiny = std::numeric_limits<float>::min();
   std::vector<bool> bad_rows(actual.rows);
   std::vector<bool> bad_cols(actual.cols);
   std::vector<RowReport> reports;
-  int64_t num_not_finite = 0;
-  double total_error = 0;
-  double total_size = kTiny;
-  double total_product = 0;
-  const double typical_size = RootMeanSquare(expected.data) + kTiny;
+  Sums sums;
+  // A short row can be small by chance, while its error is not.
+  const double least_size = kTiny + (actual.cols < 64 ? RootMeanSquare(expected.data) : 0);
   for (int64_t row = 0; row < actual.rows; ++row) {
     if (!skipped.empty() && skipped[row]) continue;
-    const std::span<const float> got = actual[row];
     const std::span<const float> want = expected[row % expected.rows];
-    // A short row can be small by chance, while its error is not.
-    const double size = std::max(RootMeanSquare(want), actual.cols < 64 ? typical_size : kTiny);
-    RowReport report = {.row = row};
-    double worst_difference = 0;
-    for (int64_t col = 0; col < actual.cols; ++col) {
-      const bool finite = std::isfinite(got[col]) && std::isfinite(want[col]);
-      const double difference =
-          got[col] == want[col] ? 0 : (finite ? std::fabs(got[col] - want[col]) : HUGE_VAL);
-      if (difference > worst_difference) {
-        worst_difference = difference;
-        report.worst_col = col;
-      }
-      if (!finite) {
-        if (difference > 0) ++num_not_finite, bad_rows[row] = bad_cols[col] = true;
-        continue;
-      }
-      if (difference > kValueMargin * error * std::max<double>(size, std::fabs(want[col]))) {
-        bad_rows[row] = bad_cols[col] = true;
-      }
-      report.error += difference * difference;
-      total_size += double{want[col]} * want[col];
-      total_product += double{got[col]} * want[col];
-    }
-    total_error += report.error;
-    report.error =
-        std::isinf(worst_difference) ? HUGE_VAL : std::sqrt(report.error / actual.cols) / size;
-    if (report.error > kRowMargin * error) bad_rows[row] = true;
-    reports.push_back(report);
+    RowReport report =
+        CompareRow(actual[row], want, std::max(RootMeanSquare(want), least_size), error, sums);
+    report.row = row;
+    bad_rows[row] = report.error > kRowMargin * error || !report.bad_cols.empty();
+    for (const int64_t col : report.bad_cols) bad_cols[col] = true;
+    reports.push_back(std::move(report));
   }
 
-  const double whole = std::sqrt(total_error / total_size);
+  const double whole = std::sqrt(sums.squared_error / sums.squared_expected);
   Verdict verdict = {.share_of_tolerance = error > 0 ? whole / (kWholeMargin * error) : 0};
-  if (whole <= kWholeMargin * error &&
-      std::find(bad_rows.begin(), bad_rows.end(), true) == bad_rows.end()) {
-    return verdict;
-  }
+  const bool has_bad_row = std::find(bad_rows.begin(), bad_rows.end(), true) != bad_rows.end();
+  if (whole <= kWholeMargin * error && !has_bad_row) return verdict;
   verdict.problem = fmt::format(
       "L2 error {:.3g} (limit {:.3g}), slope {:.3f}, {} not finite; bad rows {}; bad columns {}",
-      whole, kWholeMargin * error, total_product / total_size, num_not_finite,
+      whole, kWholeMargin * error, sums.product / sums.squared_expected, sums.num_not_finite,
       DescribeSet(bad_rows), DescribeSet(bad_cols));
-  std::ranges::stable_sort(reports, std::greater(), &RowReport::error);
+  std::ranges::sort(reports, std::greater(), &RowReport::error);
   for (const RowReport& report : std::span(reports).first(std::min<size_t>(2, reports.size()))) {
     verdict.problem +=
         DescribeRow(report, actual[report.row], expected[report.row % expected.rows]);
