@@ -1,6 +1,4 @@
 // Hadal's own flags. The only source file that includes CLI11.
-#include <strings.h>
-
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cmath>
@@ -11,6 +9,7 @@
 #include <sstream>
 #include <utility>
 
+#include "base/ascii.h"
 #include "cli/command.h"
 #include "cli/foreign_flags.h"
 #include "server/routes/request_fields.h"
@@ -104,7 +103,7 @@ class FlagGroup {
     }
     Value(name, names, help, [&target, choices, names](const std::string& text) {
       for (const auto& [choice, value] : choices) {
-        if (strcasecmp(choice.c_str(), text.c_str()) != 0) continue;
+        if (choice != AsciiLower(text)) continue;
         target = value;
         return;
       }

@@ -1,13 +1,12 @@
 #include "cli/foreign_flags.h"
 
-#include <strings.h>
-
 #include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string_view>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "server/request_json.h"
 
@@ -92,7 +91,7 @@ constexpr ForeignFlags kForeignFlags[] = {
     {"--base-gpu-id", kValue, kRefused, "choose the GPU with CUDA_VISIBLE_DEVICES", "0"},
     {"--dtype", kValue, kRefused, "weights keep their stored format", "auto bfloat16 bf16"},
     {"--speculative-algorithm --speculative-algo", kValue, kRefused, kOwnDrafter,
-     "EAGLE NEXTN MTP DSPARK"},
+     "eagle nextn mtp dspark"},
     {"--speculative-eagle-topk", kValue, kRefused, kOwnDrafter, "1"},
     {"--speculative-draft-model-path --speculative-draft-model", kValue, kRefused, kOwnDrafter},
     {"--disaggregation-mode", kValue, kRefused, "one server does prefill and decode", "null"},
@@ -106,16 +105,14 @@ constexpr ForeignFlags kForeignFlags[] = {
     {"--tokenizer --tokenizer-path --hf-overrides --json-model-override-args", kValue, kRefused,
      "the model's folder is read as it is"},
     {"--enable-deterministic-inference", kNothing, kRefused,
-     "only --device reference is independent of the batch"},
+     "use --max-running-requests 1 --disable-radix-cache --speculative-num-steps 0"},
 };
 
 bool IsListed(std::string_view list, std::string_view word) {
   while (!list.empty()) {
     const std::string_view item = list.substr(0, list.find(' '));
-    const bool prefix = item.ends_with('*');
-    const size_t length = item.size() - (prefix ? 1 : 0);
-    const bool fits = prefix ? word.size() >= length : word.size() == length;
-    if (fits && strncasecmp(item.data(), word.data(), length) == 0) return true;
+    if (item.ends_with('*') && word.starts_with(item.substr(0, item.size() - 1))) return true;
+    if (item == word) return true;
     list.remove_prefix(std::min(item.size() + 1, list.size()));
   }
   return false;
@@ -166,7 +163,7 @@ class Translator {
     }
     const std::string value = flags->takes == kNothing ? "" : TakeValue(name, attached);
     while (flags->takes == kValues && HasValue()) ++next_;
-    if (flags->treatment == kRefused && !IsListed(flags->harmless, value)) {
+    if (flags->treatment == kRefused && !IsListed(flags->harmless, AsciiLower(value))) {
       Fail(ErrorCode::kUnsupported, "{}{}{} is not supported: {}", name, value.empty() ? "" : " ",
            value, flags->text);
     }

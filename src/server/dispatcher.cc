@@ -1,12 +1,11 @@
 #include "server/dispatcher.h"
 
-#include <strings.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 #include <variant>
 
+#include "base/ascii.h"
 #include "server/api_error.h"
 #include "server/routes/routes.h"
 
@@ -32,11 +31,8 @@ bool IsSameSecret(std::string_view given, std::string_view secret) {
 }
 
 std::string_view BearerToken(std::string_view authorization) {
-  constexpr std::string_view kScheme = "Bearer ";
-  if (authorization.size() <= kScheme.size() ||
-      strncasecmp(authorization.data(), kScheme.data(), kScheme.size()) != 0) {
-    return "";
-  }
+  constexpr std::string_view kScheme = "bearer ";
+  if (AsciiLower(authorization.substr(0, kScheme.size())) != kScheme) return "";
   return authorization.substr(kScheme.size());
 }
 

@@ -1,12 +1,11 @@
 #include "server/request_json.h"
 
-#include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "base/ascii.h"
 #include "base/json.h"
 
 namespace hadal {
@@ -144,7 +143,9 @@ bool Field::IsString() const { return *this && value_->is_string(); }
 bool Field::IsArray() const { return *this && value_->is_array(); }
 bool Field::IsObject() const { return *this && value_->is_object(); }
 
-bool Field::IsBlank() const { return !*this || value_->empty() || json() == false || json() == ""; }
+bool Field::IsBlank() const {
+  return !*this || value_->empty() || json() == false || (IsString() && String().empty());
+}
 
 Field Field::operator[](std::string_view key) const {
   std::string path = path_.empty() ? std::string(key) : fmt::format("{}.{}", path_, key);
@@ -189,11 +190,7 @@ std::string Field::String() const {
   return value_->get<std::string>();
 }
 
-std::string Field::Keyword() const {
-  std::string text = String();
-  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
-  return text;
-}
+std::string Field::Keyword() const { return AsciiLower(String()); }
 
 std::vector<int32_t> Field::TokenIds() const {
   std::vector<int32_t> ids;
