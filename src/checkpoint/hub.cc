@@ -152,6 +152,7 @@ fs::path ResolveModel(const std::string& model, ModelFiles files, const HubOptio
       return model;
     }
     if (fs::exists(model)) {
+      if (files == ModelFiles::kWithoutWeights && model.ends_with(".json")) return model;
       RefuseOtherContainers(model, {fs::path(model).filename()});
       Fail(ErrorCode::kInvalidArgument, "{}: is a file; give the folder that holds {}", model,
            kConfigFile);

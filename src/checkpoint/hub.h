@@ -29,6 +29,7 @@ enum class ModelFiles {
 
 // `model` is a folder, which is returned as it is, or a Hub id such as "deepseek-ai/DeepSeek-V3".
 // Ask for kWithoutWeights first, so that an unsupported model is refused before a long download.
+// That also takes a lone config file, and returns it.
 // Logs its progress. If the Hub cannot be reached, it uses what the cache holds.
 std::filesystem::path ResolveModel(const std::string& model, ModelFiles files,
                                    const HubOptions& options = HubOptions::FromEnvironment());

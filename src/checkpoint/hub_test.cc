@@ -247,6 +247,8 @@ TEST_F(HubTest, LocalPathsNeverReachTheHub) {
   WriteFile(cache.path() / "model.gguf", "GGUF");
   EXPECT_EQ(resolve(cache.path()), cache.path());
   EXPECT_TRUE(FailsWith("give the folder", [&] { resolve(cache.path() / "config.json"); }));
+  const fs::path config = cache.path() / "config.json";
+  EXPECT_EQ(ResolveModel(config, kWithoutWeights, options), config);
   EXPECT_TRUE(FailsWith("GGUF", [&] { resolve(cache.path() / "model.gguf"); }));
   for (const char* name : {"", "missing", "./missing", "../missing", "/missing", "a/b/c", "a/b?"}) {
     EXPECT_TRUE(FailsWith("neither a folder nor a Hub id", [&] { resolve(name); })) << name;
