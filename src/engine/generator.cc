@@ -100,6 +100,13 @@ void Generator::Advance() {
   const Step step = scheduler_.Schedule();
   if (!step.empty()) {
     runner_.Launch(step);
+    if (step.constrained) {
+      // The masks follow from the previous step's tokens. Meanwhile the device runs the model.
+      if (scheduler_.steps_in_flight() > 1) scheduler_.Complete(runner_.Wait());
+      SampleMasks masks = runner_.BlankMasks();
+      scheduler_.MaskSamples(masks);
+      runner_.Resume(masks);
+    }
     scheduler_.Launched();
   }
   const int steps_to_leave = backend_.info().asynchronous && !step.empty() ? 1 : 0;

@@ -68,6 +68,32 @@ void ExpectSameScores(const std::vector<TokenScore>& found, const std::vector<To
   }
 }
 
+// Which tokens it allows depends on all those before. Now and then it leaves the sequence free.
+class HashConstraint final : public TokenConstraint {
+ public:
+  explicit HashConstraint(int failing_length = -1) : failing_length_(failing_length) {}
+
+  bool FillMask(std::span<uint32_t> mask) override {
+    if (std::ssize(states_) == failing_length_) Fail(ErrorCode::kInvalidArgument, "a dead end");
+    std::ranges::fill(mask, 0);
+    mask[0] = Allowed();
+    return !IsFree();
+  }
+  bool Accept(int32_t token) override {
+    if (!IsFree() && (token >= 4 || (Allowed() >> token & 1) == 0)) return false;
+    states_.push_back(MixBits(states_.back() + token + 1));
+    return true;
+  }
+  void Rollback(int num_tokens) override { states_.resize(states_.size() - num_tokens); }
+
+ private:
+  bool IsFree() const { return states_.back() >> 62 == 0; }
+  uint32_t Allowed() const { return 1 + states_.back() % 15; }
+
+  int failing_length_;
+  std::vector<uint64_t> states_ = {~0ULL};
+};
+
 void ExpectSameAsAlone(const Harness& harness, const EngineOptions& options) {
   Rig alone(Plain(options), Rig::kDirect);
   for (int i = 0; i < std::ssize(harness.requests()); ++i) {
@@ -76,6 +102,7 @@ void ExpectSameAsAlone(const Harness& harness, const EngineOptions& options) {
     Request request = harness.requests()[i];
     const bool cancelled = outcome.finish_reason == FinishReason::kCancelled;
     if (cancelled && outcome.tokens.empty()) continue;
+    if (request.constraint != nullptr) request.constraint = std::make_shared<HashConstraint>();
     if (cancelled) request.max_tokens = outcome.tokens.size();
     const RequestEvent expected = alone.harness.Run(request);
     ASSERT_EQ(outcome.tokens, expected.tokens);
@@ -247,6 +274,65 @@ TEST(Generator, ASteadyDecodeStepIsOneGraphAndOneCopy) {
   }
   EXPECT_EQ(rig.counts.graph_launches, 20);
   EXPECT_EQ(rig.counts.copies, 20);
+  EXPECT_EQ(rig.counts.ops, 0);
+  EXPECT_EQ(rig.counts.synchronizations, 0);
+}
+
+TEST(Generator, ConstrainedRequestsGiveTheSameTokensUnderDraftsOverlapAndPreemption) {
+  for (const auto& [name, depth] : {std::pair("llama", 0), {"deepseek_v4", 3}, {"dspark", 5}}) {
+    SCOPED_TRACE(name);
+    const TinyModel model(name, R"({"vocab_size": 4})");
+    EngineOptions options = model.options();
+    options.context_length = 200;
+    options.max_total_tokens = 512;
+    options.chunked_prefill_size = 70;
+    options.speculative_num_steps = depth;
+    Rig rig(options, Rig::kDeferred);
+    std::mt19937_64 random;
+    for (int i = 0; i < 7; ++i) {
+      rig.Add({.prompt = RandomTokens(random, i < 4 ? 110 : i, 4),
+               .sampling = {.temperature = i % 2 * 1.0F, .frequency_penalty = 0.1F, .seed = i},
+               .max_tokens = 50,
+               .constraint = i % 3 == 2 ? nullptr : std::make_shared<HashConstraint>()});
+      rig.harness.Advance();
+    }
+    rig.harness.Drain();
+    for (int i = 0; i < 7; ++i) EXPECT_EQ(rig.harness.outcome(i).tokens.size(), 50);
+    ExpectSameAsAlone(rig.harness, options);
+    EXPECT_GT(rig.stats().preemptions, 0);
+    EXPECT_EQ(rig.stats().accepted_tokens > 0, depth > 0);
+    EXPECT_GT(rig.counts.graph_launches, 0);
+  }
+}
+
+TEST(Generator, AConstraintThatFailsEndsOnlyItsOwnRequest) {
+  const TinyModel model("deepseek_v3", R"({"vocab_size": 4})");
+  Rig rig(model.options(), Rig::kDeferred);
+  for (const int failing_length : {1, 9, -1}) {
+    rig.Add({.prompt = {1, 2},
+             .max_tokens = 20,
+             .constraint = std::make_shared<HashConstraint>(failing_length)});
+  }
+  rig.harness.Drain();
+  EXPECT_EQ(rig.harness.outcome(0).finish_reason, FinishReason::kError);
+  EXPECT_EQ(rig.harness.outcome(1).finish_reason, FinishReason::kError);
+  EXPECT_EQ(rig.harness.outcome(2).finish_reason, FinishReason::kLength);
+  EXPECT_EQ(rig.stats().used_pages, 0);
+}
+
+TEST(Generator, AConstrainedStepIsTwoGraphsAndKeepsTheDeviceBusy) {
+  const TinyModel model("deepseek_v3");
+  EngineOptions options = model.options();
+  options.speculative_num_steps = 2;
+  Rig rig(options, Rig::kDeferred);
+  rig.Add({.prompt = {5}, .max_tokens = 100, .constraint = std::make_shared<HashConstraint>()});
+  for (int step = 0; step < 3; ++step) rig.harness.Advance();
+  rig.counts = {};
+  for (int step = 0; step < 20; ++step) {
+    rig.harness.Advance();
+    ASSERT_EQ(rig.generator.scheduler().steps_in_flight(), 1);
+  }
+  EXPECT_EQ(rig.counts.graph_launches, 40);
   EXPECT_EQ(rig.counts.ops, 0);
   EXPECT_EQ(rig.counts.synchronizations, 0);
 }

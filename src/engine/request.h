@@ -3,10 +3,12 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "base/error.h"
+#include "base/token_constraint.h"
 
 namespace hadal {
 
@@ -39,6 +41,9 @@ struct Request {
   int min_tokens = 0;  // No token that would stop the request is drawn before this many.
   std::vector<int32_t> stop_token_ids;
   bool ignore_eos = false;  // The model's end tokens do not stop it; stop_token_ids still do.
+
+  // Optional. It outranks biases and min_tokens. From Submit on, only the engine may use it.
+  std::shared_ptr<TokenConstraint> constraint;
 
   // Report log-probabilities, each with this many of the likeliest tokens (0 to 20).
   std::optional<int> logprobs;

@@ -19,8 +19,9 @@ bool WillDecode(const Sequence& sequence) {
   return !sequence.residence.prefilling() && sequence.NeedsStep();
 }
 
-void AskForLogprobs(const Sequence& sequence, Step& step) {
+void AskForSample(const Sequence& sequence, Step& step) {
   step.logprobs = std::max(step.logprobs, sequence.request().logprobs);
+  if (sequence.request().constraint != nullptr) step.constrained = true;
 }
 
 }  // namespace
@@ -145,7 +146,7 @@ void Scheduler::AddDecode(Sequence& sequence, Step& step, Flight& flight) {
 
   step.decode_slots.push_back(residence.slot);
   step.position_limit = std::max(step.position_limit, residence.length_bound());
-  AskForLogprobs(sequence, step);
+  AskForSample(sequence, step);
 }
 
 // Returns the number of tokens that it took from the budget.
@@ -167,7 +168,7 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, Step& step, Flight& flig
   if (chunk.is_last()) {
     residence.num_drafts = step.depth;
     ++residence.samples_in_flight;
-    AskForLogprobs(sequence, step);
+    AskForSample(sequence, step);
   }
   if (chunk.num_scored > 0) {
     step.prompt_logprobs = std::max(step.prompt_logprobs, *sequence.request().prompt_logprobs);
@@ -199,6 +200,19 @@ std::array<int, 3> Scheduler::SnapshotPositions(const Residence& residence) cons
           residence.kept_snapshot + cache_.options().snapshot_interval};
 }
 
+void Scheduler::MaskSamples(SampleMasks& masks) {
+  HADAL_CHECK(flights_.size() == 1);
+  const Flight& flight = flights_.front();
+  int row = 0;
+  for (const Flight::Decode& decode : flight.decodes) {
+    if (decode.sequence != nullptr) decode.sequence->MaskSamples(row, flight.depth, masks);
+    row += flight.depth + 1;
+  }
+  for (const Flight::Prefill& prefill : flight.prefills) {
+    if (prefill.is_last) prefill.sequence->MaskSamples(row++, 0, masks);
+  }
+}
+
 // What a chunk writes is settled once it is launched. Publishing it now lets the very next step
 // reuse it, and keeps it if the request is cancelled.
 void Scheduler::Launched() {
@@ -223,7 +237,7 @@ void Scheduler::Complete(const StepOutput& output) {
       sequence->AddPromptScores(output.prompt_scores, score_row, num_scored);
       if (is_last) {
         sequence->AddSample(output, sample_row);
-        Report(*sequence);
+        Report(*sequence, output);
       }
     }
     score_row += num_scored;
@@ -251,11 +265,12 @@ void Scheduler::CompleteDecode(const Flight::Decode& decode, const StepOutput& o
     totals_.draft_tokens += decode.num_drafts;
     totals_.accepted_tokens += num_accepted;
   }
-  Report(sequence);
+  Report(sequence, output);
 }
 
 // Ends a sequence's part in a step that gave it samples.
-void Scheduler::Report(Sequence& sequence) {
+void Scheduler::Report(Sequence& sequence, const StepOutput& output) {
+  sequence.KeepDrafts(output);
   --sequence.residence.samples_in_flight;
   Publish(sequence);
   events_.push_back({sequence.id(), sequence.TakeEvent()});

@@ -5,6 +5,9 @@
 // before this one is complete: the device knows each sequence's next token and length, and the
 // scheduler works from an upper bound. Everything runs in the order of its launch, so a slot or
 // page may be given away while a step that uses it is still in flight.
+//
+// A constrained step also goes through MaskSamples, before Launched and once every earlier step is
+// complete.
 #pragma once
 
 #include <array>
@@ -37,6 +40,7 @@ class Scheduler {
 
   // A step that is not empty must be launched next.
   Step Schedule();
+  void MaskSamples(SampleMasks& masks);
   void Launched();
   // Takes the output of the oldest step in flight.
   void Complete(const StepOutput& output);
@@ -74,7 +78,7 @@ class Scheduler {
   std::array<int, 3> SnapshotPositions(const Residence& residence) const;
 
   void CompleteDecode(const Flight::Decode& decode, const StepOutput& output, int index, int depth);
-  void Report(Sequence& sequence);
+  void Report(Sequence& sequence, const StepOutput& output);
   void Publish(Sequence& sequence);
   void TakeSnapshot(Sequence& sequence);
   std::unique_ptr<Sequence> Vacate(Sequence& sequence);

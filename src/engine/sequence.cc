@@ -43,9 +43,51 @@ void Sequence::AddPromptScores(const ScoreTable& table, int first_row, int count
   num_scored_ += count;
 }
 
+// The sample after a draft counts only if the sample before was that draft, which it cannot be if
+// the constraint refuses the draft. So the rows from there on need no mask.
+void Sequence::MaskSamples(int first_row, int depth, SampleMasks& masks) {
+  TokenConstraint* constraint = request_.constraint.get();
+  if (constraint == nullptr || finished()) return;
+  try {
+    int num_taken = 0;
+    for (;; ++num_taken) {
+      const int words = masks.words_per_mask;
+      if (constraint->FillMask(masks.words.subspan(masks.num_masks * words, words))) {
+        masks.indices[first_row + num_taken] = masks.num_masks++;
+      }
+      if (num_taken == depth || !constraint->Accept(residence.drafts[num_taken])) break;
+    }
+    constraint->Rollback(num_taken);
+  } catch (const Error& error) {
+    Abort(error);
+  }
+}
+
+void Sequence::KeepDrafts(const StepOutput& output) {
+  if (request_.constraint == nullptr || output.pending == nullptr) return;
+  const int32_t* pending = output.pending + residence.slot * kMaxDecodeRows;
+  std::copy(pending + 1, pending + kMaxDecodeRows, residence.drafts.begin());
+}
+
+bool Sequence::Follow(int32_t token) {
+  try {
+    if (request_.constraint == nullptr || request_.constraint->Accept(token)) return true;
+    Abort(Error(ErrorCode::kInternal, fmt::format("the constraint refused token {}", token)));
+  } catch (const Error& error) {
+    Abort(error);
+  }
+  return false;
+}
+
+void Sequence::Abort(const Error& error) {
+  event_.error = error;
+  Finish(FinishReason::kError);
+}
+
 void Sequence::AddSample(const StepOutput& output, int row) {
-  if (length() < max_length_) {  // It is not, with max_tokens 0.
-    const int32_t token = output.samples[row];
+  const int32_t token = output.samples[row];
+  // With max_tokens 0 there is no room even for the first.
+  if (!finished() && length() < max_length_ && Follow(token)) {
     tokens_.push_back(token);
     event_.tokens.push_back(token);
     if (request_.logprobs) {

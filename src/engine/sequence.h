@@ -1,10 +1,12 @@
 // A request while the scheduler has it: its tokens so far, and when it ends.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <vector>
 
+#include "backend/batch.h"
 #include "cache/page_cache.h"
 #include "engine/request.h"
 #include "engine/step.h"
@@ -23,6 +25,8 @@ struct Residence {
   int samples_in_flight = 0;  // Launched steps that will each yield at least one token.
   int rows_in_flight = 0;
   int num_drafts = 0;  // Made by its latest step.
+  // Of a constrained sequence: the drafts on the device after its latest complete step.
+  std::array<int32_t, kMaxDecodeRows - 1> drafts{};
 
   int branch_point = 0;     // Where it leaves a cached prefix that has no snapshot.
   int kept_snapshot = 0;    // The position of its latest snapshot that is meant to stay.
@@ -52,6 +56,9 @@ class Sequence {
   // Returns false if the sequence had begun before.
   bool Begin(int cached_tokens);
   void AddPromptScores(const ScoreTable& table, int first_row, int count);
+  // Masks the samples of its next step, from `first_row` on. The steps before that are complete.
+  void MaskSamples(int first_row, int depth, SampleMasks& masks);
+  void KeepDrafts(const StepOutput& output);
   // Takes the sample in `row`, and finishes if that is the end.
   void AddSample(const StepOutput& output, int row);
   void Finish(FinishReason reason) { event_.finish_reason = reason; }
@@ -62,6 +69,10 @@ class Sequence {
   Residence residence;
 
  private:
+  // Returns false, and finishes with an error, unless the constraint takes the token.
+  bool Follow(int32_t token);
+  void Abort(const Error& error);
+
   RequestId id_;
   Request request_;
   Clock::time_point arrival_;

@@ -64,8 +64,17 @@ struct Step {
   int position_limit = 0;
   std::optional<int> logprobs;  // The most that any sample asks for.
   int prompt_logprobs = 0;
+  bool constrained = false;  // It must have SampleMasks before it draws its samples.
 
   bool empty() const { return decode_slots.empty() && chunks.empty(); }
+};
+
+// The tokens that a step's samples may be, as SampleArgs takes them.
+struct SampleMasks {
+  std::span<uint32_t> words;  // Room for a mask for each sample.
+  int words_per_mask = 0;
+  int num_masks = 0;
+  std::vector<int32_t> indices;  // For each sample: a mask, or kNoMask.
 };
 
 struct ScoreTable {
@@ -81,6 +90,8 @@ struct StepOutput {
   const int32_t* num_kept = nullptr;  // For each decoding sequence.
   ScoreTable sample_scores;
   ScoreTable prompt_scores;  // The scored rows of all chunks, in order.
+  // [slots, kMaxDecodeRows], as in SlotProgress. Only after a constrained step, with a drafter.
+  const int32_t* pending = nullptr;
 };
 
 }  // namespace hadal

@@ -115,6 +115,9 @@ StepMemory::StepMemory(std::byte* base, const StepLimits& limits, int vocab_size
   token_counts = carver.TakeTensor(DType::kI32, num_slots, vocab_size);
   page_table = carver.TakeTensor(DType::kI32, num_slots, MaxPositions(limits) / kPageTokens);
   logits = carver.TakeTensor(DType::kF32, logit_rows, vocab_size);
+  masks = carver.TakeTensor(DType::kI32, limits.max_decode_rows,
+                            CeilDiv(vocab_size, kTokensPerMaskWord));
+  mask_indices = carver.Take<int32_t>(limits.max_decode_rows);
   inputs = carver.Take<std::byte>(input_bytes);
   results = carver.Take<std::byte>(result_bytes);
   bytes = carver.bytes();

@@ -27,6 +27,7 @@ struct StepShape {
   int position_limit = 0;
   std::optional<int> logprobs;
   int prompt_logprobs = 0;
+  bool constrained = false;
 
   int num_decode_rows() const { return num_decoding * (depth + 1); }
   int num_rows() const;
@@ -80,6 +81,8 @@ struct StepMemory {
   Tensor token_counts;     // [slots, vocab_size], i32
   Tensor page_table;       // [slots, pages of the longest sequence], i32
   Tensor logits;           // [rows, vocab_size], f32: of samples, drafts or a tile of the prompt
+  Tensor masks;            // [samples, words of the vocabulary], i32
+  int32_t* mask_indices;   // [samples]
   std::byte* inputs;
   std::byte* results;
   size_t input_bytes;

@@ -25,10 +25,14 @@ class StepProgram {
                .offsets = in_.offsets,
                .page_table = memory.page_table} {}
 
-  void Enqueue() {
+  void EnqueueLogits() {
     if (shape_.num_decoding > 0) BuildDecodeRows();
     model_.Forward(batch_, in_.tokens);
     ScorePrompts();
+    if (shape_.num_samples() > 0) ComputeLogits();
+  }
+
+  void EnqueueSamples() {
     if (shape_.num_samples() > 0) DrawSamples();
     if (model_.plan().drafter.kind == DrafterKind::kNone) return;
     // The drafter's cache follows every step, so that drafting can start again at any time.
@@ -73,13 +77,17 @@ class StepProgram {
                        .top_logprobs = top(scores.top_logprobs, DType::kF32)});
   }
 
-  void DrawSamples() {
+  void ComputeLogits() {
     const Tensor logits = memory_.logits.Rows(0, shape_.num_samples());
     if (shape_.num_last_chunks == 0) {
       model_.LogitsOfRange(0, logits);
     } else {
       model_.Logits(in_.sample_rows, logits);
     }
+  }
+
+  void DrawSamples() {
+    const Tensor logits = memory_.logits.Rows(0, shape_.num_samples());
     SampleAndAccept({.num_sequences = shape_.num_decoding,
                      .sequence_slots = in_.sequence_slots,
                      .rows_per_sequence = batch_.rows_per_decode,
@@ -108,7 +116,9 @@ class StepProgram {
                      .settings = memory_.settings,
                      .biases = memory_.biases,
                      .token_counts = memory_.token_counts,
-                     .sampled = out_.samples + first_sample});
+                     .sampled = out_.samples + first_sample,
+                     .masks = shape_.constrained ? memory_.masks : Tensor(),
+                     .mask_indices = memory_.mask_indices + first_sample});
     accept.sampled = out_.samples + first_sample;
     accept.progress = memory_.progress;
     accept.token_counts = memory_.token_counts;
@@ -169,8 +179,11 @@ StepShape LargestShape(const StepLimits& limits, int depth, int num_decoding, in
 
 }  // namespace
 
-void EnqueueStep(Backend& backend, Model& model, const StepMemory& memory, const StepShape& shape) {
-  StepProgram(backend, model, memory, shape).Enqueue();
+void EnqueueStep(Backend& backend, Model& model, const StepMemory& memory, const StepShape& shape,
+                 StepPart part) {
+  StepProgram program(backend, model, memory, shape);
+  if (part != StepPart::kSamples) program.EnqueueLogits();
+  if (part != StepPart::kLogits) program.EnqueueSamples();
 }
 
 size_t MeasureStepScratch(Backend& backend, Model& model, const StepLimits& limits) {

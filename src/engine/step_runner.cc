@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "engine/step_program.h"
 
 namespace hadal {
 namespace {
@@ -23,6 +22,14 @@ int PaddedSequences(int count) {
   if (count <= 8) return count;
   if (count <= 32) return RoundUp(count, 4);
   return RoundUp(count, count <= 128 ? 8 : 16);
+}
+
+size_t BytesOf(const Tensor& tensor) {
+  return tensor.rows * tensor.stride * ElementBytes(tensor.dtype);
+}
+
+StepPart FirstPart(const StepShape& shape) {
+  return shape.constrained ? StepPart::kLogits : StepPart::kWhole;
 }
 
 std::vector<LogitBias> BiasesOf(const Request& request) {
@@ -84,10 +91,12 @@ StepRunner::StepRunner(Backend& backend, Model& model, const StepLimits& limits,
           StepMemory(PlaceholderAddress(), limits, model.config().vocab_size).bytes,
           MemoryKind::kDevice)),
       memory_(device_buffer_.get(), limits, model.config().vocab_size),
-      upload_capacity_bytes_(memory_.input_bytes + kSmallUploadBytes) {
+      upload_capacity_bytes_(memory_.input_bytes + kSmallUploadBytes),
+      mask_staging_(backend.Allocate(BytesOf(memory_.masks), MemoryKind::kStaging)) {
   for (Frame& frame : frames_) {
     frame.uploads = backend.Allocate(upload_capacity_bytes_, MemoryKind::kStaging);
     frame.results = backend.Allocate(memory_.result_bytes, MemoryKind::kStaging);
+    frame.pending = backend.Allocate(BytesOf(memory_.progress.pending), MemoryKind::kStaging);
     frame.done = backend.CreateEvent();
   }
   // Zeros would read as a repetition penalty.
@@ -97,9 +106,8 @@ StepRunner::StepRunner(Backend& backend, Model& model, const StepLimits& limits,
 
 void StepRunner::Launch(const Step& step) {
   HADAL_CHECK(num_launched_ - num_waited_ < frames_.size());
-  Frame& frame = current_frame();
-  frame.uploaded_bytes = 0;
-  const StepShape shape = ShapeOf(step);
+  current_frame().uploaded_bytes = 0;
+  const StepShape& shape = shape_ = ShapeOf(step);
   HADAL_CHECK(shape.num_sampling() <= limits_.MaxSampling(shape.depth) &&
               shape.position_limit <= MaxPositions(limits_));
 
@@ -114,15 +122,55 @@ void StepRunner::Launch(const Step& step) {
   }
   for (const SlotStart& start : step.starts) StartSlot(start);
 
-  if (UsesGraph(step)) {
-    LaunchGraph(shape);
+  step_graphs_ = UsesGraph(step) ? GraphsFor(shape) : nullptr;
+  if (step_graphs_ != nullptr) {
+    step_graphs_->start->Launch();
   } else {
-    EnqueueStep(backend_, model_, memory_, shape);
+    Enqueue(shape, FirstPart(shape));
   }
+  if (!shape.constrained) ReadBack();
+}
 
-  const StepResults results(frame.results.get(), shape);
+SampleMasks StepRunner::BlankMasks() const {
+  HADAL_CHECK(shape_.constrained && num_waited_ == num_launched_);
+  return {.words = {reinterpret_cast<uint32_t*>(mask_staging_.get()),
+                    BytesOf(memory_.masks) / sizeof(uint32_t)},
+          .words_per_mask = static_cast<int>(memory_.masks.cols),
+          .indices = std::vector<int32_t>(shape_.num_samples(), kNoMask)};
+}
+
+// While every constraint leaves its sequence free, there is nothing to upload.
+void StepRunner::Resume(const SampleMasks& masks) {
+  if (masks.num_masks > 0) {
+    backend_.Copy(memory_.masks.data, masks.words.data(),
+                  BytesOf(memory_.masks.Rows(0, masks.num_masks)));
+  }
+  if (masks.indices != uploaded_mask_indices_) {
+    Upload<int32_t>(memory_.mask_indices, masks.indices);
+    uploaded_mask_indices_ = masks.indices;
+  }
+  if (step_graphs_ != nullptr) {
+    step_graphs_->rest->Launch();
+  } else {
+    Enqueue(shape_, StepPart::kSamples);
+  }
+  ReadBack();
+}
+
+void StepRunner::Enqueue(const StepShape& shape, StepPart part) {
+  EnqueueStep(backend_, model_, memory_, shape, part);
+}
+
+void StepRunner::ReadBack() {
+  Frame& frame = current_frame();
+  const StepResults results(frame.results.get(), shape_);
   if (results.bytes > 0) backend_.Copy(frame.results.get(), memory_.results, results.bytes);
   frame.output = results.View();
+  if (shape_.constrained && limits_.max_drafts > 0) {
+    const Tensor& pending = memory_.progress.pending;
+    backend_.Copy(frame.pending.get(), pending.data, BytesOf(pending));
+    frame.output.pending = reinterpret_cast<const int32_t*>(frame.pending.get());
+  }
   frame.done->Record();
   ++num_launched_;
 }
@@ -148,7 +196,8 @@ StepShape StepRunner::ShapeOf(const Step& step) const {
                   .depth = step.depth,
                   .position_limit = step.position_limit,
                   .logprobs = step.logprobs,
-                  .prompt_logprobs = step.prompt_logprobs};
+                  .prompt_logprobs = step.prompt_logprobs,
+                  .constrained = step.constrained};
   if (UsesGraph(step)) {
     shape.num_decoding =
         std::min(PaddedSequences(shape.num_decoding), limits_.MaxSampling(step.depth));
@@ -223,19 +272,21 @@ void StepRunner::StartSlot(const SlotStart& start) {
 
 // A shape runs as plain ops the first time. That loads its kernels outside a capture, and spares
 // the capture of shapes that a changing batch only passes through.
-void StepRunner::LaunchGraph(const StepShape& shape) {
-  const GraphKey key{shape.num_decoding, shape.depth, shape.position_limit, shape.logprobs};
+const StepRunner::StepGraphs* StepRunner::GraphsFor(const StepShape& shape) {
+  const GraphKey key{shape.num_decoding, shape.depth, shape.position_limit, shape.logprobs,
+                     shape.constrained};
   if (graphs_.size() >= kMaxGraphs && !graphs_.contains(key)) DropGraphs();
   const auto [entry, is_new] = graphs_.try_emplace(key);
-  if (is_new) {
-    EnqueueStep(backend_, model_, memory_, shape);
-    return;
+  if (is_new) return nullptr;
+  StepGraphs& graphs = entry->second;
+  if (graphs.start == nullptr) {
+    const auto capture = [&](StepPart part) {
+      return backend_.Capture([this, shape, part] { Enqueue(shape, part); });
+    };
+    graphs.start = capture(FirstPart(shape));
+    if (shape.constrained) graphs.rest = capture(StepPart::kSamples);
   }
-  if (entry->second == nullptr) {
-    entry->second =
-        backend_.Capture([this, shape] { EnqueueStep(backend_, model_, memory_, shape); });
-  }
-  entry->second->Launch();
+  return &graphs;
 }
 
 }  // namespace hadal

@@ -2,6 +2,8 @@
 //
 // A decode step whose sequences are those of the previous one costs the host a graph launch and one
 // small copy back. Up to two steps may be in flight.
+//
+// Launch takes a constrained step only as far as its logits, and Resume launches the rest.
 #pragma once
 
 #include <array>
@@ -16,6 +18,7 @@
 #include "backend/backend.h"
 #include "engine/step.h"
 #include "engine/step_buffers.h"
+#include "engine/step_program.h"
 #include "model/model.h"
 
 namespace hadal {
@@ -26,6 +29,10 @@ class StepRunner {
   StepRunner(Backend& backend, Model& model, const StepLimits& limits, int max_graph_sequences);
 
   void Launch(const Step& step);
+  // These two need every earlier step to have been waited for.
+  SampleMasks BlankMasks() const;
+  void Resume(const SampleMasks& masks);
+
   // Waits for the oldest step in flight. Its output lasts until the next Launch.
   StepOutput Wait();
 
@@ -38,12 +45,18 @@ class StepRunner {
     Buffer uploads;
     size_t uploaded_bytes = 0;
     Buffer results;
+    Buffer pending;
     std::unique_ptr<Event> done;
     StepOutput output;
   };
 
-  // Sequences, depth, position limit and logprobs.
-  using GraphKey = std::tuple<int, int, int, std::optional<int>>;
+  // Sequences, depth, position limit, logprobs and whether it is constrained.
+  using GraphKey = std::tuple<int, int, int, std::optional<int>, bool>;
+
+  struct StepGraphs {
+    std::unique_ptr<Graph> start;
+    std::unique_ptr<Graph> rest;  // Of a constrained step.
+  };
 
   Frame& current_frame() { return frames_[num_launched_ % frames_.size()]; }
   bool UsesGraph(const Step& step) const;
@@ -54,7 +67,9 @@ class StepRunner {
   void UploadInputs(const Step& step, const StepShape& shape);
   void UploadDecodeSlots(const Step& step, const StepShape& shape);
   void StartSlot(const SlotStart& start);
-  void LaunchGraph(const StepShape& shape);
+  const StepGraphs* GraphsFor(const StepShape& shape);
+  void Enqueue(const StepShape& shape, StepPart part);
+  void ReadBack();
 
   Backend& backend_;
   Model& model_;
@@ -67,7 +82,12 @@ class StepRunner {
   uint64_t num_launched_ = 0;
   uint64_t num_waited_ = 0;
   std::vector<int32_t> uploaded_slots_;  // The device's sequence_slots, after a pure decode step.
-  std::map<GraphKey, std::unique_ptr<Graph>> graphs_;
+  std::map<GraphKey, StepGraphs> graphs_;
+  Buffer mask_staging_;
+  std::vector<int32_t> uploaded_mask_indices_;
+  // Of the step that is being launched.
+  StepShape shape_;
+  const StepGraphs* step_graphs_ = nullptr;
 };
 
 }  // namespace hadal
