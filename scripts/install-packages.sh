@@ -5,7 +5,7 @@ set -euo pipefail
 
 case "${1:-}" in
   build)
-    packages=(ca-certificates cmake g++ ninja-build pkg-config python3
+    packages=(ca-certificates cmake g++ ninja-build pkg-config python3 python3-venv
       libboost-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgmock-dev libgtest-dev libhwy-dev
       libpcre2-dev libspdlog-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev) ;;
   tools) packages=(clang-format-19 clang-tidy-19 python3-venv) ;;

@@ -1,12 +1,16 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+include(${PROJECT_SOURCE_DIR}/cmake/xgrammar.cmake)
 
-hadal_library(text PUBLIC hadal_base PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC
-  FOLDERS bpe prompt reply)
+hadal_library(text PUBLIC hadal_base PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC xgrammar
+  FOLDERS bpe grammar prompt reply)
 hadal_tests(text hadal_text)
 # Like the test bodies, their helpers take longer to optimise than to run.
-set_source_files_properties(testing/vocabularies.cc PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(testing/schemas.cc testing/vocabularies.cc
+  PROPERTIES COMPILE_OPTIONS -O0)
 
-add_executable(tokenizer_bench EXCLUDE_FROM_ALL bench/tokenizer_bench.cc)
-target_link_libraries(tokenizer_bench PRIVATE hadal_text)
+foreach(bench grammar_bench tokenizer_bench)
+  add_executable(${bench} EXCLUDE_FROM_ALL bench/${bench}.cc)
+  target_link_libraries(${bench} PRIVATE hadal_text)
+endforeach()

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "text/answer_format.h"
+
 namespace hadal {
 
 // OpenAI's "developer" is kSystem. kLatestReminder is V4's role for the date and locale; other
@@ -39,6 +41,7 @@ struct Tool {
   // The whole JSON object that OpenAI calls "function": name, description, parameters and
   // whatever else the client put there.
   std::string definition;
+  bool strict = false;  // Its arguments are held to its schema even if the call is not forced.
 };
 
 enum class ToolChoice { kAuto, kNone, kRequired, kNamed };
@@ -63,7 +66,8 @@ struct Conversation {
   // The last message is the assistant's, and the model is to go on writing it.
   bool continue_final_message = false;
 
-  // These two tell the model what to write; they do not constrain it.
+  AnswerFormat answer_format;  // What the reply is held to. It does not show in the prompt.
+  // These two tell the model what to write.
   std::string response_schema;  // A JSON schema, or empty.
   bool json_object = false;
 };

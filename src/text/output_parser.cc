@@ -12,6 +12,7 @@
 #include "text/json_text.h"
 #include "text/reply/call_reader.h"
 #include "text/reply/marked_text.h"
+#include "text/reply/quote_tracker.h"
 #include "text/reply/stream_search.h"
 #include "text/scan.h"
 
@@ -59,23 +60,6 @@ bool AreFinishedCalls(std::span<const CallEvent> events, std::span<const Tool> t
   }
   return !events.empty() && events.back().kind == CallEvent::Kind::kEnd;
 }
-
-// Follows whether the content so far ends inside Markdown code or just after a quotation mark.
-class QuoteTracker {
- public:
-  void Read(std::string_view text) {
-    for (const char c : text) {
-      in_code_ ^= c == '`' && last_ != '`';
-      last_ = c;
-    }
-  }
-
-  bool quoted() const { return in_code_ || last_ == '"' || last_ == '\''; }
-
- private:
-  bool in_code_ = false;
-  char last_ = 0;
-};
 
 void AppendDelta(OutputDelta delta, std::vector<OutputDelta>& deltas) {
   if (delta.text.empty()) return;
@@ -281,7 +265,7 @@ class OutputParser::State {
       } else if (kind == CallEvent::Kind::kArguments) {
         AppendDelta({Kind::kCallArguments, std::move(text), num_calls_ - 1}, deltas_);
       } else {
-        stopped_ = syntax_.single_call || !options_.parallel_calls;
+        stopped_ = syntax_.choice == ToolChoice::kNamed || !options_.parallel_calls;
       }
     }
   }

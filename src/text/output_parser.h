@@ -29,7 +29,8 @@ struct ReplySyntax {
   CallSyntax calls = CallSyntax::kNone;  // kNone when the prompt offers no tools.
   std::vector<Tool> tools;
   std::vector<int32_t> opening;  // The part of the reply that the prompt wrote: a forced call.
-  bool single_call = false;      // The reply stops after its first call, whatever the options say.
+  ToolChoice choice = ToolChoice::kAuto;
+  std::string named_tool;  // With kNamed. The reply stops after its call, whatever the options say.
 };
 
 struct ParserOptions {

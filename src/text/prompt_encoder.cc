@@ -135,8 +135,10 @@ Prompt PromptEncoder::Encode(const Conversation& conversation) const {
     prompt.reply.tools = conversation.tools;
   }
   if (ForcesCall(conversation)) {
-    prompt.reply.single_call = conversation.tool_choice == ToolChoice::kNamed;
-    const std::string name = prompt.reply.single_call ? conversation.named_tool : "";
+    const bool named = conversation.tool_choice == ToolChoice::kNamed;
+    const std::string name = named ? conversation.named_tool : "";
+    prompt.reply.choice = conversation.tool_choice;
+    prompt.reply.named_tool = name;
     PromptText opening;
     WriteForcedCall(traits.calls, name, opening);
     if (prompt.reply.start == ReplyStart::kReasoning) {

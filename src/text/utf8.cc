@@ -98,6 +98,13 @@ void AppendUtf8(char32_t code_point, std::string& text) {
   text.append(reinterpret_cast<const char*>(bytes.data()), length);
 }
 
+char32_t TakeCodePoint(std::string_view& text) {
+  utf8proc_int32_t code_point = 0;
+  const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data());
+  text.remove_prefix(utf8proc_iterate(bytes, std::ssize(text), &code_point));
+  return code_point;
+}
+
 std::string ToNfc(std::string_view text) {
   if (std::ranges::all_of(text, [](uint8_t byte) { return byte < 0x80; })) return std::string(text);
   std::vector<int32_t> code_points = Decompose(text);

@@ -18,6 +18,9 @@ void DrainUtf8(std::string& bytes, std::string& text);
 // `code_point` is a Unicode scalar value.
 void AppendUtf8(char32_t code_point, std::string& text);
 
+// Removes and returns the first character of `text`, which is valid and not empty.
+char32_t TakeCodePoint(std::string_view& text);
+
 // Unicode's normalization form C of valid UTF-8.
 std::string ToNfc(std::string_view text);
 

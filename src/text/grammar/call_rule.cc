@@ -1,0 +1,100 @@
+#include "text/grammar/call_rule.h"
+
+#include <vector>
+
+#include "base/error.h"
+#include "text/grammar/schema.h"
+#include "text/json_text.h"
+#include "text/markers.h"
+#include "text/reply/marked_text.h"
+
+namespace hadal {
+namespace {
+
+using rule::Literal;
+using rule::Rule;
+using rule::Sequence;
+
+// As for the parser, the spelling counts in a vocabulary that lacks the token.
+std::string MarkOrSpelling(const Tokenizer& tokenizer, std::string_view mark) {
+  const std::string spelling = Unmark(mark);
+  return tokenizer.FindAddedToken(spelling) ? std::string(mark) : spelling;
+}
+
+class BlockGrammar {
+ public:
+  BlockGrammar(const Tokenizer& tokenizer, const ReplySyntax& reply, HeldTools held)
+      : tokenizer_(tokenizer), reply_(reply), held_(held) {}
+
+  Rule Block() const {
+    if (IsDsml(reply_.calls)) {
+      const std::string_view name = marker::DsmlBlockName(reply_.calls);
+      const std::string dsml = Spell(mark::kDsml);
+      const Rule call =
+          Sequence({Literal(fmt::format("<{}invoke name=\"", dsml)), NameAndArguments("\">\n"),
+                    rule::Optional(Literal("\n")), Literal(fmt::format("</{}invoke>\n", dsml))});
+      return Sequence({Literal(fmt::format("{}>\n", name)), call, rule::Repeated(call),
+                       Literal(fmt::format("</{}{}>", dsml, name))});
+    }
+    const std::string separator = Spell(mark::kCallSeparator);
+    const bool fenced = reply_.calls == CallSyntax::kFencedJson;
+    const Rule call = Sequence(
+        {Literal(Spell(mark::kCallBegin) + (fenced ? "function" + separator : "")),
+         NameAndArguments(fenced ? "\n```json\n" : separator),
+         Literal((fenced ? "\n```" : "") + Spell(mark::kCallEnd)), rule::Optional(Literal("\n"))});
+    return Sequence({call, rule::Repeated(call), Literal(Spell(mark::kCallsEnd))});
+  }
+
+ private:
+  std::string Spell(std::string_view mark) const { return MarkOrSpelling(tokenizer_, mark); }
+
+  Rule NameAndArguments(std::string_view between) const {
+    std::vector<Rule> options;
+    std::vector<Rule> free_names;
+    for (const Tool& tool : reply_.tools) {
+      if (reply_.choice == ToolChoice::kNamed && tool.name != reply_.named_tool) continue;
+      const Rule name = Literal(tool.name + std::string(between));
+      if (held_ == HeldTools::kAll || (held_ == HeldTools::kStrict && tool.strict)) {
+        options.push_back(Sequence({name, HeldArguments(tool)}));
+      } else {
+        free_names.push_back(name);
+      }
+    }
+    if (!free_names.empty()) {
+      options.push_back(Sequence({rule::AnyOf(free_names), Arguments({"{}"})}));
+    }
+    return rule::AnyOf(options);
+  }
+
+  Rule HeldArguments(const Tool& tool) const {
+    std::string schema = FindJsonMember(tool.definition, "parameters").value_or("null");
+    if (schema == "null") schema = R"({"properties": {}})";
+    try {
+      return Arguments({schema, held_ == HeldTools::kAll && tool.strict});
+    } catch (const Error& error) {
+      Fail(error.code(), "the parameters of the tool \"{}\": {}", tool.name, error.what());
+    }
+  }
+
+  Rule Arguments(const SchemaText& schema) const {
+    return IsDsml(reply_.calls) ? DsmlArgumentsRule(schema, Spell(mark::kDsml))
+                                : JsonArgumentsRule(schema);
+  }
+
+  const Tokenizer& tokenizer_;
+  const ReplySyntax& reply_;
+  HeldTools held_;
+};
+
+}  // namespace
+
+std::string BlockOpening(const Tokenizer& tokenizer, CallSyntax syntax) {
+  return IsDsml(syntax) ? "<" + MarkOrSpelling(tokenizer, mark::kDsml)
+                        : MarkOrSpelling(tokenizer, mark::kCallsBegin);
+}
+
+Rule BlockRule(const Tokenizer& tokenizer, const ReplySyntax& reply, HeldTools held) {
+  return BlockGrammar(tokenizer, reply, held).Block();
+}
+
+}  // namespace hadal
