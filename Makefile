@@ -27,6 +27,7 @@ test: configure
 	@cmake --build build --parallel $(JOBS)
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure
 	python3 tests/smoke.py
+	python3 tests/constrained.py
 
 lint: configure tools
 	scripts/format.sh --dry-run --Werror

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "text/constraints.h"
 #include "text/output_parser.h"
 #include "text/prompt_encoder.h"
 
@@ -21,10 +22,11 @@ enum class Overflow { kRefuse, kClamp };
 struct GenerationRequest {
   std::vector<Prompt> prompts;
   int samples_per_prompt = 1;
-  Request settings;  // All but `prompt`, and always with `max_tokens`.
+  Request settings;  // All but `prompt` and `constraint`, and always with `max_tokens`.
   Overflow overflow = Overflow::kRefuse;
   ParserOptions parser;
   std::optional<int> thinking_budget;  // Reasoning is closed after this many tokens.
+  std::optional<ConstraintPlan> constraint;
 };
 
 enum class PartKind { kReasoning, kContent, kCall };

@@ -12,6 +12,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int kOutputThreads = 4;
+constexpr int kGrammarThreads = 4;
 
 double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
 
@@ -38,7 +39,28 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
     };
   }
 
-  void Begin() {
+  // Gets the grammar, if the request needs one, and begins.
+  void Prepare() {
+    if (!request_.constraint) return Begin(nullptr);
+    Constraints& constraints = *owner_.constraints_;
+    if (constraints.IsReady(*request_.constraint)) {
+      return Begin(constraints.Compile(*request_.constraint));
+    }
+    owner_.grammar_workers_.Post([&constraints, weak = weak_from_this(), post = Poster()] {
+      const std::shared_ptr<const Generation> waiting = weak.lock();
+      if (waiting == nullptr) return;
+      try {
+        post([grammar = constraints.Compile(*waiting->request_.constraint)](Generation& self) {
+          self.Begin(grammar);
+        });
+      } catch (const std::exception&) {
+        post([error = std::current_exception()](Generation&) { std::rethrow_exception(error); });
+      }
+    });
+  }
+
+  void Begin(std::shared_ptr<const Grammar> grammar) {
+    grammar_ = std::move(grammar);
     choices_.resize(request_.prompts.size() * request_.samples_per_prompt);
     for (int i = 0; i < std::ssize(choices_); ++i) {
       choices_[i].index = i;
@@ -90,7 +112,12 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
         if (attempt == self.sequences_[index].num_withdrawn) self.OnEvent(index, std::move(event));
       });
     };
-    sequence.engine_request = owner_.engine_.Submit(sequence.builder.NextRequest(), on_event);
+    Request request = sequence.builder.NextRequest();
+    if (grammar_ != nullptr) {
+      request.constraint =
+          owner_.constraints_->Start(*request_.constraint, *grammar_, choices_[index].tokens);
+    }
+    sequence.engine_request = owner_.engine_.Submit(std::move(request), on_event);
   }
 
   void Withdraw(Sequence& sequence) {
@@ -144,6 +171,7 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
   const std::unique_ptr<GenerationListener> listener_;
   const std::shared_ptr<Strand> strand_;
   const Clock::time_point start_ = Clock::now();
+  std::shared_ptr<const Grammar> grammar_;
   std::vector<Choice> choices_;
   std::vector<Sequence> sequences_;  // One for each choice.
   size_t num_finished_ = 0;
@@ -154,14 +182,17 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
 GenerationRunner::GenerationRunner(ServedModel& model)
     : engine_(model.engine()),
       context_{.context_length = engine_.info().context_length},
+      grammar_workers_(kGrammarThreads),
       workers_(std::make_shared<Workers>(kOutputThreads)) {
   if (!model.has_tokenizer()) return;
   context_.tokenizer = &model.tokenizer();
   context_.end_of_thinking = model.encoder().EndOfThinkingToken();
+  constraints_.emplace(model.tokenizer(), engine_.info().vocab_size, engine_.info().eos_token_ids);
 }
 
 GenerationRunner::~GenerationRunner() {
   workers_->Stop();
+  grammar_workers_.Stop();
   for (const auto& [key, generation] : std::exchange(running_, {}))
     generation->End(Outcome::kAbort);
 }
@@ -175,7 +206,7 @@ std::function<void()> GenerationRunner::Start(GenerationRequest request,
     running_.emplace(generation.get(), generation);
   }
   const auto post = generation->Poster();
-  post([](Generation& self) { self.Begin(); });
+  post([](Generation& self) { self.Prepare(); });
   return [post] { post([](Generation& self) { self.End(Outcome::kAbort); }); };
 }
 

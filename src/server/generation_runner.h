@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "server/choice_builder.h"
 #include "server/generation.h"
@@ -36,6 +37,8 @@ class GenerationRunner {
   Engine& engine_;
   ChoiceBuilder::Context context_;
   RequestMetrics metrics_;
+  std::optional<Constraints> constraints_;  // If the model has a tokenizer.
+  Workers grammar_workers_;                 // They wait for grammars, so that nothing else does.
   // Shared with the engine's callbacks, which may outlive the runner.
   std::shared_ptr<Workers> workers_;
   std::mutex mutex_;

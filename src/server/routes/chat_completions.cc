@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "backend/sampling_ops.h"
+#include "server/routes/format_fields.h"
 #include "server/routes/openai.h"
 #include "server/routes/request_fields.h"
 #include "server/routes/routes.h"
@@ -35,7 +36,7 @@ void ReadTools(const Field& tools, Conversation& conversation) {
   for (const Field& tool : tools.Items()) {
     if (tool["type"] && tool["type"].Keyword() != "function") tool["type"].Expected("function");
     const Field function = tool["function"].Required();
-    AddTool(function["name"], function.json(), conversation);
+    AddTool(function, function.json(), conversation);
   }
 }
 

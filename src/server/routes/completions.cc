@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backend/sampling_ops.h"
+#include "server/routes/format_fields.h"
 #include "server/routes/openai.h"
 #include "server/routes/request_fields.h"
 #include "server/routes/routes.h"
@@ -96,9 +97,6 @@ class TextWriter : public CompletionWriter {
 
 GenerationCall ReadCompletion(const Field& body, const ServedModel& model) {
   GenerationRequest request = ReadSampling(body, model);
-  if (const Field format = body["response_format"]; format && format["type"].Keyword() != "text") {
-    format.Unsupported("constrained output is not supported");
-  }
   if (body["prompt_logprobs"]) body["prompt_logprobs"].Unsupported("use echo with logprobs");
   const bool echo = body["echo"].Bool().value_or(false);
   request.settings.logprobs = body["logprobs"].Int(0, kMaxTopLogprobs);
@@ -113,6 +111,7 @@ GenerationCall ReadCompletion(const Field& body, const ServedModel& model) {
     ReadRawPrompts(body["prompt"], body["add_special_tokens"], model, request);
     ReadMaxTokens(body["max_tokens"], kDefaultMaxTokens, request);
   }
+  ReadConstraint(body, ReadResponseFormat(body["response_format"]), model, request);
   auto writer = std::make_unique<TextWriter>(body, model, request);
   return {.request = std::move(request),
           .writer = std::move(writer),

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "backend/sampling_ops.h"
+#include "server/routes/format_fields.h"
 #include "server/routes/openai.h"
 #include "server/routes/request_fields.h"
 #include "server/routes/routes.h"
@@ -122,6 +123,7 @@ GenerationCall ReadGenerate(const Field& body, const ServedModel& model) {
   ReadMaxTokens(sampling["max_new_tokens"], kDefaultMaxTokens, request);
   const Field prompt = body["input_ids"].Or(body["text"]);
   ReadRawPrompts(prompt, body["add_special_tokens"], model, request);
+  ReadConstraint(sampling, {}, model, request);
 
   auto writer = std::make_unique<GenerateWriter>(
       body, model, IsPromptBatch(prompt) || request.samples_per_prompt > 1);

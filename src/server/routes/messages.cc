@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/routes/format_fields.h"
 #include "server/routes/request_fields.h"
 #include "server/routes/routes.h"
 
@@ -81,7 +82,7 @@ Conversation ReadConversation(const Field& body, const ServedModel& model) {
     // Tools with a type of their own, such as web search, run only on Anthropic's servers.
     const Field schema = tool["input_schema"];
     if (!schema && tool["type"] && tool["type"].Keyword() != "custom") continue;
-    AddTool(tool["name"],
+    AddTool(tool,
             ToolDefinition(tool["name"].String(), tool["description"].String(),
                            schema ? &schema.json() : nullptr),
             conversation);

@@ -9,24 +9,15 @@
 #include <utility>
 #include <vector>
 
+#include "server/routes/format_fields.h"
+
 namespace hadal {
 namespace {
 
-constexpr std::string_view kNoConstraints = "constrained output is not supported";
-
 // Ignoring one of these would silently give something other than what was asked for.
 constexpr std::pair<std::string_view, std::string_view> kUnsupportedFields[] = {
-    {"json_schema", kNoConstraints},
-    {"regex", kNoConstraints},
-    {"ebnf", kNoConstraints},
-    {"grammar", kNoConstraints},
-    {"structural_tag", kNoConstraints},
-    {"structured_outputs", kNoConstraints},
-    {"guided_json", kNoConstraints},
-    {"guided_regex", kNoConstraints},
-    {"guided_choice", kNoConstraints},
-    {"guided_grammar", kNoConstraints},
-    {"allowed_token_ids", kNoConstraints},
+    {"grammar", "use ebnf"},
+    {"allowed_token_ids", "use logit_bias, or a regex"},
     {"bad_words", "use logit_bias to ban tokens"},
     {"stop_regex", "use stop strings"},
     {"use_beam_search", "beam search is not supported"},
@@ -174,6 +165,9 @@ GenerationRequest ReadChatRequest(const Field& body, const Field& max_tokens,
   request.thinking_budget =
       (thinking.IsObject() ? budget.Or(thinking["budget_tokens"]) : budget).Int(0);
   request.prompts.push_back(model.encoder().Encode(conversation));
+  AnswerFormat format = conversation.answer_format;
+  if (conversation.continue_final_message) format.written = conversation.messages.back().content;
+  ReadConstraint(body, std::move(format), model, request);
   return request;
 }
 
@@ -235,9 +229,12 @@ std::string ReadArguments(const Field& arguments) {
   return arguments.IsString() ? arguments.String() : Dump(arguments.json());
 }
 
-void AddTool(const Field& name, const Json& definition, Conversation& conversation) {
+void AddTool(const Field& field, const Json& definition, Conversation& conversation) {
+  const Field name = field["name"];
   if (!IsToolName(name.String())) name.Expected("1 to 128 letters, digits, '_', '-' or '.'");
-  Tool tool = {.name = definition.at("name").get<std::string>(), .definition = Dump(definition)};
+  Tool tool = {.name = definition.at("name").get<std::string>(),
+               .definition = Dump(definition),
+               .strict = field["strict"].Bool().value_or(false)};
   if (HasTool(conversation, tool.name)) name.Reject("another tool has this name");
   if (conversation.tools.size() == kMaxTools) name.Reject(fmt::format("over {} tools", kMaxTools));
   if (tool.definition.size() > kMaxToolBytes) {
@@ -268,17 +265,6 @@ void ReadToolChoice(const Field& choice, Conversation& conversation) {
     conversation.tool_choice = ToolChoice::kNone;
   } else if (mode.Keyword() != "auto") {
     mode.Expected("auto, none, required or a named tool");
-  }
-}
-
-void ReadResponseFormat(const Field& format, Conversation& conversation) {
-  const std::string type = format["type"].Keyword();
-  if (format["schema"] || format["json_schema"] || type == "json_schema") {
-    format.Unsupported("output constrained to a json_schema is not supported");
-  }
-  conversation.json_object = type == "json_object";
-  if (!conversation.json_object && !type.empty() && type != "text") {
-    format["type"].Expected("text or json_object");
   }
 }
 

@@ -28,7 +28,7 @@ void ReadRawPrompts(const Field& prompt, const Field& add_special_tokens, const 
                     GenerationRequest& request);
 bool IsPromptBatch(const Field& prompt);
 
-// Sampling as above, the thinking budget, and the encoded conversation as the only prompt.
+// Sampling as above, the thinking budget, the encoded conversation and its constraint.
 GenerationRequest ReadChatRequest(const Field& body, const Field& max_tokens,
                                   const Conversation& conversation, const ServedModel& model);
 
@@ -43,14 +43,12 @@ Role ReadRole(const Field& role);
 // JSON text, whether the client sent it as a string or as a value.
 std::string ReadArguments(const Field& arguments);
 
-// `definition` is what the prompt shows; `name` is its name as the client sent it.
-void AddTool(const Field& name, const Json& definition, Conversation& conversation);
+// `definition` is what the prompt shows, and `field` is the tool as the client sent it.
+void AddTool(const Field& field, const Json& definition, Conversation& conversation);
 // The definition that the prompt shows of a tool that did not come in OpenAI's chat form.
 Json ToolDefinition(const std::string& name, const std::string& description, const Json* schema);
 
 // After the tools have been added.
 void ReadToolChoice(const Field& choice, Conversation& conversation);
-
-void ReadResponseFormat(const Field& format, Conversation& conversation);
 
 }  // namespace hadal

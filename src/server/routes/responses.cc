@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/routes/format_fields.h"
 #include "server/routes/request_fields.h"
 #include "server/routes/routes.h"
 
@@ -42,7 +43,7 @@ void ReadTools(const Field& tools, const std::string& group, Conversation& conve
         description += "\n\nThe input follows this grammar:\n" + grammar.String();
       }
     }
-    AddTool(tool["name"], ToolDefinition(name, description, schema.is_null() ? nullptr : &schema),
+    AddTool(tool, ToolDefinition(name, description, schema.is_null() ? nullptr : &schema),
             conversation);
     client_tools[name] = {tool["name"].String(), group, type == "custom"};
   }
