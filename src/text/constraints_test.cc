@@ -248,6 +248,20 @@ TEST(Constraints, StringsWithLimitsAreValidJson) {
   EXPECT_TRUE(Subject({}, {Kind::kJsonSchema, R"({"minLength": 1})"}).Allows(R"("a\n\"")"));
 }
 
+TEST(Constraints, ALongStringArgumentMayHoldMarkupUpToItsLimit) {
+  const ReplySyntax syntax = {
+      .calls = CallSyntax::kDsmlV4,
+      .tools = {MakeTool("f", R"({"properties": {"a": {"minLength": 2, "maxLength": 300}}})")},
+      .choice = ToolChoice::kRequired};
+  Subject subject(syntax, {});
+  for (const int length : {1, 2, 299, 300, 301, 302}) {
+    const std::string arguments = R"({"a": "<)" + std::string(length - 1, 'x') + "\"}";
+    EXPECT_EQ(subject.Allows(Block(syntax.calls, {{.name = "f", .arguments = arguments}})),
+              length >= 2 && length <= 300)
+        << length;
+  }
+}
+
 TEST(Constraints, AContinuedAnswerCountsWhatWasWritten) {
   AnswerFormat format = {.kind = Kind::kRegex, .source = "a+b.", .written = "aa"};
   Subject subject({}, format);

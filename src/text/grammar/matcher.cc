@@ -20,7 +20,7 @@ constexpr int64_t kLibraryCacheBytes = 128 << 20;
 
 // Masks are made on the engine's thread, so a slow grammar would hold up every request. A matcher
 // earns processor time with each mask, and may save up only so much.
-constexpr std::chrono::nanoseconds kTimePerMask = 20ms;
+constexpr std::chrono::nanoseconds kTimePerMask = 50ms;
 constexpr std::chrono::nanoseconds kMostSavedTime = 1000ms;
 
 // XGrammar warns where it leaves out a part of a schema or pattern. This is the first such warning.

@@ -289,18 +289,22 @@ class DsmlArguments {
     return rule::Sequence(parts);
   }
 
+  // The rule for each value includes the "<" of the closing tag.
   Rule Parameter(const Rule& name, const Json& value) {
     std::vector<Rule> strings;
     std::vector<Rule> others;
     for (const Json& option : Alternatives(value)) {
       if (option.contains("const")) {
         const Json& constant = option["const"];
-        Add(rule::Literal(constant.is_string() ? constant.get<std::string>() : constant.dump()),
-            constant.is_string() ? strings : others);
+        const std::string text =
+            constant.is_string() ? constant.get<std::string>() : constant.dump();
+        Add(rule::Literal(text + '<'), constant.is_string() ? strings : others);
         continue;
       }
       if (HasType(option, "string") || !option.contains("type")) Add(String(option), strings);
-      if (!HasType(option, "string")) Add(rule::Json(schema_.Standalone(option)), others);
+      if (!HasType(option, "string")) {
+        Add(WithBracket(rule::Json(schema_.Standalone(option))), others);
+      }
     }
     std::vector<Rule> forms;
     for (const auto& [flag, values] : {std::pair("true", &strings), std::pair("false", &others)}) {
@@ -310,14 +314,33 @@ class DsmlArguments {
     }
     return rule::Sequence({rule::Literal(fmt::format("<{}parameter name=\"", mark_)), name,
                            rule::AnyOf(forms),
-                           rule::Literal(fmt::format("</{}parameter>\n", mark_))});
+                           rule::Literal(fmt::format("/{}parameter>\n", mark_))});
   }
 
+  static Rule WithBracket(const Rule& value) { return rule::Sequence({value, rule::Literal("<")}); }
+
   static Rule String(Json schema) {
+    if (schema.contains("maxLength") && !schema.contains("pattern") && !schema.contains("format")) {
+      return LimitedString(schema.value("minLength", int64_t{0}), schema["maxLength"]);
+    }
     schema["type"] = "string";
     // With any format XGrammar matches characters. Without one it matches bytes, marks among them.
     SetDefault(schema, "format", "text");
-    return rule::BareString(schema.dump());
+    return WithBracket(rule::BareString(schema.dump()));
+  }
+
+  // XGrammar counts characters quickly only if none of them could be the one that follows. Its
+  // budgets have no such need, but are slow near their end, which a short string always is.
+  static Rule LimitedString(int64_t least, int64_t most) {
+    constexpr int64_t kLongestCounted = 256;
+    if (least < 0 || least > most) {
+      Fail(ErrorCode::kInvalidArgument, "minLength must be from 0 to maxLength");
+    }
+    if (most <= kLongestCounted) {
+      return rule::Ebnf(fmt::format(R"(root ::= [^<]{{{},{}}} "<")", least, most));
+    }
+    return rule::Ebnf(fmt::format("root ::= text \"<\"\ntext[max_chars={}] ::= [^]{{{}}} [^]*",
+                                  std::min<int64_t>(most, INT32_MAX), least));
   }
 
   // Each value that refers to the schema carries a copy of it.
