@@ -212,7 +212,8 @@ TEST(Constraints, UnderAutoTheReplyIsFreeUntilACallBeginsAndTheCallIsWellFormed)
     Subject subject(syntax, {});
     const std::string opening = IsDsml(calls) ? "<｜DSML｜" : std::string(marker::kCallsBegin);
     EXPECT_TRUE(subject.IsFreeAfter("Hm " + opening));
-    EXPECT_TRUE(subject.IsFreeAfter("</think>It is ｜DSML｜, `" + opening + "` or \"" + opening));
+    EXPECT_TRUE(
+        subject.IsFreeAfter(fmt::format("</think>It is ｜DSML｜, `{0}` or \"{0}", opening)));
     EXPECT_TRUE(subject.Allows("Hm</think>No call."));
     for (int sample = 0; sample < 5; ++sample) {
       const Reply reply = Parse(syntax, subject.Generate(random, "Hm</think>So:" + opening));
@@ -260,6 +261,13 @@ TEST(Constraints, ALongStringArgumentMayHoldMarkupUpToItsLimit) {
               length >= 2 && length <= 300)
         << length;
   }
+}
+
+TEST(Constraints, TakesOlderAndLooserSpellingsOfSchemas) {
+  Subject subject({}, {Kind::kJsonSchema, R"({"type": "OBJECT", "required": null, "properties":
+      {"gone": false, "pair": {"items": [{"type": "null"}, {"type": "boolean"}]}}})"});
+  EXPECT_TRUE(subject.Allows(R"({"pair": [null, true]})"));
+  EXPECT_FALSE(subject.Allows(R"({"pair": [true]})") || subject.Allows(R"({"gone": 1})"));
 }
 
 TEST(Constraints, AContinuedAnswerCountsWhatWasWritten) {

@@ -13,15 +13,13 @@
 namespace hadal {
 namespace {
 
-using std::chrono_literals::operator""ms;
-
 // XGrammar's own cache shares the masks of rules that recur, such as JSON's strings.
 constexpr int64_t kLibraryCacheBytes = 128 << 20;
 
 // Masks are made on the engine's thread, so a slow grammar would hold up every request. A matcher
 // earns processor time with each mask, and may save up only so much.
-constexpr std::chrono::nanoseconds kTimePerMask = 50ms;
-constexpr std::chrono::nanoseconds kMostSavedTime = 1000ms;
+constexpr std::chrono::milliseconds kTimePerMask{50};
+constexpr std::chrono::nanoseconds kMostSavedTime = std::chrono::seconds(1);
 
 // XGrammar warns where it leaves out a part of a schema or pattern. This is the first such warning.
 thread_local std::string first_warning;
@@ -50,7 +48,7 @@ class Matcher final : public TokenConstraint {
     if (saved_time_.count() < 0) {
       Fail(ErrorCode::kInvalidArgument,
            "the grammar takes over {} ms a token to follow; make it less ambiguous",
-           kTimePerMask / 1ms);
+           kTimePerMask.count());
     }
     if (std::ranges::all_of(mask, [](uint32_t word) { return word == 0; })) {
       Fail(ErrorCode::kInvalidArgument, "the grammar allows no way to go on from the reply so far");

@@ -65,6 +65,13 @@ void SetDefault(Json& node, const std::string& key, Json value) {
   if (!node.contains(key)) node[key] = std::move(value);
 }
 
+template <typename Test>
+void EraseIf(Json& object, Test test) {
+  for (auto member = object.begin(); member != object.end();) {
+    member = test(member.key(), *member) ? object.erase(member) : std::next(member);
+  }
+}
+
 bool HasType(const Json& node, const char* type) {
   return node.contains("type") && (node["type"] == type || Lists(node["type"], type));
 }
@@ -137,6 +144,7 @@ class Schema {
     DropIdleKeywords(node);
     PrepareReference(node);
     PrepareCombinators(node);
+    RewriteLegalOddities(node);
     PrepareType(node);
     if (node.contains("pattern"))
       node["pattern"] = AsciiPattern(node["pattern"].get<std::string>());
@@ -153,10 +161,9 @@ class Schema {
 
   void DropIdleKeywords(Json& node) const {
     for (const char* keyword : kAnnotations) node.erase(keyword);
-    for (auto member = node.begin(); member != node.end();) {
-      const bool absent = member->is_null() && member.key() != "const";
-      member = absent ? node.erase(member) : std::next(member);
-    }
+    EraseIf(node, [](const std::string& keyword, const Json& value) {
+      return value.is_null() && keyword != "const";
+    });
     for (const char* keyword : kUnenforceable) {
       if (node.contains(keyword) && node[keyword] != false) CannotEnforce(keyword);
     }
@@ -198,6 +205,16 @@ class Schema {
         }
       }
     }
+  }
+
+  // XGrammar refuses draft 7's tuples, and properties that must be absent.
+  static void RewriteLegalOddities(Json& node) {
+    if (node.contains("items") && node["items"].is_array()) {
+      Json tuple = std::exchange(node["items"], node.value("additionalItems", Json(false)));
+      node["prefixItems"] = std::move(tuple);
+    }
+    if (!node.contains("properties")) return;
+    EraseIf(node["properties"], [](const std::string&, const Json& part) { return part == false; });
   }
 
   static void PrepareType(Json& node) {

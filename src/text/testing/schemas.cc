@@ -91,7 +91,9 @@ class Validator {
       return text.size() == 5 && text.starts_with("id-") &&
              text.find_first_not_of("0123456789", 3) == std::string::npos;
     }
-    if (keyword == "required") return !any([&](std::string name) { return !value.contains(name); });
+    if (keyword == "required") {
+      return !any([&](const Json& name) { return !value.contains(name.get<std::string>()); });
+    }
     for (const auto& [name, member] : value.items()) {
       if (keyword == "properties" && !Fits(member, argument.at(name))) return false;
       const bool of_each = keyword == "items" || keyword == "additionalProperties";
