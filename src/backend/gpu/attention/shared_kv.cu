@@ -344,7 +344,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     if (first == begin) q.Prepare(shared);
     if (!is_last) {
       entry = list.Entry(args, first + kTileEntries + LaneIndex());
-      if (args.prefetch) tile.PrefetchEntry(entry);
+      tile.PrefetchEntry(entry);
     }
     tile.Dequantize();
     tile.Score(q, shared);

@@ -59,8 +59,7 @@ struct SharedKvArgs {
   // Given only for decode rows, whose entries then are stored on the way.
   FreshEntries fresh;
 
-  bool prefetch = true;  // Asks L2 for entries a tile ahead.
-  Tensor out;            // [rows, heads * kLatentDim]
+  Tensor out;  // [rows, heads * kLatentDim]
 
   HADAL_HOST_DEVICE bool is_mla() const { return window == 0; }
 

@@ -113,7 +113,7 @@ __device__ inline void GatherTiles(const SharedKvArgs& args, const EntryList<Kin
     gather.Fetch(next);
     if (tile + 1 < num_tiles) {
       next = locate(tile + 1);
-      if (args.prefetch && LaneIndex() < 16) PrefetchEntry<Kind>(next);
+      if (LaneIndex() < 16) PrefetchEntry<Kind>(next);
       __syncwarp();
     }
     gather.Fill(stages[tile % kStages], pipeline.BeginFill(tile));

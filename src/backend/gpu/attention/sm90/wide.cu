@@ -22,6 +22,7 @@ constexpr int kWeightSteps = kTileEntries / 16;
 constexpr int kQueriesReady = 1;
 constexpr int kWeightsReady = 2;
 constexpr int kWeightsTaken = 3;
+constexpr int kNormalizersReady = 4;  // Also: the queries are no longer needed.
 
 template <typename Kind>
 struct Shared {
@@ -172,7 +173,7 @@ __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Split
     work.piece.StoreLogSum(splits, blockIdx.x * kRows + row, log_sum[0]);
     work.piece.StoreLogSum(splits, blockIdx.x * kRows + row + 8, log_sum[1]);
   }
-  SyncNamed(kQueriesReady, kConsumerThreads);
+  SyncNamed(kNormalizersReady, kConsumerThreads);
   ScaleRows(out, normalizer);
   StoreHalf(out, shared, splits, work, 0);
 }
@@ -203,7 +204,7 @@ __device__ void Follow(Shared<Kind>& shared, const SharedKvArgs& args, const Spl
       turn.Apply(block[2], block[3]);
     }
   }
-  SyncNamed(kQueriesReady, kConsumerThreads);
+  SyncNamed(kNormalizersReady, kConsumerThreads);
   const float2 normalizer = shared.normalizers[ConsumerThread() / 4];
   ScaleRows(out, {normalizer.x, normalizer.y});
   StoreHalf(out, shared, splits, work, 1);
