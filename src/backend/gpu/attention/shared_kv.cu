@@ -334,14 +334,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (is_selected) entry = list.Entry(args, begin + LaneIndex());
   if (wave_stores) fresh.Store(args);
   if (block_stores) __syncthreads();
+  Tile<Kind> tile;
+  tile.Fetch(entry);
+  q.Prepare(shared);
   float scale = args.scale * kLog2E;
   float out[32] = {};
 #pragma unroll 1
-  for (int first = begin; first < end; first += kTileEntries) {
+  for (int first = begin;; first += kTileEntries) {
     const bool is_last = first + kTileEntries == end;
-    Tile<Kind> tile;
-    tile.Fetch(entry);
-    if (first == begin) q.Prepare(shared);
     if (!is_last) {
       entry = list.Entry(args, first + kTileEntries + LaneIndex());
       tile.PrefetchEntry(entry);
@@ -357,6 +357,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       ScaleRows(out, {shared.decays[LaneIndex() / 4], shared.decays[LaneIndex() / 4 + 8]});
     }
     tile.Accumulate(shared, out);
+    if (is_last) break;
+    tile.Fetch(entry);
   }
   if (!kMla && HoldsRotaryTail()) UndoRotation(out, shared.turns[0]);
   StoreOutput(out, shared);
