@@ -8,11 +8,13 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "backend/attention_ops.h"
 #include "backend/batch.h"
 #include "backend/dense_ops.h"
+#include "backend/expert_placement.h"
 #include "backend/matrix.h"
 #include "backend/sampling_ops.h"
 
@@ -28,11 +30,13 @@ struct BackendInfo {
   CacheFormat plain_cache_format = CacheFormat::kF32;
   bool prefers_packed_cache = false;  // Round V3.2's and V4's caches as in training by default.
   bool asynchronous = false;          // Work runs beside the caller, and graphs pay.
+  bool takes_host_experts = false;    // See FeedForwardArgs::host_experts.
 };
 
 enum class MemoryKind {
   kDevice,
   kStaging,  // Host memory that Copy can read and write while the caller goes on.
+  kMapped,   // Host memory that can hold a Matrix.
 };
 
 using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
@@ -73,6 +77,11 @@ class Backend {
   virtual void LoadMatrix(const Matrix& matrix, int group, const StoredMatrix& stored) = 0;
   // Finite random values of mean 0 and about this deviation, made in place, for all groups.
   virtual void FillMatrix(const Matrix& matrix, uint64_t seed, float deviation) = 0;
+  // Takes charge of all layers that have host experts, once they are loaded and for as long as the
+  // caller keeps the result. Null if this back end leaves experts where they are.
+  virtual std::shared_ptr<ExpertPlacement> PlaceExperts(std::span<const SplitExperts> /*layers*/) {
+    return nullptr;
+  }
 
   // Calls `step` with copies and ops doing nothing and no pointer followed. Returns the scratch
   // bytes that are enough for its ops, and for the same ops with fewer rows or a lower

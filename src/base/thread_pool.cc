@@ -8,8 +8,6 @@
 namespace hadal {
 namespace {
 
-constexpr std::chrono::microseconds kSpinTime{200};
-
 void Pause() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -19,8 +17,8 @@ void Pause() {
 // Returns whether `ready` came true in time. Yields now and then, since the cores may be
 // oversubscribed.
 template <typename Condition>
-bool SpinUntil(const Condition& ready) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+bool SpinUntil(std::chrono::microseconds spin_time, const Condition& ready) {
+  const auto deadline = std::chrono::steady_clock::now() + spin_time;
   do {
     for (int i = 0; i < 1024; ++i) {
       if (ready()) return true;
@@ -33,7 +31,8 @@ bool SpinUntil(const Condition& ready) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int num_threads) {
+ThreadPool::ThreadPool(int num_threads, std::chrono::microseconds spin_time)
+    : spin_time_(spin_time) {
   try {
     for (int thread = 1; thread < num_threads; ++thread) {
       workers_.emplace_back([this, thread] {
@@ -70,7 +69,7 @@ void ThreadPool::Run(const Loop& loop) {
     wake_.notify_all();
   }
   RunUnclaimed(0);
-  while (!SpinUntil([this] { return unfinished_ == 0; })) {
+  while (!SpinUntil(spin_time_, [this] { return unfinished_ == 0; })) {
     std::this_thread::sleep_for(std::chrono::microseconds(20));
   }
 }
@@ -85,7 +84,7 @@ void ThreadPool::RunUnclaimed(int thread) {
 }
 
 bool ThreadPool::WaitForLoop() {
-  if (SpinUntil([this] { return unclaimed_ > 0; })) return true;
+  if (SpinUntil(spin_time_, [this] { return unclaimed_ > 0; })) return true;
   std::unique_lock lock(mutex_);
   ++num_sleeping_;
   wake_.wait(lock, [this] { return stopping_ || unclaimed_ > 0; });

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -16,8 +17,9 @@ namespace hadal {
 
 class ThreadPool {
  public:
-  // The caller counts as one of the threads.
-  explicit ThreadPool(int num_threads);
+  // The caller counts as one of the threads. Idle workers sleep after `spin_time`.
+  explicit ThreadPool(int num_threads,
+                      std::chrono::microseconds spin_time = std::chrono::microseconds(200));
   ~ThreadPool();
 
   int num_threads() const { return static_cast<int>(workers_.size()) + 1; }
@@ -43,6 +45,7 @@ class ThreadPool {
   bool WaitForLoop();  // False when the pool is stopping.
   void Stop();
 
+  std::chrono::microseconds spin_time_;
   Loop loop_;  // Read only by a thread that has claimed one of its iterations.
   alignas(64) std::atomic<int64_t> unclaimed_ = 0;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
