@@ -12,9 +12,9 @@
 namespace hadal {
 namespace {
 
-std::unique_ptr<Backend> CreateCudaBackend([[maybe_unused]] KernelSet kernels) {
+std::unique_ptr<Backend> CreateCudaBackend([[maybe_unused]] const BackendOptions& options) {
 #ifdef HADAL_WITH_CUDA
-  return CreateGpuBackend(kernels);
+  return CreateGpuBackend(options);
 #else
   Fail(ErrorCode::kUnavailable, "this build of Hadal has no CUDA support");
 #endif
@@ -22,7 +22,7 @@ std::unique_ptr<Backend> CreateCudaBackend([[maybe_unused]] KernelSet kernels) {
 
 std::unique_ptr<Backend> CreateBestBackend(const BackendOptions& options) {
   try {
-    std::unique_ptr<Backend> backend = CreateCudaBackend(options.kernels);
+    std::unique_ptr<Backend> backend = CreateCudaBackend(options);
     Log(LogLevel::kInfo, "using the GPU: {}", backend->info().description);
     return backend;
   } catch (const Error& error) {
@@ -35,9 +35,10 @@ std::unique_ptr<Backend> CreateBestBackend(const BackendOptions& options) {
 }  // namespace
 
 std::unique_ptr<Backend> CreateBackend(const BackendOptions& options) {
+  if (options.planned_gpu_bytes > 0) return CreateCudaBackend(options);
   switch (options.device) {
     case Device::kCuda:
-      return CreateCudaBackend(options.kernels);
+      return CreateCudaBackend(options);
     case Device::kHip:
       Fail(ErrorCode::kUnavailable, "this build of Hadal has no HIP support; use --device cpu");
     case Device::kCpu:

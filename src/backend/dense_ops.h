@@ -98,14 +98,20 @@ struct Router {
   const int32_t* hash_table = nullptr;  // [vocabulary, top_k]: replaces the choice; may repeat.
 };
 
+// Stands for the group of a routed expert that someone else computes.
+inline constexpr int32_t kElsewhere = -1;
+
 // The weighted sum of each token's routed experts, plus the shared FFN. A dense layer has only
-// `shared`. Groups of `experts` past n_routed_experts are fused shared experts: every token takes
+// `shared`. Groups of `experts` past the routed ones are fused shared experts: every token takes
 // them with weight 1.
 struct FeedForwardArgs {
   Tensor x;  // [T, d], act
   Norm norm;
   Router router;
   Ffn experts;
+  // Optional, in MemoryKind::kMapped, with BackendInfo::takes_host_experts and no `expert_groups`:
+  // the last routed experts, which `experts` then lacks. An ExpertPlacement may exchange them.
+  Ffn host_experts;
   Ffn shared;
   float swiglu_limit = 0;           // 0: none.
   const int32_t* tokens = nullptr;  // [T], for the hash table
@@ -113,6 +119,18 @@ struct FeedForwardArgs {
   bool accumulate = false;
   int32_t* expert_ids = nullptr;     // Optional result, [T, top_k], best first or in table order.
   int32_t* expert_counts = nullptr;  // Optional, [n_routed_experts]: each choice adds 1.
+  // Optional, [n_routed_experts]: each expert's group of `experts`. The `num_elsewhere` that have
+  // kElsewhere are chosen and reported like the others, and add nothing to the sum.
+  const int32_t* expert_groups = nullptr;
+  int num_elsewhere = 0;
+
+  int num_routed_groups() const { return router.gate.shape.rows - num_elsewhere; }
+  int num_host_experts() const {
+    return host_experts.absent() ? 0 : host_experts.gate.shape.groups;
+  }
+  int num_fused() const {
+    return experts.gate.shape.groups + num_host_experts() - num_routed_groups();
+  }
 };
 
 // One row of HyperConnectArgs::mix: post[j], then M[i][j] for source i and destination j.

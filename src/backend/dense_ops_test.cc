@@ -294,14 +294,26 @@ struct FeedForwardCase {
   bool residual = false;  // Normalise, and add to the input in place.
   std::vector<int> token_counts = AwkwardTokens();
   int distinct_rows = kDistinctRows;
+  int num_elsewhere = 0;
 
   std::string Description() const {
     return fmt::format(
         "experts {} ({} fused), shared {}, score {}, top {}, groups {} of {}{}, limit {}{}",
-        Describe({format, n_routed_experts + num_fused, width, d}), num_fused,
+        Describe({format, num_groups(), width, d}), num_fused,
         Describe({shared_format, 1, shared_width, d}), static_cast<int>(router.score), router.top_k,
         router.topk_group, router.n_group, hash ? ", hash" : "", swiglu_limit,
         residual ? ", norm, in place" : "");
+  }
+
+  int num_groups() const { return n_routed_experts - num_elsewhere + num_fused; }
+
+  // Scatters the held experts, and puts them out of order.
+  std::vector<int32_t> ExpertGroups() const {
+    std::vector<int32_t> groups(n_routed_experts, kElsewhere);
+    for (int group = 0; group < n_routed_experts - num_elsewhere; ++group) {
+      groups[(3 + 7 * group) % n_routed_experts] = group;
+    }
+    return groups;
   }
 
   Ffn NewFfn(Rig& rig, WeightFormat ffn_format, int groups, int ffn_width) const {
@@ -345,13 +357,15 @@ struct FeedForwardCase {
     constexpr int kVocabulary = 50;
     rig.RepeatRowsAfter(distinct_rows);
     FeedForwardArgs args = {.norm = residual ? rig.RandomNorm(d) : Norm(),
-                            .experts = NewFfn(rig, format, n_routed_experts + num_fused, width),
+                            .experts = NewFfn(rig, format, num_groups(), width),
                             .shared = NewFfn(rig, shared_format, 1, shared_width),
                             .swiglu_limit = swiglu_limit,
                             .accumulate = residual};
     if (n_routed_experts > 0) {
       args.router = router;
       args.router.gate = rig.RandomMatrix({format == kF32 ? kF32 : kBf16, 1, n_routed_experts, d});
+      if (num_elsewhere > 0) args.expert_groups = rig.Upload(ExpertGroups());
+      args.num_elsewhere = num_elsewhere;
       if (hash) {
         args.router.hash_table =
             rig.Upload(rig.random().Integers(kVocabulary * router.top_k, n_routed_experts));
@@ -420,6 +434,16 @@ TEST_P(FeedForward, AddsSharedExpertsFusedOrNot) {
            {.format = kFp8Block, .shared_format = kFp8Block, .shared_width = 128},
            {.format = kMxfp4, .shared_width = 128},
            {.format = kMxfp4, .shared_format = kFp8Block, .shared_width = 128, .swiglu_limit = 1},
+       }) {
+    Check(test.Description(), test);
+  }
+}
+
+TEST_P(FeedForward, LeavesOutExpertsThatAreElsewhere) {
+  for (const FeedForwardCase& test : std::vector<FeedForwardCase>{
+           {.num_elsewhere = 11},
+           {.format = kFp8Block, .num_fused = 1, .residual = true, .num_elsewhere = 9},
+           {.format = kMxfp4, .hash = true, .shared_width = 128, .num_elsewhere = 6},
        }) {
     Check(test.Description(), test);
   }

@@ -116,6 +116,7 @@ void RouteRows(const Context& context, const FeedForwardArgs& args, const Activa
   });
   for (size_t row = 0; row < routings.size(); ++row) {
     reference::ReportRouting(args, first_row + row, routings[row]);
+    reference::KeepHeldExperts(args, routings[row]);
   }
 }
 
@@ -131,9 +132,7 @@ void FeedForward(Context context, const FeedForwardArgs& args) {
   const int d = args.x.cols;
   const int max_rows = std::min<int>(args.x.rows, kChunkRows);
   const int n_routed_experts = args.router.gate.shape.rows;
-  const int visits_per_row =
-      args.experts.absent() ? 0
-                            : args.router.top_k + args.experts.gate.shape.groups - n_routed_experts;
+  const int visits_per_row = args.experts.absent() ? 0 : args.router.top_k + args.num_fused();
   const Activations x(
       context, max_rows, d,
       IsMxfp4(args.experts.gate) || IsMxfp4(args.shared.gate) || IsMxfp4(args.router.gate));

@@ -64,8 +64,14 @@ class GpuBackend : public Backend {
               .activation_dtype = DType::kBf16,
               .plain_cache_format = CacheFormat::kBf16,
               .prefers_packed_cache = true,
-              .asynchronous = true},
-        transit_(AllocateOnDevice(gpu::kTransitBytes)) {}
+              .asynchronous = true} {}
+
+  void Open() {
+    stream_.Open();
+    transit_ = AllocateOnDevice(gpu::kTransitBytes);
+  }
+
+  cudaStream_t stream() const { return stream_.handle(); }
 
   const BackendInfo& info() const override { return info_; }
 
@@ -173,6 +179,27 @@ class GpuBackend : public Backend {
   Buffer transit_;
 };
 
+// An H100 or H200 that is not there. It is never opened.
+class PlannedGpuBackend final : public GpuBackend {
+ public:
+  explicit PlannedGpuBackend(const BackendOptions& options)
+      : GpuBackend(Hopper(), options.kernels == KernelSet::kAuto),
+        free_bytes_(options.planned_gpu_bytes) {}
+
+  size_t FreeBytes() const override { return free_bytes_; }
+
+ private:
+  static cudaDeviceProp Hopper() {
+    cudaDeviceProp device = {.name = "a planned GPU"};
+    device.major = 9;
+    device.multiProcessorCount = 132;
+    device.sharedMemPerBlockOptin = size_t{227} << 10;
+    return device;
+  }
+
+  size_t free_bytes_;
+};
+
 void RequireUsable(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
@@ -184,10 +211,17 @@ void RequireUsable(cudaError_t status) {
 
 }  // namespace
 
-std::unique_ptr<Backend> CreateGpuBackend(KernelSet kernels) {
+std::unique_ptr<Backend> CreateGpuBackend(const BackendOptions& options) {
+  if (options.planned_gpu_bytes > 0) return std::make_unique<PlannedGpuBackend>(options);
+  int num_gpus = 0;
+  RequireUsable(cudaGetDeviceCount(&num_gpus));
+  if (options.gpu_index >= num_gpus) {
+    Fail(ErrorCode::kUnavailable, "{} GPUs are needed on this machine, but {} can be seen",
+         options.gpu_index + 1, num_gpus);
+  }
   cudaDeviceProp device{};
-  RequireUsable(cudaGetDeviceProperties(&device, 0));
-  RequireUsable(cudaSetDevice(0));
+  RequireUsable(cudaGetDeviceProperties(&device, options.gpu_index));
+  RequireUsable(cudaSetDevice(options.gpu_index));
   const gpu::BuiltKernels built = gpu::FindBuiltKernels();
   if (built == gpu::BuiltKernels::kNone) {
     Fail(ErrorCode::kUnavailable,
@@ -195,8 +229,12 @@ std::unique_ptr<Backend> CreateGpuBackend(KernelSet kernels) {
          "(8.0 or later is needed)",
          device.name, device.major, device.minor);
   }
-  return std::make_unique<GpuBackend>(
-      device, built == gpu::BuiltKernels::kHopper && kernels == KernelSet::kAuto);
+  auto backend = std::make_unique<GpuBackend>(
+      device, built == gpu::BuiltKernels::kHopper && options.kernels == KernelSet::kAuto);
+  backend->Open();
+  return backend;
 }
+
+CUstream_st* CudaStreamOf(Backend& backend) { return dynamic_cast<GpuBackend&>(backend).stream(); }
 
 }  // namespace hadal

@@ -1,6 +1,7 @@
 // Routing, and the mixture of experts (DeepSeek-V3 report, 2.1.2).
 #include <algorithm>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "backend/reference/dense.h"
@@ -74,8 +75,9 @@ void AddExperts(const FeedForwardArgs& args, const Rows& x, const Rows& sum) {
   std::vector<std::vector<Visit>> visits_by_expert(args.experts.gate.shape.groups);
   const Rows logits = Multiply(x.tensor(), args.router.gate);
   for (int64_t row = 0; row < x.size(); ++row) {
-    const Routing routing = Route(args, row, logits[row]);
+    Routing routing = Route(args, row, logits[row]);
     ReportRouting(args, row, routing);
+    KeepHeldExperts(args, routing);
     for (int i = 0; i < routing.count; ++i) {
       visits_by_expert[routing.experts[i]].push_back({row, routing.weights[i]});
     }
@@ -116,8 +118,8 @@ Routing Route(const FeedForwardArgs& args, int64_t row, ConstVector logits) {
     routing.weights[routing.count++] =
         scores[expert] / (router.normalize ? total : 1) * router.scale;
   }
-  for (int fused = scores.size(); fused < args.experts.gate.shape.groups; ++fused) {
-    routing.experts[routing.count] = fused;
+  for (int fused = 0; fused < args.num_fused(); ++fused) {
+    routing.experts[routing.count] = args.num_routed_groups() + fused;
     routing.weights[routing.count++] = 1;
   }
   return routing;
@@ -128,6 +130,18 @@ void ReportRouting(const FeedForwardArgs& args, int64_t row, const Routing& rout
   for (int i = 0; i < top_k; ++i) {
     if (args.expert_ids != nullptr) args.expert_ids[row * top_k + i] = routing.experts[i];
     if (args.expert_counts != nullptr) ++args.expert_counts[routing.experts[i]];
+  }
+}
+
+void KeepHeldExperts(const FeedForwardArgs& args, Routing& routing) {
+  if (args.expert_groups == nullptr) return;
+  const Routing all = std::exchange(routing, {});
+  for (int i = 0; i < all.count; ++i) {
+    const bool is_fused = i >= args.router.top_k;
+    const int32_t group = is_fused ? all.experts[i] : args.expert_groups[all.experts[i]];
+    if (group == kElsewhere) continue;
+    routing.experts[routing.count] = group;
+    routing.weights[routing.count++] = all.weights[i];
   }
 }
 

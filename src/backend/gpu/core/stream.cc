@@ -19,13 +19,16 @@ Stream::Stream(const cudaDeviceProp& device, bool hopper_kernels)
     : num_sms_(device.multiProcessorCount),
       max_shared_bytes_(device.sharedMemPerBlockOptin),
       early_launch_(device.major >= 9),
-      hopper_kernels_(hopper_kernels) {
+      hopper_kernels_(hopper_kernels) {}
+
+void Stream::Open() {
   CheckCuda(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking));
   CheckCuda(cudaMalloc(&counters_, kNumCounters * sizeof(int32_t)));
   CheckCuda(cudaMemsetAsync(counters_, 0, kNumCounters * sizeof(int32_t), handle_));
 }
 
 Stream::~Stream() {
+  if (handle_ == nullptr) return;
   cudaFree(scratch_);
   cudaFree(counters_);
   cudaStreamDestroy(handle_);

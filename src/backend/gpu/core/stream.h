@@ -30,10 +30,13 @@ class Stream {
   static constexpr size_t kSplitScratchBytes = size_t{96} << 20;
   static constexpr int kNumCounters = 16384;
 
+  // Until Open() it touches no device, and can only measure.
   Stream(const cudaDeviceProp& device, bool hopper_kernels);
   ~Stream();
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
+
+  void Open();
 
   cudaStream_t handle() const { return handle_; }
   int num_sms() const { return num_sms_; }

@@ -90,7 +90,7 @@ RoutingArgs RouteTokens(Stream& stream, Scratch& scratch, const FeedForwardArgs&
   const int pairs = tokens * slots;
   const int capacity = TileCapacity(stream, args);
   // Each expert in use may have one tile that is not full.
-  const int in_use = std::min(pairs, experts + slots - args.router.top_k);
+  const int in_use = std::min(pairs, args.num_routed_groups() + slots - args.router.top_k);
   const int num_tiles = tokens == 1 ? pairs : in_use + (pairs - in_use) / capacity;
   const RoutingArgs routing = {.router = args.router,
                                .logits = gate.out,
@@ -98,6 +98,8 @@ RoutingArgs RouteTokens(Stream& stream, Scratch& scratch, const FeedForwardArgs&
                                .slots = slots,
                                .expert_ids = args.expert_ids,
                                .expert_counts = args.expert_counts,
+                               .expert_groups = args.expert_groups,
+                               .first_fused_group = args.num_routed_groups(),
                                .pair_experts = scratch.Take<int32_t>(pairs),
                                .pair_weights = scratch.Take<float>(pairs),
                                .pair_rows = scratch.Take<int32_t>(pairs),
@@ -112,8 +114,8 @@ RoutingArgs RouteTokens(Stream& stream, Scratch& scratch, const FeedForwardArgs&
 void MixtureOfExperts(Stream& stream, const FeedForwardArgs& args) {
   Scratch scratch(stream);
   const int64_t tokens = args.x.rows;
-  const int experts = args.router.gate.shape.rows;
-  const int fused = args.experts.gate.shape.groups - experts;
+  const int experts = args.num_routed_groups();
+  const int fused = args.num_fused();
   // With few tokens, fused experts run as unrouted products in the same launch: their weights can
   // then be fetched while the router still works.
   const bool sorts_fused = tokens > kMaxStreamedTokens || !args.shared.absent();

@@ -113,7 +113,7 @@ __device__ int ChooseExperts(const Router& router, const float (&keys)[kPerLane]
   return mine;
 }
 
-// Routes one token with one wave. Lane j returns the expert of slot j.
+// Routes one token with one wave. Lane j returns the group of slot j.
 template <int kPerLane>
 __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias)[kPerLane]) {
   __shared__ float wave_scores[kWaves][kPerLane * kWaveSize];
@@ -156,7 +156,11 @@ __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias
   if (router.normalize) weight = __fdividef(weight, WaveSum(weight) + 1e-20F);
   if (chooses && args.expert_ids != nullptr) args.expert_ids[token * router.top_k + lane] = expert;
   if (chooses && args.expert_counts != nullptr) atomicAdd(args.expert_counts + expert, 1);
-  if (!chooses) expert = experts + lane - router.top_k;
+  if (!chooses) expert = args.first_fused_group + lane - router.top_k;
+  if (chooses && args.expert_groups != nullptr) {
+    expert = args.expert_groups[expert];
+    if (expert == kElsewhere) weight = 0;
+  }
   if (lane < args.slots) {
     args.pair_experts[token * args.slots + lane] = expert;
     args.pair_weights[token * args.slots + lane] = chooses ? weight * router.scale : 1;
@@ -175,7 +179,8 @@ __device__ void SortPairs(const RoutingArgs& args) {
   __syncthreads();
 #pragma unroll 8
   for (int pair = threadIdx.x; pair < pairs; pair += kThreads) {
-    atomicAdd(&cursors[__ldcg(args.pair_experts + pair)], 1);
+    const int expert = __ldcg(args.pair_experts + pair);
+    if (expert != kElsewhere) atomicAdd(&cursors[expert], 1);
   }
   __syncthreads();
 
@@ -222,6 +227,10 @@ __device__ void SortPairs(const RoutingArgs& args) {
     for (int i = 0; i < kAtOnce; ++i) {
       const int pair = first + i * kThreads;
       if (pair >= pairs) break;
+      if (experts[i] == kElsewhere) {
+        args.pair_rows[pair] = 0;
+        continue;
+      }
       const int row = atomicAdd(&cursors[experts[i]], 1);
       args.pair_rows[pair] = row;
       args.row_tokens[row] = pair / args.slots;
@@ -246,7 +255,7 @@ __global__ void __launch_bounds__(kThreads)
   const int expert = token < args.logits.rows ? RouteToken(args, token, bias) : 0;
   if (args.logits.rows == 1) {  // Nothing to sort: each pair is a tile.
     if (const int slot = threadIdx.x; slot < args.slots) {
-      args.tiles[slot] = {expert, slot, 1};
+      args.tiles[slot] = expert == kElsewhere ? ExpertTile{} : ExpertTile{expert, slot, 1};
       args.pair_rows[slot] = slot;
       args.row_tokens[slot] = 0;
     }
@@ -287,7 +296,9 @@ __global__ void CombineKernel(const __grid_constant__ CombineArgs args) {
           present ? load(args.routed, gridDim.x == 1 ? pair : args.pair_rows[pair], 0) : uint4{};
     }
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) add(outputs[i], weights[i]);
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (weights[i] != 0) add(outputs[i], weights[i]);  // Else the row may hold any bits.
+    }
   }
   add(first_shared, 1);
   for (int offset = args.out.cols; offset < args.shared.cols; offset += args.out.cols) {

@@ -16,11 +16,13 @@ struct RoutingArgs {
   Tensor logits;  // [T, parts * n_routed_experts], f32; the parts are summed
   const int32_t* tokens = nullptr;
   int slots = 0;
-  int32_t* expert_ids = nullptr;     // Optional, as in FeedForwardArgs.
-  int32_t* expert_counts = nullptr;  // Likewise.
+  int32_t* expert_ids = nullptr;           // Optional, as in FeedForwardArgs.
+  int32_t* expert_counts = nullptr;        // Likewise.
+  const int32_t* expert_groups = nullptr;  // Likewise.
+  int first_fused_group = 0;
 
-  int32_t* pair_experts = nullptr;  // [T, slots]
-  float* pair_weights = nullptr;    // [T, slots]
+  int32_t* pair_experts = nullptr;  // [T, slots]: groups, or kElsewhere
+  float* pair_weights = nullptr;    // [T, slots]; 0 for a pair that is elsewhere, and has no row
   int32_t* pair_rows = nullptr;     // [T, slots]: the pair's place in the sorted order
   int32_t* row_tokens = nullptr;    // [T * slots]
   ExpertTile* tiles = nullptr;      // [num_tiles]
