@@ -18,7 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"
-TIDY = "clang-tidy-19"
+TIDY = "clang-tidy-22"
 
 
 @dataclass(frozen=True)
