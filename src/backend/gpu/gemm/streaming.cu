@@ -183,7 +183,9 @@ __device__ void ReduceAndStore(const Job& job, const Assignment& mine, const std
 }
 
 template <int kRuns, int kStrips>
-__global__ void __launch_bounds__(kThreads, kStrips == 1 ? 3 : kRuns < 4 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, kStrips == 1 ? 3
+                                            : kRuns < 4  ? 2
+                                                         : 1)
     StreamingGemmKernel(const __grid_constant__ Jobs all) {
   extern __shared__ __align__(128) std::byte shared[];
   int index = 0;
