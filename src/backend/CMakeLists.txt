@@ -10,4 +10,5 @@ if(HADAL_WITH_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/CMakeLists.txt)
   set_source_files_properties(create.cc PROPERTIES COMPILE_DEFINITIONS HADAL_WITH_CUDA)
 endif()
 
-hadal_tests(backend hadal_backend)
+add_subdirectory(suite)
+hadal_tests(backend hadal_suite)

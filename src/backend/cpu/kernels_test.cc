@@ -7,12 +7,15 @@
 #include <cmath>
 
 #include "backend/reference/dense.h"
-#include "backend/testing/compare.h"
-#include "backend/testing/fixture.h"
-#include "backend/testing/random.h"
+#include "backend/suite/checker.h"
+#include "backend/suite/compare.h"
+#include "backend/suite/random.h"
+#include "backend/suite/suite.h"
 
 namespace hadal::cpu {
 namespace {
+
+using namespace suite;
 
 using CpuKernels = testing::TestWithParam<const Kernels*>;
 INSTANTIATE_TEST_SUITE_P(, CpuKernels, testing::ValuesIn(SupportedKernels()),

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "backend/testing/rig.h"
+#include "backend/suite/rig.h"
 
-namespace hadal {
+namespace hadal::suite {
 
 struct Step {
   struct Decode {
@@ -69,4 +69,4 @@ class Sequences {
   std::vector<bool> idle_rows_;
 };
 
-}  // namespace hadal
+}  // namespace hadal::suite

@@ -1,15 +1,14 @@
+// Checks of sampling, log-probabilities and the progress of sequences.
 #include <cmath>
 #include <limits>
 
-#include "backend/testing/fixture.h"
+#include "backend/suite/suite.h"
 
-namespace hadal {
+namespace hadal::suite {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr TensorOptions kLogits = {.f32 = true, .layout = Layout::kContiguous, .deviation = 2};
-
-HADAL_OP_FAMILY(Sampling);
 
 struct SampleCase {
   SlotSampling settings;
@@ -143,43 +142,43 @@ std::vector<SlotSampling> EverySetting() {
           {kMaxLogitBiases, 1.1F, 0.3F, -0.2F, 1.7F, 50, 0.8F, 0.02F}};
 }
 
-TEST_P(Sampling, DrawsTheReferencesTokens) {
+void DrawsTheReferencesTokens(Checker& checker) {
   for (const SlotSampling& settings : EverySetting()) {
     for (const SampleCase& test : {SampleCase{settings}, SampleCase{settings, 2048, 17, 4}}) {
-      Check(test.Description(), test);
+      checker.Check(test.Description(), test);
     }
   }
 }
 
-TEST_P(Sampling, DrawsOnlyAllowedTokens) {
+void DrawsOnlyAllowedTokens(Checker& checker) {
   for (const SlotSampling& settings : EverySetting()) {
     const SampleCase test = {settings, 1003, 17, 2, true};
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
   for (const SampleCase& test : {SampleCase{EverySetting().back(), 129280, 4, 2, true},
                                  SampleCase{EverySetting().back(), 37, 301, 1, true}}) {
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
 }
 
-TEST_P(Sampling, TakesAnyNumberOfRows) {
+void TakesAnyNumberOfRows(Checker& checker) {
   for (const int num_sequences : {0, 1, 301}) {
     const SampleCase test = {EverySetting().back(), 37, num_sequences};
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
 }
 
-TEST_P(Sampling, RealShapeOfTheVocabulary) {
+void RealShapeOfTheVocabulary(Checker& checker) {
   for (const SlotSampling& settings : EverySetting()) {
     const SampleCase test = {settings, settings.top_k > 0 ? 151936 : 129280, 3, 2};
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
 }
 
-TEST_P(Sampling, GivesAValidTokenFromAnyLogits) {
+void GivesAValidTokenFromAnyLogits(Checker& checker) {
   constexpr int kVocabulary = 1003;
   for (const float value : {std::nanf(""), kInfinity, -kInfinity}) {
-    Check(fmt::format("logits of {}", value), [&](Rig& rig) {
+    checker.Check(fmt::format("logits of {}", value), [&](Rig& rig) {
       for (const SlotSampling& settings : EverySetting()) {
         const SampleCase test = {settings, kVocabulary, 2};
         SampleArgs args = test.NewArgs(rig);
@@ -195,8 +194,7 @@ TEST_P(Sampling, GivesAValidTokenFromAnyLogits) {
           rig->ArgMax({args.logits, tokens.Row<int32_t>(2)});
         });
         for (const float token : rig.Read(tokens).data) {
-          EXPECT_TRUE(token >= 0 && token < kVocabulary)
-              << token << " from " << value << ", " << test.Description();
+          rig.Require(token >= 0 && token < kVocabulary, fmt::format("the token is {}", token));
         }
       }
     });
@@ -226,9 +224,9 @@ void RankLogits(Rig& rig, int rows, int vocabulary, int num_top) {
   rig.Expect("top_logprobs", args.top_logprobs, kF32Error);
 }
 
-TEST_P(Sampling, RanksLogitsUpToRealShapes) {
+void RanksLogitsUpToRealShapes(Checker& checker) {
   for (const int vocabulary : {37, 1003, 129280}) {
-    Check(fmt::format("vocabulary {}", vocabulary), [&](Rig& rig) {
+    checker.Check(fmt::format("vocabulary {}", vocabulary), [&](Rig& rig) {
       RankLogits(rig, 0, vocabulary, 1);
       RankLogits(rig, 1, vocabulary, 0);
       RankLogits(rig, 7, vocabulary, kMaxTopLogprobs);
@@ -237,11 +235,11 @@ TEST_P(Sampling, RanksLogitsUpToRealShapes) {
   }
 }
 
-TEST_P(Sampling, CarriesSequencesFromStepToStep) {
+void CarriesSequencesFromStepToStep(Checker& checker) {
   constexpr int kNumSlots = 302;
   constexpr int kVocabulary = 2;  // So that drafts are often right.
   for (const int rows_per_sequence : {1, 2, 6, kMaxDecodeRows}) {
-    Check(fmt::format("{} rows per sequence", rows_per_sequence), [&](Rig& rig) {
+    checker.Check(fmt::format("{} rows per sequence", rows_per_sequence), [&](Rig& rig) {
       Random& random = rig.random();
       const Tensor lengths = rig.Ints(1, random.Integers(kNumSlots, 5));
       const SlotProgress progress = {
@@ -288,4 +286,17 @@ TEST_P(Sampling, CarriesSequencesFromStepToStep) {
 }
 
 }  // namespace
-}  // namespace hadal
+
+std::vector<OpCheck> SamplingChecks() {
+  return {
+      {"Sampling", "DrawsTheReferencesTokens", DrawsTheReferencesTokens},
+      {"Sampling", "DrawsOnlyAllowedTokens", DrawsOnlyAllowedTokens},
+      {"Sampling", "TakesAnyNumberOfRows", TakesAnyNumberOfRows},
+      {"Sampling", "RealShapeOfTheVocabulary", RealShapeOfTheVocabulary},
+      {"Sampling", "GivesAValidTokenFromAnyLogits", GivesAValidTokenFromAnyLogits},
+      {"Sampling", "RanksLogitsUpToRealShapes", RanksLogitsUpToRealShapes},
+      {"Sampling", "CarriesSequencesFromStepToStep", CarriesSequencesFromStepToStep},
+  };
+}
+
+}  // namespace hadal::suite

@@ -1,4 +1,4 @@
-#include "backend/testing/rig.h"
+#include "backend/suite/rig.h"
 
 #include <fmt/core.h>
 
@@ -8,7 +8,7 @@
 
 #include "base/numeric.h"
 
-namespace hadal {
+namespace hadal::suite {
 namespace {
 
 constexpr std::byte kPoison{0xff};  // NaN in every float format, and -1 as an integer.
@@ -182,16 +182,28 @@ void Rig::Report(const std::string& name, const Verdict& verdict) const {
   if (!is_reference()) trial_.report(label_ + ", " + name, verdict);
 }
 
+void Rig::Require(bool holds, const std::string& problem) const {
+  if (!holds) trial_.report(backend_.info().name + ", " + label_, {problem});
+}
+
+void Rig::ExpectScratchGrows(size_t bytes) {
+  if (bytes < scratch_bytes_) {
+    Report("scratch", {fmt::format("{} bytes, but fewer rows take {}", bytes, scratch_bytes_)});
+  }
+  scratch_bytes_ = bytes;
+}
+
 double Rig::Roundings(double count) const {
   const bool bf16 = trial_.subject_info.activation_dtype == DType::kBf16;
   return std::sqrt(count) * (bf16 ? kBf16Error : kF32Error);
 }
 
 double Rig::InputError(WeightFormat format, int num_tokens) const {
-  if (trial_.subject.device == Device::kCpu) return format == WeightFormat::kMxfp4 ? kInt8Error : 0;
-  const bool fp8 = trial_.subject.kernels == KernelSet::kAuto &&
-                   format == WeightFormat::kFp8Block && num_tokens > kMaxTokensInBf16;
+  const BackendInfo& info = trial_.subject_info;
+  if (info.name == "cpu") return format == WeightFormat::kMxfp4 ? kInt8Error : 0;
+  const bool tuned = info.name == "cuda" && info.description.find("portable") == std::string::npos;
+  const bool fp8 = tuned && format == WeightFormat::kFp8Block && num_tokens > kMaxTokensInBf16;
   return fp8 ? kE4m3Error : 0;
 }
 
-}  // namespace hadal
+}  // namespace hadal::suite

@@ -1,4 +1,4 @@
-#include "backend/testing/compare.h"
+#include "backend/suite/compare.h"
 
 #include <fmt/format.h>
 
@@ -7,7 +7,7 @@
 #include <functional>
 #include <limits>
 
-namespace hadal {
+namespace hadal::suite {
 namespace {
 
 constexpr double kWholeMargin = 2;
@@ -177,4 +177,4 @@ Verdict CompareSelection(const Values& selection, const std::vector<std::vector<
   return {.problem = num_bad == 0 ? "" : "bad rows " + DescribeSet(bad_rows) + details};
 }
 
-}  // namespace hadal
+}  // namespace hadal::suite

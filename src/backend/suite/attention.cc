@@ -1,12 +1,14 @@
+// Checks of the attention ops, the compressor and the indexer.
+#include "backend/reference/attention.h"
+
 #include <cmath>
 #include <optional>
 
 #include "backend/host/sequences.h"
-#include "backend/reference/attention.h"
-#include "backend/testing/fixture.h"
-#include "backend/testing/script.h"
+#include "backend/suite/script.h"
+#include "backend/suite/suite.h"
 
-namespace hadal {
+namespace hadal::suite {
 namespace {
 
 using enum CacheFormat;
@@ -14,8 +16,6 @@ using enum CacheFormat;
 // Logits have a deviation of up to 2, so each of the 3 roundings that reach them counts 4 times.
 // The weights, the values and the output are rounded as well, before and after a projection.
 constexpr double kAttentionRoundings = 20;
-
-HADAL_OP_FAMILY(Gqa);
 
 struct GqaCase {
   int heads;
@@ -55,24 +55,22 @@ struct GqaCase {
   }
 };
 
-TEST_P(Gqa, TakesAwkwardBatches) {
-  for (const CacheFormat format : CacheFormats()) {
+void GqaTakesAwkwardBatches(Checker& checker) {
+  for (const CacheFormat format : checker.CacheFormats()) {
     for (const GqaCase& test : std::vector<GqaCase>{
              {9, 3, 64, format}, {4, 4, 16, format}, {2, 1, 80, format}, {20, 1, 32, format}}) {
-      Check(test.Description(), test);
+      checker.Check(test.Description(), test);
     }
   }
 }
 
-TEST_P(Gqa, RealShapes) {
+void GqaRealShapes(Checker& checker) {
   for (const GqaCase& test : std::vector<GqaCase>{{12, 2, 128, kBf16, LongScript(1500, 130)},
                                                   {64, 8, 128, kBf16, BriefScript()},
                                                   {9, 3, 64, kBf16, CrowdScript(70, 1)}}) {
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
 }
-
-HADAL_OP_FAMILY(Mla);
 
 struct MlaCase {
   int heads;
@@ -120,41 +118,41 @@ struct MlaCase {
   }
 };
 
-TEST_P(Mla, TakesAwkwardBatches) {
-  for (const CacheFormat format : CacheFormats({kLatentFp8})) {
+void MlaTakesAwkwardBatches(Checker& checker) {
+  for (const CacheFormat format : checker.CacheFormats({kLatentFp8})) {
     const MlaCase test = {4, WeightFormat::kBf16, format};
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
 }
 
-TEST_P(Mla, AttendsToTheSelectionOnly) {
-  for (const CacheFormat format : CacheFormats({kLatentFp8})) {
+void AttendsToTheSelectionOnly(Checker& checker) {
+  for (const CacheFormat format : checker.CacheFormats({kLatentFp8})) {
     const MlaCase test = {4, WeightFormat::kFp8Block, format, format == kBf16 ? 24 : 128};
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
 }
 
-TEST_P(Mla, TakesKvBInEveryFormat) {
+void TakesKvBInEveryFormat(Checker& checker) {
   for (const WeightFormat format : kWeightFormats) {
     const MlaCase test = {format == WeightFormat::kF16 ? 20 : 4, format, kBf16, 0, BriefScript()};
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
 }
 
-TEST_P(Mla, RealShapesOfV2Lite) {
+void RealShapesOfV2Lite(Checker& checker) {
   for (const Script& script : {AwkwardScript(), LongScript(2100, 70), CrowdScript(70, 1)}) {
     const MlaCase test = {16, WeightFormat::kBf16, kBf16, 0, script};
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
 }
 
-TEST_P(Mla, RealShapesOfV3) {
+void RealShapesOfV3(Checker& checker) {
   for (const MlaCase& test : std::vector<MlaCase>{
            {128, WeightFormat::kFp8Block, kBf16, 0, LongScript(700, 33)},
            {64, WeightFormat::kMxfp4, kLatentFp8, 0, BriefScript()},
            {128, WeightFormat::kFp8Block, kLatentFp8, 0, CrowdScript(20, 2)},
            {128, WeightFormat::kFp8Block, kLatentFp8, 2048, LongScript(2300, 9)}}) {
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
 }
 
@@ -181,8 +179,6 @@ class Compressor {
   int width_;
   CompressArgs args_;
 };
-
-HADAL_OP_FAMILY(Indexer);
 
 struct IndexerCase {
   int ratio;  // 1: V3.2. 4: V4.
@@ -254,41 +250,39 @@ struct IndexerCase {
   }
 };
 
-TEST_P(Indexer, SelectsTheBestPositions) {
-  for (const CacheFormat format : CacheFormats({kIndexFp8})) {
+void SelectsTheBestPositions(Checker& checker) {
+  for (const CacheFormat format : checker.CacheFormats({kIndexFp8})) {
     for (const IndexerCase& test :
          std::vector<IndexerCase>{{1, 32, format, 128}, {1, 4, format, 7}}) {
-      Check(test.Description(), test);
+      checker.Check(test.Description(), test);
     }
   }
 }
 
-TEST_P(Indexer, SelectsTheBestCompressedEntries) {
-  for (const CacheFormat format : CacheFormats({kIndexFp4})) {
+void SelectsTheBestCompressedEntries(Checker& checker) {
+  for (const CacheFormat format : checker.CacheFormats({kIndexFp4})) {
     for (const IndexerCase& test :
          std::vector<IndexerCase>{{4, 32, format, 32}, {4, 20, format, 3}}) {
-      Check(test.Description(), test);
+      checker.Check(test.Description(), test);
     }
   }
 }
 
-TEST_P(Indexer, LowerIndicesWinTies) {
+void LowerIndicesWinTies(Checker& checker) {
   const IndexerCase test = {1, 32, kBf16, 128, LongScript(9000, 3), true};
-  Check(test.Description(), test);
+  checker.Check(test.Description(), test);
 }
 
-TEST_P(Indexer, RealShapes) {
+void IndexerRealShapes(Checker& checker) {
   for (const IndexerCase& test :
        std::vector<IndexerCase>{{1, 64, kIndexFp8, 2048, LongScript(2000, 130)},
                                 {1, 64, kIndexFp8, 2048, LongScript(70000, 3)},
                                 {4, 64, kIndexFp4, 512, LongScript(9001, 130)},
                                 {4, 64, kBf16, 1024, LongScript(9001, 9)},
                                 {4, 64, kIndexFp4, 16, CrowdScript(70, 2)}}) {
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
 }
-
-HADAL_OP_FAMILY(Window);
 
 struct WindowCase {
   int heads;
@@ -348,43 +342,64 @@ struct WindowCase {
   }
 };
 
-TEST_P(Window, SlidesOverRecentPositions) {
-  for (const CacheFormat format : CacheFormats({kEntryFp8})) {
+void SlidesOverRecentPositions(Checker& checker) {
+  for (const CacheFormat format : checker.CacheFormats({kEntryFp8})) {
     const WindowCase test = {4, format};
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
 }
 
-TEST_P(Window, AddsCompressedEntries) {
-  for (const CacheFormat format : CacheFormats({kEntryFp8})) {
+void AddsCompressedEntries(Checker& checker) {
+  for (const CacheFormat format : checker.CacheFormats({kEntryFp8})) {
     // A short window leaves the compressed entries enough weight for a fault in them to show.
     for (const WindowCase& test : std::vector<WindowCase>{
              {4, format, 4, 0, 5}, {4, format, 128, 0, 5}, {4, format, 4, 24, 128}}) {
-      Check(test.Description(), test);
+      checker.Check(test.Description(), test);
     }
   }
 }
 
-TEST_P(Window, LetsABlockSeeAllOfItself) {
-  for (const CacheFormat format : CacheFormats({kEntryFp8})) {
+void LetsABlockSeeAllOfItself(Checker& checker) {
+  for (const CacheFormat format : checker.CacheFormats({kEntryFp8})) {
     for (const int window : {128, 5}) {
       const WindowCase test = {
           .heads = 4, .format = format, .window = window, .drafts_blocks = true};
-      Check(test.Description(), test);
+      checker.Check(test.Description(), test);
     }
   }
 }
 
-TEST_P(Window, RealShapes) {
+void WindowRealShapes(Checker& checker) {
   for (const WindowCase& test :
        std::vector<WindowCase>{{64, kEntryFp8, 4, 512, 128, LongScript(2500, 65)},
                                {64, kEntryFp8, 128, 0, 128, LongScript(9000, 65)},
                                {128, kBf16, 4, 1024, 128, LongScript(4200, 9)},
                                {16, kEntryFp8, 4, 16, 128, CrowdScript(70, 2)},
                                {64, kEntryFp8, 0, 0, 128, CrowdScript(9, 5), true}}) {
-    Check(test.Description(), test);
+    checker.Check(test.Description(), test);
   }
 }
 
 }  // namespace
-}  // namespace hadal
+
+std::vector<OpCheck> AttentionChecks() {
+  return {
+      {"Gqa", "TakesAwkwardBatches", GqaTakesAwkwardBatches},
+      {"Gqa", "RealShapes", GqaRealShapes},
+      {"Mla", "TakesAwkwardBatches", MlaTakesAwkwardBatches},
+      {"Mla", "AttendsToTheSelectionOnly", AttendsToTheSelectionOnly},
+      {"Mla", "TakesKvBInEveryFormat", TakesKvBInEveryFormat},
+      {"Mla", "RealShapesOfV2Lite", RealShapesOfV2Lite},
+      {"Mla", "RealShapesOfV3", RealShapesOfV3},
+      {"Indexer", "SelectsTheBestPositions", SelectsTheBestPositions},
+      {"Indexer", "SelectsTheBestCompressedEntries", SelectsTheBestCompressedEntries},
+      {"Indexer", "LowerIndicesWinTies", LowerIndicesWinTies},
+      {"Indexer", "RealShapes", IndexerRealShapes},
+      {"Window", "SlidesOverRecentPositions", SlidesOverRecentPositions},
+      {"Window", "AddsCompressedEntries", AddsCompressedEntries},
+      {"Window", "LetsABlockSeeAllOfItself", LetsABlockSeeAllOfItself},
+      {"Window", "RealShapes", WindowRealShapes},
+  };
+}
+
+}  // namespace hadal::suite

@@ -1,4 +1,4 @@
-#include "backend/testing/random.h"
+#include "backend/suite/random.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,7 @@
 
 #include "base/numeric.h"
 
-namespace hadal {
+namespace hadal::suite {
 namespace {
 
 // To save time, groups are overlapping windows on one run of random elements, this far apart.
@@ -110,4 +110,4 @@ StoredMatrix RandomWeights::Group(int group) const {
   return stored;
 }
 
-}  // namespace hadal
+}  // namespace hadal::suite

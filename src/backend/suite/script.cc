@@ -1,11 +1,11 @@
-#include "backend/testing/script.h"
+#include "backend/suite/script.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <cmath>
 
-namespace hadal {
+namespace hadal::suite {
 namespace {
 
 constexpr int kLoosePositionLimit = 32768;
@@ -176,4 +176,4 @@ Tensor Sequences::RandomSelection(const PagedCache& cache, int top_k) {
   return rig_.Ints(top_k, selection);
 }
 
-}  // namespace hadal
+}  // namespace hadal::suite

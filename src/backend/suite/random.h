@@ -8,7 +8,7 @@
 #include "backend/matrix.h"
 #include "base/portable.h"
 
-namespace hadal {
+namespace hadal::suite {
 
 class Random {
  public:
@@ -39,4 +39,4 @@ class RandomWeights {
   std::vector<std::byte> scales_;
 };
 
-}  // namespace hadal
+}  // namespace hadal::suite

@@ -9,15 +9,14 @@
 #include <string>
 #include <vector>
 
-#include "backend/create.h"
-#include "backend/testing/compare.h"
-#include "backend/testing/random.h"
+#include "backend/backend.h"
+#include "backend/suite/compare.h"
+#include "backend/suite/random.h"
 
-namespace hadal {
+namespace hadal::suite {
 
 // What the two runs of a case share.
 struct Trial {
-  BackendOptions subject;
   BackendInfo subject_info;
   uint64_t seed = 0;
   std::function<void(const std::string& label, const Verdict&)> report;
@@ -93,6 +92,10 @@ class Rig {
   void Expect(const std::string& name, const Tensor& result, double error,
               const std::vector<bool>& skipped_rows = {});
   void Report(const std::string& name, const Verdict& verdict) const;
+  // A property that must hold on the reference too.
+  void Require(bool holds, const std::string& problem) const;
+  // For the steps of a case that have ever more rows.
+  void ExpectScratchGrows(size_t bytes);
 
   // The subject's relative error after this many independent roundings of activations.
   double Roundings(double count) const;
@@ -119,6 +122,7 @@ class Rig {
   int period_ = INT32_MAX;
   int num_runs_ = 0;
   size_t num_replayed_ = 0;
+  size_t scratch_bytes_ = 0;
   std::string label_;
   std::vector<Buffer> buffers_;
   std::vector<Watched> watched_;
@@ -127,4 +131,4 @@ class Rig {
 // Names what is running, for the message that follows a crash.
 void NoteRunningStep(const std::string& label);
 
-}  // namespace hadal
+}  // namespace hadal::suite

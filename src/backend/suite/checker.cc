@@ -1,8 +1,9 @@
-#include "backend/testing/fixture.h"
+#include "backend/suite/checker.h"
 
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdio>
 #include <cstring>
@@ -10,12 +11,14 @@
 
 #include "base/error.h"
 
-namespace hadal {
+namespace hadal::suite {
 namespace {
 
-// Later failures of a test get one line each, and after that they are only counted.
+// Later failures of a check get one line each, and after that they are only counted.
 constexpr int kMaxFullReports = 4;
 constexpr int kMaxReports = 40;
+
+constexpr std::array kFatalSignals = {SIGABRT, SIGSEGV, SIGTERM};
 
 struct Running {
   std::string description;
@@ -42,31 +45,23 @@ void NoteRunningStep(const std::string& label) {
                 running.description.c_str(), label.c_str());
 }
 
-std::vector<std::string> OpTest::Subjects() { return {"cpu", "cuda", "cuda_portable"}; }
-
-void OpTest::SetUp() {
-  options_ = {.device = GetParam() == "cpu" ? Device::kCpu : Device::kCuda,
-              .kernels = GetParam().ends_with("portable") ? KernelSet::kPortable : KernelSet::kAuto,
-              .num_threads = 3};
-  try {
-    subject_ = CreateBackend(options_);
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::kUnavailable) throw;
-    GTEST_SKIP() << error.what();
-  }
-  for (const int signal : {SIGABRT, SIGSEGV, SIGTERM}) std::signal(signal, PrintRunningStep);
+Checker::Checker(const BackendOptions& subject) : subject_(CreateBackend(subject)) {
+  for (const int signal : kFatalSignals) std::signal(signal, PrintRunningStep);
 }
 
-void OpTest::TearDown() {
-  for (const int signal : {SIGABRT, SIGSEGV, SIGTERM}) std::signal(signal, SIG_DFL);
-  EXPECT_EQ(num_failures_, 0);
-  if (largest_share_ > 0) fmt::print("largest error: {:.2f} of its limit\n", largest_share_);
+Checker::~Checker() {
+  for (const int signal : kFatalSignals) std::signal(signal, SIG_DFL);
 }
 
-void OpTest::Check(const std::string& description, const std::function<void(Rig&)>& run_case) {
+void Checker::Reset() {
+  num_failures_ = 0;
+  largest_share_ = 0;
+}
+
+void Checker::Check(const std::string& description, const std::function<void(Rig&)>& run_case) {
   CurrentlyRunning().description = description;
   NoteRunningStep("set-up");
-  Trial trial = {.subject = options_, .subject_info = subject_->info()};
+  Trial trial = {.subject_info = subject_->info()};
   for (const char letter : description) trial.seed = MixBits(trial.seed + letter);
   trial.report = [&](const std::string& label, const Verdict& verdict) {
     largest_share_ = std::max(largest_share_, verdict.share_of_tolerance);
@@ -80,10 +75,14 @@ void OpTest::Check(const std::string& description, const std::function<void(Rig&
   Rig reference_rig(*reference, Rig::Role::kReference, trial);
   run_case(reference_rig);
   Rig subject_rig(*subject_, Rig::Role::kSubject, trial);
-  run_case(subject_rig);
+  try {
+    run_case(subject_rig);
+  } catch (const Error& error) {
+    Fail(error.code(), "{}{}", error.what(), CurrentlyRunning().message.data());
+  }
 }
 
-std::vector<CacheFormat> OpTest::CacheFormats(std::vector<CacheFormat> packed) const {
+std::vector<CacheFormat> Checker::CacheFormats(std::vector<CacheFormat> packed) const {
   packed.insert(packed.begin(), CacheFormat::kBf16);
   const CacheFormat plain = subject_->info().plain_cache_format;
   if (plain != CacheFormat::kBf16) packed.insert(packed.begin(), plain);
@@ -100,4 +99,4 @@ std::string Describe(CacheFormat format) {
   return fmt::format("{} cache", kNames[static_cast<int>(format)]);
 }
 
-}  // namespace hadal
+}  // namespace hadal::suite

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace hadal {
+namespace hadal::suite {
 
 // The root mean square of the relative error that one rounding leaves.
 inline constexpr double kF32Error = 5e-6;     // Of a whole sum of up to 20,000 terms.
@@ -47,4 +47,4 @@ struct SelectionSlack {
 Verdict CompareSelection(const Values& selection, const std::vector<std::vector<float>>& scores,
                          const SelectionSlack& slack);
 
-}  // namespace hadal
+}  // namespace hadal::suite

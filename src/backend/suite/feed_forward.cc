@@ -1,0 +1,291 @@
+// Checks of FeedForward and its routing.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "backend/reference/dense.h"
+#include "backend/suite/suite.h"
+
+namespace hadal::suite {
+namespace {
+
+using enum WeightFormat;
+
+constexpr Router kGreedyRouter = {.top_k = 6};
+constexpr Router kV2Router = {.top_k = 6, .n_group = 8, .topk_group = 3, .scale = 16};
+constexpr Router kV3Router = {.score = RouterScore::kSigmoid,
+                              .top_k = 8,
+                              .n_group = 8,
+                              .topk_group = 4,
+                              .group_rank = GroupRank::kSumOfTwoBestKeys,
+                              .normalize = true,
+                              .scale = 2.5F};
+constexpr Router kV4Router = {
+    .score = RouterScore::kSqrtSoftplus, .top_k = 6, .normalize = true, .scale = 1.5F};
+
+std::vector<int32_t> Sorted(std::vector<int32_t> ids) {
+  std::ranges::sort(ids);
+  return ids;
+}
+
+// Judges a row's choice of experts by the reference's arguments and logits.
+class RoutingJudge {
+ public:
+  RoutingJudge(const FeedForwardArgs& args, float slack)
+      : args_(args),
+        logits_(reference::Multiply(reference::Normalized(args.norm, args.x).tensor(),
+                                    args.router.gate)),
+        slack_(slack) {}
+
+  std::vector<int32_t> Choice(int row) const {
+    row %= logits_.size();
+    const reference::Routing routing = reference::Route(args_, row, logits_[row]);
+    return {routing.experts.begin(), routing.experts.begin() + args_.router.top_k};
+  }
+
+  // Whether moving one logit by the slack changes the experts, or their order if only that differs.
+  bool IsNearTie(int row, const std::vector<int32_t>& other) const {
+    const std::vector<int32_t> choice = Choice(row);
+    const bool same_experts = Sorted(choice) == Sorted(other);
+    for (float& logit : logits_[row % logits_.size()]) {
+      for (const float shift : {-slack_, slack_}) {
+        const float original = std::exchange(logit, logit + shift);
+        const std::vector<int32_t> moved = Choice(row);
+        logit = original;
+        if (same_experts ? moved != choice : Sorted(moved) != Sorted(choice)) return true;
+      }
+    }
+    return false;
+  }
+
+ private:
+  FeedForwardArgs args_;
+  reference::Rows logits_;
+  float slack_;
+};
+
+struct FeedForwardCase {
+  int d = 256;
+  WeightFormat format = kBf16;
+  int n_routed_experts = 12;
+  int num_fused = 0;
+  int width = 128;
+  Router router = {.top_k = 3};
+  bool hash = false;
+  WeightFormat shared_format = kBf16;
+  int shared_width = 0;
+  float swiglu_limit = 0;
+  bool residual = false;  // Normalise, and add to the input in place.
+  std::vector<int> token_counts = {kAwkwardTokens.begin(), kAwkwardTokens.end()};
+  int distinct_rows = kDistinctRows;
+  int num_elsewhere = 0;
+
+  std::string Description() const {
+    return fmt::format(
+        "experts {} ({} fused), shared {}, score {}, top {}, groups {} of {}{}, limit {}{}",
+        Describe({format, num_groups(), width, d}), num_fused,
+        Describe({shared_format, 1, shared_width, d}), static_cast<int>(router.score), router.top_k,
+        router.topk_group, router.n_group, hash ? ", hash" : "", swiglu_limit,
+        residual ? ", norm, in place" : "");
+  }
+
+  int num_groups() const { return n_routed_experts - num_elsewhere + num_fused; }
+
+  // Scatters the held experts, and puts them out of order.
+  std::vector<int32_t> ExpertGroups() const {
+    std::vector<int32_t> groups(n_routed_experts, kElsewhere);
+    for (int group = 0; group < n_routed_experts - num_elsewhere; ++group) {
+      groups[(3 + 7 * group) % n_routed_experts] = group;
+    }
+    return groups;
+  }
+
+  Ffn NewFfn(Rig& rig, WeightFormat ffn_format, int groups, int ffn_width) const {
+    if (groups == 0 || ffn_width == 0) return {};
+    return {rig.RandomMatrix({ffn_format, groups, ffn_width, d}),
+            rig.RandomMatrix({ffn_format, groups, ffn_width, d}),
+            rig.RandomMatrix({ffn_format, groups, d, ffn_width}, 4)};
+  }
+
+  // Returns the rows whose experts differ for a good reason, since their outputs must differ too.
+  std::vector<bool> CheckRouting(Rig& rig, const FeedForwardArgs& args, const Tensor& ids,
+                                 const Tensor& counts) const {
+    const FeedForwardArgs reference_args = rig.FromReference(args);
+    std::vector<bool> excused(ids.rows);
+    if (rig.is_reference() || n_routed_experts == 0) return excused;
+    // Five deviations of the difference between two sums of two logits.
+    const RoutingJudge judge(reference_args, 5 * rig.Roundings(8));
+    const Values chosen = rig.Read(ids);
+    Values tally = {1, n_routed_experts, std::vector<float>(n_routed_experts, 1)};
+    int num_wrong = 0;
+    std::string first_wrong;
+    for (int row = 0; row < chosen.rows; ++row) {
+      const std::vector<int32_t> actual(chosen[row].begin(), chosen[row].end());
+      const std::vector<int32_t> expected = judge.Choice(row);
+      for (const int32_t id : actual) ++tally.data[std::clamp(id, 0, n_routed_experts - 1)];
+      if (actual == expected) continue;
+      if (judge.IsNearTie(row, actual)) {
+        excused[row] = Sorted(actual) != Sorted(expected);
+      } else if (num_wrong++ == 0) {
+        first_wrong = fmt::format("row {} has {}, expected {}", row, fmt::join(actual, " "),
+                                  fmt::join(expected, " "));
+      }
+    }
+    if (num_wrong > 0)
+      rig.Report("expert_ids", {fmt::format("{} wrong; {}", num_wrong, first_wrong)});
+    rig.Report("expert_counts", CompareValues(rig.Read(counts), tally, 0));
+    return excused;
+  }
+
+  void operator()(Rig& rig) const {
+    constexpr int kVocabulary = 50;
+    rig.RepeatRowsAfter(distinct_rows);
+    FeedForwardArgs args = {.norm = residual ? rig.RandomNorm(d) : Norm(),
+                            .experts = NewFfn(rig, format, num_groups(), width),
+                            .shared = NewFfn(rig, shared_format, 1, shared_width),
+                            .swiglu_limit = swiglu_limit,
+                            .accumulate = residual};
+    if (n_routed_experts > 0) {
+      args.router = router;
+      args.router.gate = rig.RandomMatrix({format == kF32 ? kF32 : kBf16, 1, n_routed_experts, d});
+      if (num_elsewhere > 0) args.expert_groups = rig.Upload(ExpertGroups());
+      args.num_elsewhere = num_elsewhere;
+      if (hash) {
+        args.router.hash_table =
+            rig.Upload(rig.random().Integers(kVocabulary * router.top_k, n_routed_experts));
+      } else if (router.score != RouterScore::kSoftmax) {
+        args.router.bias = rig.Floats(n_routed_experts, -1, 0.1F);  // Most keys are negative.
+      }
+    }
+    for (const int tokens : token_counts) {
+      const int rows = rig.Rows(tokens);
+      std::vector<int32_t> token_ids(rows);
+      for (int row = 0; row < rows; ++row) token_ids[row] = row % distinct_rows * 7 % kVocabulary;
+      args.tokens = rig.Upload(token_ids);
+      // The judge needs the input after the op, so the reference does not work in place.
+      const Values x = rig.Read(rig.Input(rows, d));
+      const Tensor kept_x = rig.Input(x);
+      args.out = residual ? rig.Input(x, {.writable = true}) : rig.Output(rows, d);
+      args.x = residual && !rig.is_reference() ? args.out : kept_x;
+      const Tensor ids = rig.IntOutput(rows, router.top_k);
+      const Tensor counts = rig.Ints(kMaxRoutedExperts, std::vector(kMaxRoutedExperts, 1));
+      if (n_routed_experts > 0) {
+        args.expert_ids = ids.Row<int32_t>(0);
+        args.expert_counts = counts.Row<int32_t>(0);
+      }
+      rig.ExpectScratchGrows(
+          rig.Run(fmt::format("{} tokens", tokens), [&] { rig->FeedForward(args); }));
+
+      // An error of the input reaches the output through gate and up, 1.7 times as large, and the
+      // hidden values add theirs. Weights, partial outputs and router logits may be rounded too.
+      const double input_error =
+          std::max(n_routed_experts > 0 ? rig.InputError(format, tokens) : 0,
+                   shared_width > 0 ? rig.InputError(shared_format, tokens) : 0);
+      rig.Expect("out", args.out, std::hypot(rig.Roundings(14), 2 * input_error),
+                 CheckRouting(rig, args, ids, counts.Cols(0, n_routed_experts)));
+    }
+  }
+};
+
+void RunsADenseLayerInEveryFormat(Checker& checker) {
+  for (const WeightFormat format : kWeightFormats) {
+    const FeedForwardCase test = {.n_routed_experts = 0,
+                                  .shared_format = format,
+                                  .shared_width = format == kF16 ? 200 : 448,
+                                  .residual = format != kF32};
+    checker.Check(test.Description(), test);
+  }
+}
+
+void RunsExpertsInEveryFormat(Checker& checker) {
+  for (const WeightFormat format : kWeightFormats) {
+    for (const int width : {128, 96}) {
+      const FeedForwardCase test = {
+          .d = width == 128 ? 256 : 160, .format = format, .width = width};
+      checker.Check(test.Description(), test);
+    }
+  }
+}
+
+void AddsSharedExpertsFusedOrNot(Checker& checker) {
+  for (const FeedForwardCase& test : std::vector<FeedForwardCase>{
+           {.num_fused = 2, .residual = true},
+           {.format = kFp8Block, .num_fused = 1, .router = {.top_k = 3, .scale = 2.5F}},
+           {.format = kMxfp4, .num_fused = 1, .residual = true},
+           {.shared_width = 256, .residual = true},
+           {.format = kFp8Block, .shared_format = kFp8Block, .shared_width = 128},
+           {.format = kMxfp4, .shared_width = 128},
+           {.format = kMxfp4, .shared_format = kFp8Block, .shared_width = 128, .swiglu_limit = 1},
+       }) {
+    checker.Check(test.Description(), test);
+  }
+}
+
+void LeavesOutExpertsThatAreElsewhere(Checker& checker) {
+  for (const FeedForwardCase& test : std::vector<FeedForwardCase>{
+           {.num_elsewhere = 11},
+           {.format = kFp8Block, .num_fused = 1, .residual = true, .num_elsewhere = 9},
+           {.format = kMxfp4, .hash = true, .shared_width = 128, .num_elsewhere = 6},
+       }) {
+    checker.Check(test.Description(), test);
+  }
+}
+
+void FollowsEveryRoutingRule(Checker& checker) {
+  constexpr Router kWidest = {
+      .score = RouterScore::kSigmoid, .top_k = 15, .n_group = 32, .topk_group = 5};
+  for (FeedForwardCase test : std::vector<FeedForwardCase>{
+           {.n_routed_experts = 64, .router = kGreedyRouter},
+           {.n_routed_experts = 160, .router = kV2Router},
+           {.n_routed_experts = 256, .num_fused = 1, .router = kV3Router},
+           {.n_routed_experts = 384, .router = kV4Router, .swiglu_limit = 1},
+           {.n_routed_experts = 12, .router = kV4Router, .hash = true},
+           {.n_routed_experts = kMaxRoutedExperts, .num_fused = 1, .router = kWidest},
+       }) {
+    test.d = 128;
+    test.width = 32;
+    test.token_counts = {1, 9, 65, 1100};
+    test.distinct_rows = 211;
+    checker.Check(test.Description(), test);
+  }
+}
+
+void RealShapes(Checker& checker) {
+  Router v3_router = kV3Router;
+  v3_router.n_group = 3;
+  v3_router.topk_group = 2;
+  for (FeedForwardCase test : std::vector<FeedForwardCase>{
+           {.d = 2048, .n_routed_experts = 0, .shared_width = 10944},
+           {.d = 2048, .num_fused = 2, .width = 1408, .router = kGreedyRouter},
+           {.d = 7168, .format = kFp8Block, .num_fused = 1, .width = 2048, .router = v3_router},
+           {.d = 4096,
+            .format = kMxfp4,
+            .width = 2048,
+            .router = kV4Router,
+            .shared_format = kFp8Block,
+            .shared_width = 2048,
+            .swiglu_limit = 2},
+       }) {
+    test.residual = test.format != kMxfp4;
+    test.token_counts = {1, 8, test.d == 2048 ? 300 : 70};
+    test.distinct_rows = 5;
+    checker.Check(test.Description(), test);
+  }
+}
+
+}  // namespace
+
+std::vector<OpCheck> FeedForwardChecks() {
+  return {
+      {"FeedForward", "RunsADenseLayerInEveryFormat", RunsADenseLayerInEveryFormat},
+      {"FeedForward", "RunsExpertsInEveryFormat", RunsExpertsInEveryFormat},
+      {"FeedForward", "AddsSharedExpertsFusedOrNot", AddsSharedExpertsFusedOrNot},
+      {"FeedForward", "LeavesOutExpertsThatAreElsewhere", LeavesOutExpertsThatAreElsewhere},
+      {"FeedForward", "FollowsEveryRoutingRule", FollowsEveryRoutingRule},
+      {"FeedForward", "RealShapes", RealShapes},
+  };
+}
+
+}  // namespace hadal::suite

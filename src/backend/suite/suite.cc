@@ -1,0 +1,14 @@
+#include "backend/suite/suite.h"
+
+namespace hadal::suite {
+
+std::vector<OpCheck> AllOpChecks() {
+  std::vector<OpCheck> all;
+  for (const auto list :
+       {RowChecks, LinearChecks, FeedForwardChecks, AttentionChecks, SamplingChecks}) {
+    for (const OpCheck& check : list()) all.push_back(check);
+  }
+  return all;
+}
+
+}  // namespace hadal::suite
