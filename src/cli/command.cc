@@ -45,6 +45,8 @@ void RunCommand(const Command& command) {
       return RunServe(command);
     case Subcommand::kChat:
       return RunChat(command);
+    case Subcommand::kSelftest:
+      return RunSelftest(command);
     case Subcommand::kBench: {
       BenchOptions options = command.bench;
       options.engine = FetchModel(command).engine;

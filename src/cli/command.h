@@ -14,7 +14,7 @@
 
 namespace hadal {
 
-enum class Subcommand { kServe, kChat, kBench, kKernelBench, kInspect };
+enum class Subcommand { kServe, kChat, kBench, kKernelBench, kInspect, kSelftest };
 
 // Where a model comes from. Empty fields leave the choice to the environment.
 struct ModelSource {
@@ -46,6 +46,7 @@ struct Command {
   TerminalOptions terminal;
   BenchOptions bench;  // Without `engine`.
   KernelBenchOptions kernel_bench;
+  bool selftest_real_shapes = false;
 };
 
 // `arguments` follow the program's name. Returns nothing after printing help or the version, and
@@ -60,5 +61,6 @@ ServedModelOptions FetchModel(const Command& command);
 
 void RunServe(const Command& command);
 void RunChat(const Command& command);
+void RunSelftest(const Command& command);
 
 }  // namespace hadal

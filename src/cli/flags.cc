@@ -284,6 +284,12 @@ void AddSubcommands(CLI::App& app, Command& command) {
   AddKernelBenchFlags(
       *add(*bench, Subcommand::kKernelBench, "kernels", "Check and time single ops, with no model"),
       command.kernel_bench);
+  CLI::App* selftest =
+      add(app, Subcommand::kSelftest, "selftest", "Check every op against the reference");
+  AddBackendFlags(*selftest, command.model.engine.backend);
+  FlagGroup(*selftest, "Checks")
+      .Switch("--real-shapes", "Also at the published models' sizes, which takes minutes",
+              command.selftest_real_shapes, true);
 }
 
 }  // namespace
@@ -306,7 +312,9 @@ std::optional<Command> ParseCommandLine(const std::vector<std::string>& argument
     Fail(ErrorCode::kInvalidArgument, "{}; see hadal {}--help", error.what(),
          app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name() + " ");
   }
-  if (command.source.name.empty() && command.subcommand != Subcommand::kKernelBench) {
+  const bool takes_model =
+      command.subcommand != Subcommand::kKernelBench && command.subcommand != Subcommand::kSelftest;
+  if (takes_model && command.source.name.empty()) {
     Fail(ErrorCode::kInvalidArgument, "no model is given; name a folder or a Hugging Face Hub id");
   }
   return command;
