@@ -70,6 +70,7 @@ TEST(Reference, IndexKeysAreTransformedBeforeRounding) {
 
 Routing RouteLogits(Router router, const std::vector<float>& logits, int num_fused = 0) {
   const int32_t token = 1;
+  router.gate.shape.rows = std::ssize(logits);
   const int groups = std::ssize(logits) + num_fused;
   return Route({.router = router, .experts = {.gate = {{.groups = groups}}}, .tokens = &token}, 0,
                logits);
