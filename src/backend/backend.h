@@ -78,8 +78,10 @@ class Backend {
   // Finite random values of mean 0 and about this deviation, made in place, for all groups.
   virtual void FillMatrix(const Matrix& matrix, uint64_t seed, float deviation) = 0;
   // Takes charge of all layers that have host experts, once they are loaded and for as long as the
-  // caller keeps the result. Null if this back end leaves experts where they are.
-  virtual std::shared_ptr<ExpertPlacement> PlaceExperts(std::span<const SplitExperts> /*layers*/) {
+  // caller keeps the result. That takes device memory for the largest layer's host experts. Null if
+  // this back end leaves experts where they are.
+  virtual std::shared_ptr<ExpertPlacement> PlaceExperts(std::span<const SplitExperts> /*layers*/,
+                                                        const PlacementOptions& /*options*/) {
     return nullptr;
   }
 

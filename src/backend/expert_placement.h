@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "backend/dense_ops.h"
 
@@ -11,16 +12,25 @@ namespace hadal {
 // One layer's FeedForwardArgs::experts and host_experts.
 struct SplitExperts {
   int n_routed_experts = 0;
+  int top_k = 0;
   Ffn experts;
   Ffn host_experts;
 };
 
-// Totals since the start, of steps with few tokens. The CPU and the link work at the same time.
+// What computes host experts in a step with few tokens. The device reads them over its link.
+enum class HostExpertWorkers { kBoth, kCpu, kDevice };
+
+struct PlacementOptions {
+  HostExpertWorkers workers = HostExpertWorkers::kBoth;
+  int num_threads = 1;
+  int swap_interval = 16;  // In calls of Rebalance; 0: experts stay where they are.
+};
+
+// Totals since the start. The bytes are those of the steps in which the CPU takes part.
 struct HostExpertStats {
-  int64_t cpu_bytes = 0;  // Of the experts that the CPU computed.
-  double cpu_seconds = 0;
-  int64_t link_bytes = 0;  // Of those that the device read from host memory.
-  double link_seconds = 0;
+  int64_t cpu_bytes = 0;   // Of the experts that the CPU computed.
+  double cpu_seconds = 0;  // From seeing a request to answering it.
+  int64_t link_bytes = 0;  // Of those that the device read from host memory meanwhile.
   int64_t swaps = 0;
 };
 
@@ -33,6 +43,10 @@ class ExpertPlacement {
   virtual void Rebalance() = 0;
   // Does not wait for the device.
   virtual HostExpertStats Stats() const = 0;
+  // Bytes per second that a plain read of the host experts reaches. No step may be running.
+  virtual double MeasureHostBandwidth(int num_threads) const = 0;
+  // The CPU's kernels and threads, and the speeds by which work is divided.
+  virtual std::string Describe() const = 0;
 };
 
 }  // namespace hadal

@@ -152,7 +152,7 @@ void AddBackendFlags(CLI::App& app, BackendOptions& backend) {
                {"reference", Device::kReference}});
   flags.OneOf("--kernels", "portable: none that are tuned for one chip", backend.kernels,
               {{"auto", KernelSet::kAuto}, {"portable", KernelSet::kPortable}});
-  flags.Count("--threads", "Of the CPU back end (default: one per core)", backend.num_threads);
+  flags.Count("--threads", "Of the CPU (default: one per core)", backend.num_threads);
 }
 
 void AddDeviceFlags(CLI::App& app, EngineOptions& engine) {
@@ -188,6 +188,18 @@ void AddEngineFlags(CLI::App& app, EngineOptions& engine) {
               });
   flags.Count("--speculative-num-steps", "Drafts in each step; 0 for none (default: adaptive)",
               engine.speculative_num_steps, 0);
+}
+
+void AddHostExpertFlags(CLI::App& app, EngineOptions& engine) {
+  FlagGroup flags(app, "Experts in host memory");
+  flags.Value("--host-expert-share", "SHARE", "Of the routed experts (default: what does not fit)",
+              [&](const std::string& text) { engine.host_expert_share = ParseNumber(text, 0, 1); });
+  flags.OneOf("--host-expert-workers", "What computes them in decode", engine.placement.workers,
+              {{"both", HostExpertWorkers::kBoth},
+               {"cpu", HostExpertWorkers::kCpu},
+               {"gpu", HostExpertWorkers::kDevice}});
+  flags.Count("--expert-swap-interval", "Steps between exchanges with the GPU's; 0 for none",
+              engine.placement.swap_interval, 0);
 }
 
 void AddPromptFlags(CLI::App& app, ServedModelOptions& model) {
@@ -276,6 +288,7 @@ void AddSubcommands(CLI::App& app, Command& command) {
     AddModelFlags(*subcommand, command);
     AddDeviceFlags(*subcommand, command.model.engine);
     AddEngineFlags(*subcommand, command.model.engine);
+    AddHostExpertFlags(*subcommand, command.model.engine);
     if (subcommand != bench) AddPromptFlags(*subcommand, command.model);
   }
   AddServeFlags(*serve, command);

@@ -137,6 +137,7 @@ TEST(MemoryPlan, AdvertisesTheLongestContextThatFits) {
   constexpr size_t kFreeBytes = 400 << 20;
   const TinyModel model("deepseek_v32", R"({"max_position_embeddings": 1000000})");
   EngineOptions options = model.options();
+  options.host_expert_share = 0;
   const MemoryPlan plan = Plan(options, kFreeBytes);
   EXPECT_LE(plan.TotalBytes(), kFreeBytes * kDefaultMemoryFraction);
   EXPECT_GE(plan.cache.num_pages * kPageTokens, MaxPositions(plan.limits));
@@ -148,6 +149,35 @@ TEST(MemoryPlan, AdvertisesTheLongestContextThatFits) {
 TEST(MemoryPlan, RefusesWeightsThatCannotFitWithoutAllocatingThem) {
   const TinyModel model("llama", R"({"hidden_size": 256, "intermediate_size": 1048576})");
   ExpectError([&] { Plan(model.options(), 1 << 30); }, ErrorCode::kOutOfMemory, "weights 3.0 GiB");
+}
+
+TEST(MemoryPlan, MovesOnlyTheExpertsThatDoNotFitToTheHost) {
+  constexpr int64_t kGib = int64_t{1} << 30;
+  const TinyModel model("deepseek_v2", R"({"hidden_size": 1024, "moe_intermediate_size": 1024,
+      "n_routed_experts": 256, "num_hidden_layers": 20})");
+  EngineOptions options = model.options();
+  options.max_total_tokens = 4096;
+  options.backend.planned_gpu_bytes = 1;  // This machine's memory does not count.
+  const MemoryPlan roomy = Plan(options, 100 * kGib);
+  EXPECT_EQ(roomy.host_weight_bytes, 0);
+
+  const MemoryPlan plan = Plan(options, roomy.weight_bytes / 2);
+  EXPECT_EQ(plan.limits.context_length, roomy.limits.context_length);
+  EXPECT_NEAR(plan.weight_bytes + plan.host_weight_bytes, roomy.weight_bytes, 1 << 20);
+  EXPECT_LE(plan.TotalBytes(), plan.budget_bytes);
+  EXPECT_LT(plan.budget_bytes - plan.TotalBytes(), plan.host_weight_bytes / 200);
+
+  options.host_expert_share = 0;
+  ExpectError([&] { Plan(options, roomy.weight_bytes / 2); }, ErrorCode::kOutOfMemory, "weights");
+  options.host_expert_share = 0.5;
+  EXPECT_EQ(Plan(options, 100 * kGib).host_expert_share, 0.5);
+}
+
+TEST(MemoryPlan, RefusesExpertsThatTheHostCannotHold) {
+  const TinyModel model("deepseek_v2", R"({"hidden_size": 8192, "moe_intermediate_size": 65536,
+      "n_routed_experts": 512, "num_hidden_layers": 40})");
+  ExpectError([&] { Plan(model.options(), size_t{8} << 40); }, ErrorCode::kOutOfMemory,
+              "must go to host memory");
 }
 
 TEST(MemoryPlan, KeepsATinyModelsCacheModestUnlessAsked) {

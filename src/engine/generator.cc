@@ -83,6 +83,9 @@ Generator::Generator(Backend& backend, const EngineOptions& options)
     reported = Clock::now();
     Log(LogLevel::kInfo, "loaded {} of {}", FormatBytes(loaded_bytes), FormatBytes(total_bytes));
   });
+  if (const ExpertPlacement* placement = model_.placement()) {
+    Log(LogLevel::kInfo, "host experts: {}", placement->Describe());
+  }
   model_.BindCache(store_.pools(), store_.rings());
   backend.Synchronize();
 }
@@ -99,6 +102,7 @@ Generator::~Generator() {
 void Generator::Advance() {
   const Step step = scheduler_.Schedule();
   if (!step.empty()) {
+    if (ExpertPlacement* placement = model_.placement()) placement->Rebalance();
     runner_.Launch(step);
     if (step.constrained) {
       // The masks follow from the previous step's tokens. Meanwhile the device runs the model.

@@ -26,6 +26,14 @@ constexpr int64_t kMaxPages = std::numeric_limits<int32_t>::max() / kPageTokens;
 // Drafts pay only while a step is bound by memory, which ends at about this many rows.
 constexpr int kRowsWorthDrafting = 256;
 
+// Experts go to the host if the device could not otherwise hold the shorter context. Then each byte
+// costs speed, so the defaults plan for less than usual, and leave less of the device unused.
+constexpr int kContextBeforeHostExperts = 1 << 14;
+constexpr int kContextWithHostExperts = 1 << 18;
+constexpr int kRequestsWithHostExperts = 32;
+constexpr int64_t kUnusedWithHostExperts = 3 * kGib / 2;
+constexpr int64_t kHostBytesLeftFree = 2 * kGib;
+
 struct Defaults {
   int max_running_requests;
   int chunked_prefill_size;
@@ -65,6 +73,7 @@ void CheckOptions(const EngineOptions& options) {
     Fail(ErrorCode::kInvalidArgument, "--mem-fraction-static must be above 0 and at most 1, not {}",
          *fraction);
   }
+  CheckRange("--host-expert-share", options.host_expert_share, 0, 1);
 }
 
 // All but the context length.
@@ -178,6 +187,83 @@ void FitContext(MemoryPlan& plan, const EngineOptions& options, Backend& backend
   HADAL_CHECK(fits(fitting_pages * kPageTokens));
 }
 
+void SetSequences(MemoryPlan& plan, int max_sequences, const EngineOptions& options,
+                  const BackendInfo& backend, const ModelPlan& model) {
+  plan.limits = LimitsFor(options, backend, max_sequences, MaxDrafts(options, model.drafter));
+  plan.ring_bytes = model.SlotBytes() * (max_sequences + 1);
+}
+
+int64_t RoutedExpertBytes(const ModelPlan& model) {
+  int64_t bytes = 0;
+  for (const LayerPlan& layer : model.layers) bytes += layer.n_routed_experts * layer.expert_bytes;
+  return bytes;
+}
+
+void SetWeights(MemoryPlan& plan, const ModelPlan& model) {
+  plan.weight_bytes = model.weight_bytes;
+  plan.host_weight_bytes = model.host_weight_bytes;
+  plan.staging_bytes = 0;
+  int64_t on_host = 0;
+  for (const LayerPlan& layer : model.layers) {
+    on_host += layer.num_host_experts * layer.expert_bytes;
+    plan.staging_bytes = std::max(plan.staging_bytes, layer.num_host_experts * layer.expert_bytes);
+  }
+  plan.host_expert_share =
+      static_cast<double>(on_host) / std::max<int64_t>(RoutedExpertBytes(model), 1);
+}
+
+bool NeedsHostExperts(MemoryPlan plan, const EngineOptions& options, Backend& backend,
+                      Model& model) {
+  const BackendInfo& info = backend.info();
+  if (options.host_expert_share || !info.takes_host_experts || !info.asynchronous ||
+      RoutedExpertBytes(model.plan()) == 0) {
+    return false;
+  }
+  const int context = options.context_length.value_or(
+      std::min(model.config().max_position_embeddings, kContextBeforeHostExperts));
+  return !TryContext(plan, context, options, backend, model);
+}
+
+// Moves as few experts as it can. Returns false, with all of them moved, if that is not enough.
+bool FitWithHostExperts(MemoryPlan& plan, const EngineOptions& options, Backend& backend,
+                        Model& model) {
+  if (!options.mem_fraction_static) {
+    plan.budget_bytes = std::max(plan.budget_bytes, plan.free_bytes - kUnusedWithHostExperts);
+  }
+  const int sequences = options.max_running_requests.value_or(kRequestsWithHostExperts);
+  SetSequences(plan, sequences, options, backend.info(), model.plan());
+  // By default the cache takes at most an eighth of the device. Short contexts each get their room.
+  const int64_t default_tokens = std::clamp<int64_t>(
+      plan.budget_bytes / 8 / std::max<int64_t>(plan.layout.PageBytes(), 1) * kPageTokens,
+      kContextBeforeHostExperts, kContextWithHostExperts);
+  int context = WantedContext(options, model.config());
+  if (!options.context_length) context = std::min<int>(context, default_tokens);
+  const int64_t pages =
+      std::min((CeilDiv(int64_t{context} + kOvershootTokens, kPageTokens) + 1) * sequences,
+               default_tokens / kPageTokens);
+
+  const auto expert_bytes = static_cast<double>(RoutedExpertBytes(model.plan()));
+  const double one_expert = 1.0 / model.config().moe.n_routed_experts / model.plan().layers.size();
+  for (double share = 0;;) {
+    TryContext(plan, context, options, backend, model);
+    if (!options.max_total_tokens) SetPages(plan, std::max<int64_t>(plan.cache.num_pages, pages));
+    const int64_t excess = plan.TotalBytes() - plan.budget_bytes;
+    if (excess <= 0 || share == 1) return excess <= 0;
+    share = std::min(share + std::max(excess / expert_bytes, one_expert), 1.0);
+    model.SetHostExpertShare(share);
+    SetWeights(plan, model.plan());
+  }
+}
+
+void CheckHostHasRoom(const MemoryPlan& plan) {
+  const auto available = static_cast<int64_t>(AvailableMemoryBytes());
+  if (plan.host_weight_bytes <= available - std::min(kHostBytesLeftFree, available / 4)) return;
+  Fail(ErrorCode::kOutOfMemory,
+       "{} of experts must go to host memory, of which {} is available; use a smaller checkpoint, "
+       "more GPUs or a host with more memory",
+       FormatBytes(plan.host_weight_bytes), FormatBytes(available));
+}
+
 // Grows the cache into the memory that is left, as far as it can be of use.
 void GrowCache(MemoryPlan& plan, const EngineOptions& options, const BackendInfo& backend) {
   const int64_t page_bytes = std::max<int64_t>(plan.layout.PageBytes(), 1);
@@ -202,7 +288,8 @@ int SnapshotInterval(const ModelConfig& config, const StepLimits& limits) {
 
 // Host memory is taken only as it is needed, so these are limits.
 void PlanHostCache(MemoryPlan& plan, const EngineOptions& options, const BackendInfo& backend) {
-  const auto host_bytes = static_cast<int64_t>(AvailableMemoryBytes());
+  const int64_t host_bytes =
+      std::max<int64_t>(static_cast<int64_t>(AvailableMemoryBytes()) - plan.host_weight_bytes, 0);
   const int64_t default_spill_bytes =
       backend.asynchronous ? std::min({2 * plan.page_bytes, host_bytes / 8, 16 * kGib}) : 0;
   const int64_t page_bytes = std::max<int64_t>(plan.layout.PageBytes(), 1);
@@ -231,13 +318,23 @@ ModelOptions ModelOptionsFor(const EngineOptions& options, const BackendInfo& ba
                 options.max_running_requests.value_or(DefaultsFor(backend).max_running_requests),
                 options.speculative_num_steps.value_or(kMaxDecodeRows - 1));
   const int drafter_rows = limits.max_drafts == 0 ? 0 : limits.max_sequences * kMaxDecodeRows;
+  if (options.host_expert_share.value_or(0) > 0 && !backend.takes_host_experts) {
+    Fail(ErrorCode::kUnsupported, "--host-expert-share needs a GPU, but the device is {}",
+         backend.name);
+  }
+  PlacementOptions placement = options.placement;
+  // One core is left to the thread that feeds the device.
+  placement.num_threads = options.backend.num_threads > 0 ? options.backend.num_threads
+                                                          : std::max(UsableCores() - 1, 1);
   return {.path = options.model_path,
           .load_format = options.load_format,
           .num_layers = options.num_layers.value_or(0),
           .kv_cache_dtype = options.kv_cache_dtype,
           .use_drafter = limits.max_drafts > 0,
           .fuse_shared_experts = options.shared_experts_fusion,
-          .max_tokens = std::max(limits.max_prefill_tokens + limits.max_decode_rows, drafter_rows)};
+          .max_tokens = std::max(limits.max_prefill_tokens + limits.max_decode_rows, drafter_rows),
+          .host_expert_share = options.host_expert_share.value_or(0),
+          .placement = placement};
 }
 
 MemoryPlan PlanMemory(const EngineOptions& options, Backend& backend, Model& model) {
@@ -245,29 +342,35 @@ MemoryPlan PlanMemory(const EngineOptions& options, Backend& backend, Model& mod
   const BackendInfo& info = backend.info();
   HADAL_CHECK(needs.drafter.rows_per_sequence < kMaxDecodeRows);
 
-  MemoryPlan plan{.layout = LayoutOf(needs), .weight_bytes = needs.weight_bytes};
+  MemoryPlan plan{.layout = LayoutOf(needs)};
+  SetWeights(plan, needs);
   plan.free_bytes = static_cast<int64_t>(backend.FreeBytes());
   plan.budget_bytes = static_cast<int64_t>(
       plan.free_bytes * options.mem_fraction_static.value_or(kDefaultMemoryFraction));
-  plan.limits = LimitsFor(options, info, MaxSequences(options, info, needs, plan.budget_bytes),
-                          MaxDrafts(options, needs.drafter));
-  plan.ring_bytes = needs.SlotBytes() * (plan.limits.max_sequences + 1);
+  SetSequences(plan, MaxSequences(options, info, needs, plan.budget_bytes), options, info, needs);
   plan.cache.reuse_prefixes = options.radix_cache;
   plan.cache.needs_snapshots = plan.layout.SnapshotBytes() > 0;
   plan.cache.snapshot_interval = SnapshotInterval(model.config(), plan.limits);
   plan.cache.lookahead = needs.drafter.kind == DrafterKind::kMtp ? 1 : 0;
 
-  FitContext(plan, options, backend, model);
+  if (!NeedsHostExperts(plan, options, backend, model) ||
+      !FitWithHostExperts(plan, options, backend, model)) {
+    FitContext(plan, options, backend, model);
+  }
+  if (options.backend.planned_gpu_bytes == 0) CheckHostHasRoom(plan);
   if (!options.max_total_tokens) GrowCache(plan, options, info);
   if (options.radix_cache) PlanHostCache(plan, options, info);
   return plan;
 }
 
 std::string DescribeMemory(const MemoryPlan& plan) {
-  return fmt::format("weights {}, activations {}, scratch {}, cache {}",
-                     FormatBytes(plan.weight_bytes), FormatBytes(plan.activation_bytes),
-                     FormatBytes(plan.scratch_bytes),
-                     FormatBytes(plan.ring_bytes + plan.page_bytes));
+  std::string text = fmt::format("weights {}, activations {}, scratch {}, cache {}",
+                                 FormatBytes(plan.weight_bytes), FormatBytes(plan.activation_bytes),
+                                 FormatBytes(plan.scratch_bytes + plan.staging_bytes),
+                                 FormatBytes(plan.ring_bytes + plan.page_bytes));
+  if (plan.host_weight_bytes == 0) return text;
+  return fmt::format("{}; on the host {:.1f}% of the experts, {}", text,
+                     100 * plan.host_expert_share, FormatBytes(plan.host_weight_bytes));
 }
 
 std::string FormatBytes(int64_t bytes) {

@@ -25,6 +25,10 @@ struct EngineOptions {
   int max_queued_requests = 4096;           // Waiting beside those that run.
   KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
 
+  // Of the routed experts, in host memory. Default: those that do not fit the GPU.
+  std::optional<double> host_expert_share;
+  PlacementOptions placement;  // Its threads come from `backend`.
+
   // Drafts in each step; 0 turns speculation off. Default: follows acceptance and load.
   std::optional<int> speculative_num_steps;
   bool shared_experts_fusion = true;

@@ -11,7 +11,7 @@ Builder::Builder(Backend& backend, const ModelConfig& config, const ModelOptions
     : backend_(backend),
       config_(config),
       options_(options),
-      weights_(backend, source, memory.weights),
+      weights_(backend, source, memory.weights, memory.host_weights),
       activations_(memory.activations) {}
 
 Norm Builder::RmsNorm(const std::string& module, int width) {

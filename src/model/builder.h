@@ -42,6 +42,7 @@ class Builder {
  public:
   struct Memory {
     Arena weights;
+    Arena host_weights;
     Arena activations;
   };
 
@@ -84,6 +85,9 @@ class Builder {
   // For each layer; null for a dense one.
   const std::vector<int32_t*>& expert_counters() const { return expert_counters_; }
 
+  // The layers that have host experts.
+  std::vector<SplitExperts>& split_experts() { return split_experts_; }
+
  private:
   Backend& backend_;
   const ModelConfig& config_;
@@ -94,6 +98,7 @@ class Builder {
   std::map<std::tuple<std::string, int, DType>, Tensor> named_activations_;
   std::vector<LayerPlan> layer_plans_;
   std::vector<int32_t*> expert_counters_;
+  std::vector<SplitExperts> split_experts_;
 };
 
 // Adds the matrix's format to a list of distinct ones.

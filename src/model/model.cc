@@ -28,15 +28,17 @@ struct Model::State {
   ModelConfig config;
   int stored_layers = 0;
   std::unique_ptr<WeightSource> source;
-  Buffer weights, activations;
+  Buffer weights, host_weights, activations;
+  std::shared_ptr<ExpertPlacement> placement;
   std::optional<Builder> builder;
   Network network;
   ModelPlan plan;  // Apart from the network's, so that references to it outlast Load.
   bool count_experts = false;
 
   void Build() {
-    builder.emplace(backend, config, options, *source,
-                    Builder::Memory{Arena(weights.get()), Arena(activations.get())});
+    builder.emplace(
+        backend, config, options, *source,
+        Builder::Memory{Arena(weights.get()), Arena(host_weights.get()), Arena(activations.get())});
     network = BuildNetwork(*builder, stored_layers);
   }
 
@@ -69,13 +71,30 @@ const ModelConfig& Model::config() const { return state_->config; }
 
 const ModelPlan& Model::plan() const { return state_->plan; }
 
+void Model::SetHostExpertShare(double share) {
+  HADAL_CHECK(state_->weights == nullptr, "the model is already loaded");
+  state_->options.host_expert_share = share;
+  state_->Build();
+  state_->plan = state_->network.plan;
+}
+
 void Model::Load(const LoadProgress& progress) {
   HADAL_CHECK(state_->weights == nullptr, "the model is already loaded");
   state_->weights = state_->backend.Allocate(plan().weight_bytes, MemoryKind::kDevice);
   state_->activations = state_->backend.Allocate(plan().activation_bytes, MemoryKind::kDevice);
+  const bool is_split = plan().host_weight_bytes > 0;
+  if (is_split) {
+    state_->host_weights = state_->backend.Allocate(plan().host_weight_bytes, MemoryKind::kMapped);
+  }
   state_->Build();
   state_->builder->weights().Load(progress);
+  if (is_split) {
+    state_->placement =
+        state_->backend.PlaceExperts(state_->builder->split_experts(), state_->options.placement);
+  }
 }
+
+ExpertPlacement* Model::placement() const { return state_->placement.get(); }
 
 void Model::BindCache(std::span<void* const> pools, std::span<void* const> rings) {
   HADAL_CHECK(state_->weights != nullptr, "the model is not loaded yet");

@@ -37,7 +37,9 @@ struct ModelOptions {
   KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
   bool use_drafter = true;  // If the checkpoint has one.
   bool fuse_shared_experts = true;
-  int max_tokens = 2048;  // The most rows in a batch.
+  int max_tokens = 2048;         // The most rows in a batch.
+  double host_expert_share = 0;  // Of the routed experts, in host memory.
+  PlacementOptions placement;
 };
 
 struct DraftArgs {
@@ -68,9 +70,14 @@ class Model {
   const ModelConfig& config() const;
   const ModelPlan& plan() const;
 
-  // Allocates the plan's weight_bytes and activation_bytes, and reads or makes up the weights.
-  // `progress` may throw to give up.
+  // Plans again with another ModelOptions::host_expert_share. Only before Load.
+  void SetHostExpertShare(double share);
+
+  // Allocates the plan's weights and activations, and reads or makes up the weights. `progress`
+  // may throw to give up.
   void Load(const LoadProgress& progress = {});
+  // Null unless the back end has taken charge of host experts.
+  ExpertPlacement* placement() const;
 
   // Borrows one address for each of the plan's pools, [pages, page_bytes], and for each of its
   // rings, [slots, slot_bytes]. They are aligned to kBufferAlignment.

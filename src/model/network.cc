@@ -117,6 +117,7 @@ Network BuildNetwork(Builder& builder, int stored_layers) {
   builder.weights().source().CheckAllClaimed();
 
   plan.weight_bytes = builder.weights().bytes();
+  plan.host_weight_bytes = builder.weights().host_bytes();
   plan.activation_bytes = builder.activation_bytes();
   plan.pools = builder.caches().pool_plans();
   plan.rings = builder.caches().ring_plans();

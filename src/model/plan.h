@@ -66,13 +66,15 @@ struct LayerPlan {
   std::vector<WeightFormat> expert_formats;
   std::vector<WeightFormat> shared_formats;
   int n_routed_experts = 0;
+  int num_host_experts = 0;  // Of those, in host memory.
   int64_t expert_bytes = 0;  // Of one routed expert.
   bool fused = false;        // The shared experts run among the routed ones.
   std::string unfused_reason;
 };
 
 struct ModelPlan {
-  int64_t weight_bytes = 0;
+  int64_t weight_bytes = 0;  // On the device.
+  int64_t host_weight_bytes = 0;
   int64_t activation_bytes = 0;
   std::vector<PoolPlan> pools;
   std::vector<RingPlan> rings;

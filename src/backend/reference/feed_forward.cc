@@ -67,12 +67,20 @@ Rows ApplyFfn(const Ffn& ffn, int group, const Tensor& x, float limit) {
   return Multiply(hidden.tensor(), ffn.down, group);
 }
 
+// `index` counts the routed groups, of which the host's are the last, and then the fused ones.
+std::pair<Ffn, int> Locate(const FeedForwardArgs& args, int index) {
+  const int first_on_host = args.num_routed_groups() - args.num_host_experts();
+  if (index < first_on_host) return {args.experts, index};
+  if (index < args.num_routed_groups()) return {args.host_experts, index - first_on_host};
+  return {args.experts, index - args.num_host_experts()};
+}
+
 void AddExperts(const FeedForwardArgs& args, const Rows& x, const Rows& sum) {
   struct Visit {
     int64_t row;
     float weight;
   };
-  std::vector<std::vector<Visit>> visits_by_expert(args.experts.gate.shape.groups);
+  std::vector<std::vector<Visit>> visits_by_expert(args.num_routed_groups() + args.num_fused());
   const Rows logits = Multiply(x.tensor(), args.router.gate);
   for (int64_t row = 0; row < x.size(); ++row) {
     Routing routing = Route(args, row, logits[row]);
@@ -88,7 +96,8 @@ void AddExperts(const FeedForwardArgs& args, const Rows& x, const Rows& sum) {
     const Rows input(visits.size(), args.x.cols);
     for (size_t i = 0; i < visits.size(); ++i)
       std::ranges::copy(x[visits[i].row], input[i].begin());
-    const Rows y = ApplyFfn(args.experts, expert, input.tensor(), args.swiglu_limit);
+    const auto [ffn, group] = Locate(args, expert);
+    const Rows y = ApplyFfn(ffn, group, input.tensor(), args.swiglu_limit);
     for (size_t i = 0; i < visits.size(); ++i)
       AddScaled(visits[i].weight, y[i], sum[visits[i].row]);
   }

@@ -14,7 +14,10 @@ namespace {
 class ReferenceBackend final : public HostBackend {
  public:
   ReferenceBackend()
-      : HostBackend({.name = "reference", .description = "plain float32 on one thread"}, 1) {}
+      : HostBackend({.name = "reference",
+                     .description = "plain float32 on one thread",
+                     .takes_host_experts = true},
+                    1) {}
 
   void LoadMatrix(const Matrix& matrix, int group, const StoredMatrix& stored) override {
     const HostMatrix host(matrix);

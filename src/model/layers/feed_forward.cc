@@ -2,6 +2,7 @@
 
 #include <array>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -59,15 +60,25 @@ MatrixPart PartOf(const FfnMatrix& matrix, std::string module, int hidden_size, 
   return {std::move(module), width, hidden_size, first_channel, /*first_col=*/0};
 }
 
+// The groups [first, first + count) that go to host memory, and the FFN that they make.
+struct HostPart {
+  int first = 0;
+  int count = 0;
+  Ffn ffn;
+};
+
 // `parts_of` lists the groups of one of the matrices; the first is a whole stored matrix.
 template <typename PartsOf>
-Ffn DeclareFfn(Builder& builder, std::vector<WeightFormat>& formats, const PartsOf& parts_of) {
+Ffn DeclareFfn(Builder& builder, std::vector<WeightFormat>& formats, const PartsOf& parts_of,
+               HostPart* host = nullptr) {
+  HostPart none;
+  if (host == nullptr) host = &none;
   Ffn ffn;
   for (const FfnMatrix& matrix : kFfnMatrices) {
     std::vector<MatrixPart> parts = parts_of(matrix);
     const MatrixPart first = parts.front();
-    ffn.*matrix.member =
-        builder.weights().Stacked(std::move(parts), first.rows, first.cols, matrix.role);
+    std::tie(ffn.*matrix.member, host->ffn.*matrix.member) = builder.weights().StackedAndSplit(
+        std::move(parts), first.rows, first.cols, matrix.role, host->first, host->count);
     NoteFormat(ffn.*matrix.member, formats);
     if (matrix.member == &Ffn::up && ffn.up.shape.format != ffn.gate.shape.format) {
       Fail(ErrorCode::kUnsupported, "{}: is {} but its gate projection is {}; they must agree",
@@ -133,10 +144,10 @@ std::string ReasonNotToFuse(Builder& builder, const FfnNames& names) {
 }
 
 // The routed experts, followed by the shared FFN in slices of their width if `num_fused` is not 0.
-Ffn DeclareExperts(Builder& builder, const FfnNames& names, int num_fused) {
+Ffn DeclareExperts(Builder& builder, const FfnNames& names, int num_fused, HostPart& host) {
   const ModelConfig& config = builder.config();
   const int width = config.moe.moe_intermediate_size;
-  return DeclareFfn(builder, builder.layer_plan().expert_formats, [&](const FfnMatrix& matrix) {
+  const auto parts_of = [&](const FfnMatrix& matrix) {
     std::vector<MatrixPart> parts;
     parts.reserve(config.moe.n_routed_experts + num_fused);
     for (int expert = 0; expert < config.moe.n_routed_experts; ++expert) {
@@ -147,15 +158,28 @@ Ffn DeclareExperts(Builder& builder, const FfnNames& names, int num_fused) {
                              slice * width));
     }
     return parts;
-  });
+  };
+  return DeclareFfn(builder, builder.layer_plan().expert_formats, parts_of, &host);
 }
 
-int64_t BytesPerExpert(const Backend& backend, const Ffn& experts) {
+// A layer passes what it rounds off to the next, so the share is met to within a few experts.
+HostPart HostPartOf(const Builder& builder, const LayerSpec& layer) {
+  const int experts = builder.config().moe.n_routed_experts;
+  const double mean = builder.options().host_expert_share * experts;
+  const int count =
+      static_cast<int>(mean * (layer.index + 1)) - static_cast<int>(mean * layer.index);
+  return {.first = experts - count, .count = count};
+}
+
+int64_t BytesPerExpert(const Backend& backend, const Ffn& experts, int num_host_experts) {
+  const int groups = experts.gate.shape.groups + num_host_experts;
   size_t bytes = 0;
   for (const FfnMatrix& matrix : kFfnMatrices) {
-    bytes += backend.MatrixBytes((experts.*matrix.member).shape);
+    MatrixShape shape = (experts.*matrix.member).shape;
+    shape.groups = groups;
+    bytes += backend.MatrixBytes(shape);
   }
-  return static_cast<int64_t>(bytes) / experts.gate.shape.groups;
+  return static_cast<int64_t>(bytes) / groups;
 }
 
 }  // namespace
@@ -177,7 +201,12 @@ FeedForward::FeedForward(Builder& builder, const LayerSpec& layer)
   router_ = DeclareRouter(builder, layer, names);
   plan.unfused_reason = ReasonNotToFuse(builder, names);
   plan.fused = plan.unfused_reason.empty();
-  experts_ = DeclareExperts(builder, names, plan.fused ? moe.n_shared_experts : 0);
+  HostPart host = HostPartOf(builder, layer);
+  experts_ = DeclareExperts(builder, names, plan.fused ? moe.n_shared_experts : 0, host);
+  host_experts_ = host.ffn;
+  if (host.count > 0) {
+    builder.split_experts().push_back({moe.n_routed_experts, router_.top_k, experts_, host.ffn});
+  }
   if (plan.fused) {
     plan.shared_formats = plan.expert_formats;
   } else if (moe.n_shared_experts > 0) {
@@ -187,7 +216,8 @@ FeedForward::FeedForward(Builder& builder, const LayerSpec& layer)
     });
   }
   plan.n_routed_experts = moe.n_routed_experts;
-  plan.expert_bytes = BytesPerExpert(builder.backend(), experts_);
+  plan.num_host_experts = host.count;
+  plan.expert_bytes = BytesPerExpert(builder.backend(), experts_, host.count);
   expert_counts_ = builder.ExpertCounters();
 }
 
@@ -206,6 +236,7 @@ FeedForwardArgs FeedForward::Arguments(const Pass& pass, const Tensor& x) const 
   return {.x = x,
           .router = router_,
           .experts = experts_,
+          .host_experts = host_experts_,
           .shared = shared_,
           .swiglu_limit = swiglu_limit_,
           .tokens = pass.tokens,

@@ -18,6 +18,7 @@ class FeedForward {
 
   Router router_;
   Ffn experts_;
+  Ffn host_experts_;
   Ffn shared_;
   float swiglu_limit_;
   int32_t* expert_counts_ = nullptr;

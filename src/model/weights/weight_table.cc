@@ -53,6 +53,22 @@ Matrix WeightTable::Grouped(const std::string& module, int groups, int rows, int
 
 Matrix WeightTable::Stacked(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
                             MatrixUse use) {
+  return Place(Claim(std::move(parts), rows, cols, role, use), arena_);
+}
+
+std::pair<Matrix, Matrix> WeightTable::StackedAndSplit(std::vector<MatrixPart> parts, int rows,
+                                                       int cols, MatrixRole role, int first,
+                                                       int count) {
+  MatrixWeight kept = Claim(std::move(parts), rows, cols, role, MatrixUse::kPlain);
+  const auto begin = kept.parts.begin() + first;
+  MatrixWeight moved = {.matrix = kept.matrix, .role = role, .parts = {begin, begin + count}};
+  kept.parts.erase(begin, begin + count);
+  const Matrix on_device = Place(std::move(kept), arena_);
+  return {on_device, count == 0 ? Matrix() : Place(std::move(moved), host_arena_)};
+}
+
+MatrixWeight WeightTable::Claim(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
+                                MatrixUse use) {
   const MatrixShape shape = {.format = source_.FormatOf(parts.front(), role),
                              .groups = static_cast<int>(parts.size()),
                              .rows = rows,
@@ -61,14 +77,19 @@ Matrix WeightTable::Stacked(std::vector<MatrixPart> parts, int rows, int cols, M
   MatrixWeight weight = {.matrix = {shape}, .role = role, .parts = std::move(parts)};
   source_.Claim(weight);
   CheckSupported(weight);
+  return weight;
+}
 
-  const int64_t start = bytes();
-  void* data = arena_.Take(backend_.MatrixBytes(shape));
-  if (role == MatrixRole::kLookup) lookup_bytes_ += bytes() - start;
-  weight.matrix.data = data;
+Matrix WeightTable::Place(MatrixWeight weight, Arena& arena) {
+  const int64_t start = all_bytes();
+  weight.matrix.shape.groups = static_cast<int>(weight.parts.size());
+  weight.matrix.data = arena.Take(backend_.MatrixBytes(weight.matrix.shape));
+  if (weight.role == MatrixRole::kLookup) lookup_bytes_ += all_bytes() - start;
+  const Matrix matrix = weight.matrix;
+  if (weight.parts.empty()) return matrix;
   entries_.push_back(
-      {bytes(), [this, weight = std::move(weight)] { source_.Load(weight, backend_); }});
-  return {shape, data};
+      {all_bytes(), [this, weight = std::move(weight)] { source_.Load(weight, backend_); }});
+  return matrix;
 }
 
 const float* WeightTable::Floats(FloatWeight weight) {
@@ -90,7 +111,7 @@ const int32_t* WeightTable::Indices(IndexWeight weight) {
 void WeightTable::Load(const LoadProgress& progress) const {
   for (const Entry& entry : entries_) {
     entry.load();
-    if (progress) progress(entry.end_byte, bytes());
+    if (progress) progress(entry.end_byte, all_bytes());
   }
   backend_.Synchronize();
 }

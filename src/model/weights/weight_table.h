@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "backend/backend.h"
@@ -17,8 +18,8 @@ namespace hadal {
 class WeightTable {
  public:
   // Borrows the back end and the source.
-  WeightTable(Backend& backend, WeightSource& source, Arena arena)
-      : backend_(backend), source_(source), arena_(arena) {}
+  WeightTable(Backend& backend, WeightSource& source, Arena arena, Arena host_arena)
+      : backend_(backend), source_(source), arena_(arena), host_arena_(host_arena) {}
 
   // `module`.weight, [rows, cols].
   Matrix Linear(const std::string& module, int rows, int cols,
@@ -28,6 +29,10 @@ class WeightTable {
   // One group of [rows, cols] from each part. They must be stored in one format.
   Matrix Stacked(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
                  MatrixUse use = MatrixUse::kPlain);
+  // Likewise, but parts [first, first + count) make a second matrix, in host memory. The first
+  // matrix may have no groups, and the second is absent if `count` is 0.
+  std::pair<Matrix, Matrix> StackedAndSplit(std::vector<MatrixPart> parts, int rows, int cols,
+                                            MatrixRole role, int first, int count);
 
   const float* Floats(FloatWeight weight);
   const int32_t* Indices(IndexWeight weight);
@@ -43,8 +48,9 @@ class WeightTable {
 
   WeightSource& source() const { return source_; }
   int64_t bytes() const { return arena_.used_bytes(); }
+  int64_t host_bytes() const { return host_arena_.used_bytes(); }
   // Without the tables that a token reads only one row of.
-  int64_t streamed_bytes() const { return bytes() - lookup_bytes_; }
+  int64_t streamed_bytes() const { return all_bytes() - lookup_bytes_; }
 
  private:
   struct Entry {
@@ -52,10 +58,15 @@ class WeightTable {
     std::function<void()> load;
   };
 
+  int64_t all_bytes() const { return bytes() + host_bytes(); }
+  MatrixWeight Claim(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
+                     MatrixUse use);
+  Matrix Place(MatrixWeight weight, Arena& arena);
+
   template <typename T>
   const T* Array(int64_t count, std::function<std::vector<T>()> read) {
     void* data = arena_.Take(count * sizeof(T));
-    entries_.push_back({bytes(), [this, data, count, read = std::move(read)] {
+    entries_.push_back({all_bytes(), [this, data, count, read = std::move(read)] {
                           backend_.Copy(data, read().data(), count * sizeof(T));
                         }});
     return static_cast<const T*>(data);
@@ -64,6 +75,7 @@ class WeightTable {
   Backend& backend_;
   WeightSource& source_;
   Arena arena_;
+  Arena host_arena_;
   int64_t lookup_bytes_ = 0;
   std::vector<Entry> entries_;
 };
