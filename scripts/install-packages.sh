@@ -8,7 +8,7 @@ case "${1:-}" in
     packages=(ca-certificates cmake g++ ninja-build pkg-config python3 python3-venv
       libboost-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgmock-dev libgtest-dev libhwy-dev
       libpcre2-dev libspdlog-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev) ;;
-  tools) packages=(clang-format-19 clang-tidy-22 python3-venv) ;;
+  tools) packages=(clang-format-19 clang-tidy-19 python3-venv) ;;
   oracles) packages=(hey python3-venv) ;;
   sanitizers) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;
   *) echo "usage: $0 build|tools|oracles|sanitizers" >&2; exit 2 ;;

@@ -18,7 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"
-TIDY = "clang-tidy-22"
+TIDY = "clang-tidy-19"
 
 
 @dataclass(frozen=True)
