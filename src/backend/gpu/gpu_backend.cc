@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/gpu/core/cublas.h"
 #include "backend/gpu/core/probe.h"
 #include "backend/gpu/gemm/layout.h"
 #include "backend/gpu/gemm/weights.h"
@@ -54,7 +55,7 @@ class GpuGraph : public Graph {
   cudaGraphExec_t graph_ = nullptr;
 };
 
-class GpuBackend : public Backend {
+class GpuBackend : public Backend, public KernelProbe {
  public:
   GpuBackend(const cudaDeviceProp& device, bool hopper_kernels)
       : stream_(device, hopper_kernels),
@@ -124,6 +125,15 @@ class GpuBackend : public Backend {
   }
   std::unique_ptr<Graph> Capture(std::function<void()> step) override {
     return std::make_unique<GpuGraph>(stream_.handle(), step);
+  }
+
+  void RunStage(OpStage stage, const std::function<void()>& ops) override {
+    stream_.set_only_stage(stage);
+    ops();
+    stream_.set_only_stage(std::nullopt);
+  }
+  std::function<void()> PlanVendorGemm(const VendorGemmArgs& args) override {
+    return gpu::PlanCublasGemm(stream_, args);
   }
 
   void Embed(const EmbedArgs& args) override { gpu::Embed(stream_, args); }

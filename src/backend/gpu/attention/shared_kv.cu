@@ -404,14 +404,18 @@ void AttendSharedKv(Stream& stream, const SharedKvArgs& args) {
   }
   Scratch scratch(stream);
   const int head_blocks = CeilDiv(args.heads, kHeads);
+  // For one token, a second block on each SM costs more to merge than it saves.
+  const int blocks_per_sm = args.rows.count == 1 ? 1 : kBlocksPerSm;
   const Splits splits = PlanSplits(scratch, {.out = args.out,
                                              .heads = args.heads,
                                              .max_tiles = CeilDiv(args.MaxEntries(), kTileEntries),
                                              .blocks_per_piece = head_blocks,
-                                             .resident_blocks = kBlocksPerSm * stream.num_sms()});
+                                             .resident_blocks = blocks_per_sm * stream.num_sms()});
   WithEntryKind(args, [&]<typename Kind>(Kind) {
-    stream.Launch(SharedKvKernel<Kind>, {.grid = splits.Grid(head_blocks), .block = kThreads}, args,
-                  splits);
+    stream.Launch(
+        SharedKvKernel<Kind>,
+        {.grid = splits.Grid(head_blocks), .block = kThreads, .stage = OpStage::kAttention}, args,
+        splits);
   });
   MergeSplits(stream, splits);
 }

@@ -62,10 +62,11 @@ void MergeSplits(Stream& stream, const Splits& splits) {
   int lane_bits = 0;
   while (kMergeLoads << lane_bits < typical_pieces && 1 << lane_bits < kMaxMergeLanes) ++lane_bits;
   const int threads = splits.unit_rows() * (splits.width / 8) << lane_bits;
-  stream.Launch(
-      splits.even_pieces > 0 ? MergeKernel<true> : MergeKernel<false>,
-      {.grid = dim3(CeilDiv(threads, kMergeThreads), splits.units), .block = kMergeThreads}, splits,
-      lane_bits);
+  stream.Launch(splits.even_pieces > 0 ? MergeKernel<true> : MergeKernel<false>,
+                {.grid = dim3(CeilDiv(threads, kMergeThreads), splits.units),
+                 .block = kMergeThreads,
+                 .stage = OpStage::kAttention},
+                splits, lane_bits);
 }
 
 }  // namespace hadal::gpu

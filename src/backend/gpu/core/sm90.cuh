@@ -55,6 +55,22 @@ class Barrier {
   uint64_t state_;
 };
 
+// A place in a ring of stages, and the parity of the phase that fills it.
+template <int kStages>
+struct Cursor {
+  __device__ void Advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+
+  int stage = 0;
+  uint32_t parity = 0;
+};
+
+// The compiler then knows that the result is the same in all lanes.
+__device__ inline int WarpgroupIndex() {
+  return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupThreads, 0);
+}
+
 // Copies a multiple of 16 bytes and counts them on `barrier`.
 __device__ inline void CopyBulk(void* shared, const void* global, uint32_t bytes,
                                 Barrier& barrier) {
@@ -163,6 +179,10 @@ __device__ inline void PinRegisters(float (&d)[kCount]) {
                  : "r"(int{accumulate}), "l"(a), "l"(b));                                          \
   }
 
+HADAL_DEFINE_WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", "%8", "%9", "%10", "%11", "%12", "%13", "%14",
+                   HADAL_D8(0))
+HADAL_DEFINE_WGMMA(32, "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15", "%16", "%17", "%18",
+                   "%19", "%20", "%21", "%22", HADAL_D8(0), HADAL_D8(8))
 HADAL_DEFINE_WGMMA(64, HADAL_FIRST30 ",%30,%31", "%32", "%33", "%34", "%35", "%36", "%37", "%38",
                    HADAL_D32(0))
 HADAL_DEFINE_WGMMA(128, HADAL_FIRST60 ",%60,%61,%62,%63", "%64", "%65", "%66", "%67", "%68", "%69",

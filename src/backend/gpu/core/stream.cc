@@ -58,6 +58,7 @@ void Stream::ReserveScratch(size_t bytes) {
 
 void Stream::LaunchKernel(const void* kernel, const LaunchShape& shape, void** params) {
   if (measuring_ || shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
+  if (only_stage_.value_or(shape.stage) != shape.stage) return;
   if (size_t& limit = shared_limits_[kernel]; shape.shared_bytes > limit) {
     CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                    static_cast<int>(shape.shared_bytes)));

@@ -7,9 +7,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <source_location>
 #include <type_traits>
 #include <unordered_map>
+
+#include "backend/kernel_probe.h"
 
 namespace hadal::gpu {
 
@@ -21,6 +24,7 @@ struct LaunchShape {
   dim3 block;
   size_t shared_bytes = 0;
   dim3 cluster = {1, 1, 1};  // Other than 1 only in Hopper kernels.
+  OpStage stage = OpStage::kOther;
 };
 
 class Stream {
@@ -58,6 +62,9 @@ class Stream {
   // kNumCounters integers that are 0 between kernels, to find the last block of a group.
   int32_t* counters() const { return counters_; }
 
+  // While a stage is set, kernels of the other stages are left out.
+  void set_only_stage(std::optional<OpStage> stage) { only_stage_ = stage; }
+
   size_t MeasureScratch(const std::function<void()>& step);
   void ReserveScratch(size_t bytes);
 
@@ -72,6 +79,7 @@ class Stream {
   bool early_launch_;
   bool hopper_kernels_;
   bool measuring_ = false;
+  std::optional<OpStage> only_stage_;
   int32_t* counters_ = nullptr;
   std::byte* scratch_ = nullptr;
   size_t scratch_capacity_ = 0;

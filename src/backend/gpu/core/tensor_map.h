@@ -1,4 +1,4 @@
-// Describes a BF16 tensor to Hopper's copy engine.
+// Describes tensors to Hopper's copy engine.
 #pragma once
 
 #include <cuda.h>
@@ -10,5 +10,11 @@ namespace hadal::gpu {
 // For boxes of `box_rows` x 64 values, which arrive in the layout of sm90::SwizzledOperand. What
 // lies outside the tensor reads as zero.
 CUtensorMap MapSwizzledBoxes(const Tensor& tensor, int box_rows);
+
+// For boxes of `box_rows` x kLargeBoxBytes of a kU8 tensor, which arrive as they are. Columns count
+// in words of kLargeBoxWordBytes.
+inline constexpr int kLargeBoxWordBytes = 8;
+inline constexpr int kLargeBoxBytes = 256 * kLargeBoxWordBytes;
+CUtensorMap MapLargeBoxes(const Tensor& bytes, int box_rows);
 
 }  // namespace hadal::gpu

@@ -1,9 +1,11 @@
 #include "backend/gpu/gemm/gemm.h"
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
 #include "backend/gpu/gemm/latent.h"
+#include "backend/gpu/gemm/sm90/fp8.h"
 #include "backend/gpu/gemm/sm90/tiled.h"
 #include "backend/gpu/gemm/streaming.h"
 #include "backend/gpu/ops.h"
@@ -11,24 +13,35 @@
 namespace hadal::gpu {
 namespace {
 
-bool TakesTiles(const Stream& stream, const Gemm& gemm) {
-  if (gemm.routed()) return gemm.routing.capacity == kTileTokens;
-  return stream.hopper_kernels() && gemm.x.rows > kMaxStreamedTokens && gemm.parts == 1 &&
-         gemm.weight.element != Element::kSplitF32;
+// `beside_routed`: it could share a streaming launch with routed experts.
+bool IsStreamed(const Stream& stream, const Gemm& gemm, bool beside_routed) {
+  constexpr int kMaxStreamedFp8Tokens = 4;
+  if (gemm.routed()) return gemm.routing.capacity != kTileTokens;
+  if (!stream.hopper_kernels() || gemm.parts > 1 || gemm.weight.element == Element::kSplitF32) {
+    return true;
+  }
+  const bool skinny = sm90::TakesFp8(gemm) && !beside_routed;
+  return gemm.x.rows <= (skinny ? kMaxStreamedFp8Tokens : kMaxStreamedTokens);
 }
 
-// Products with the same input convert it once.
-void RunTiled(Stream& stream, std::span<const Gemm> gemms) {
+// Adjacent products with the same input convert it once.
+void RunOnHopper(Stream& stream, std::span<const Gemm> gemms) {
   Scratch scratch(stream);
-  std::vector<sm90::TiledInput> inputs;
+  const Gemm* converted = nullptr;
+  sm90::Fp8Input input;
   for (const Gemm& gemm : gemms) {
-    const sm90::Operand operand = sm90::OperandFor(gemm);
-    std::optional<sm90::TiledInput> input;
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (gemms[i].x.data == gemm.x.data && inputs[i].operand == operand) input = inputs[i];
+    if (sm90::TakesFp8(gemm)) {
+      if (converted == nullptr || converted->x.data != gemm.x.data || converted->routed() ||
+          gemm.routed()) {
+        input = sm90::ConvertToFp8(stream, scratch, gemm);
+        converted = &gemm;
+      }
+      (input.terms == 2 ? sm90::SkinnyGemm : sm90::ScaledGemm)(stream, gemm, input);
+      continue;
     }
-    inputs.push_back(input ? *input : sm90::PrepareInput(stream, scratch, gemm.x, operand));
-    sm90::TiledGemm(stream, gemm, inputs.back());
+    Gemm wide = gemm;
+    if (gemm.weight.element == Element::kF16) wide.x = sm90::ConvertToF16(stream, scratch, gemm.x);
+    sm90::TiledGemm(stream, wide);
   }
 }
 
@@ -50,19 +63,20 @@ void RunGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& inpu
   Scratch scratch(stream);
   const Tensor& x = gemms.front().x;
   std::optional<Tensor> normalised;
-  if (!input.norm.absent() && !CanNormaliseWhileStreaming(x)) {
+  if (!input.norm.absent() && !CanNormaliseWhileStreaming(stream, x)) {
     normalised = input.copy.absent() ? TakeActivations(scratch, x.rows, x.cols) : input.copy;
     RmsNorm(stream, {.x = x, .norm = input.norm, .out = *normalised});
   }
 
   std::vector<Gemm> streamed;
-  std::vector<Gemm> tiled;
+  std::vector<Gemm> others;
+  const bool any_routed = std::ranges::any_of(gemms, &Gemm::routed);
   for (Gemm gemm : gemms) {
     gemm.x = normalised.value_or(gemm.x);
-    (TakesTiles(stream, gemm) ? tiled : streamed).push_back(gemm);
+    (IsStreamed(stream, gemm, any_routed) ? streamed : others).push_back(gemm);
   }
   if (!streamed.empty()) StreamGemms(stream, streamed, normalised ? InputNorm{} : input);
-  RunTiled(stream, tiled);
+  RunOnHopper(stream, others);
 }
 
 void Linear(Stream& stream, const LinearArgs& args) {

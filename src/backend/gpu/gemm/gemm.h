@@ -46,10 +46,12 @@ struct Gemm {
   ExpertTiles routing;
   // Cuts the columns of a small one-group matrix among blocks. Part p goes where group p would.
   int parts = 1;
-  bool allow_fp8_input = false;  // Large batches may round x to E4M3, as DeepSeek's own code does.
+  // Large batches may round x to E4M3, as DeepSeek's own code does. For one group, or routed.
+  bool allow_fp8_input = false;
 
   HADAL_HOST_DEVICE bool gated() const { return !up.absent(); }
   HADAL_HOST_DEVICE bool routed() const { return routing.count > 0; }
+  OpStage stage() const { return routed() ? OpStage::kExperts : OpStage::kProduct; }
 };
 
 // A norm of the input that all products of a call share.

@@ -1,4 +1,4 @@
-// Work split: a block takes a tile of tokens and a few strips. Its eight waves divide the strips
+// Work split: a block takes a tile of tokens and a few strips. Its waves divide the strips
 // and, in turn, each strip's units, and add up through shared memory at the end.
 //
 // Speed: bound by reading weights. A wave fills its ring before it waits for the kernel ahead, so
@@ -18,16 +18,20 @@ constexpr int kWaves = 8;
 constexpr int kThreads = kWaves * kWaveSize;
 
 // A few tokens are copied to shared memory in one go, and can be normalised there. The limit leaves
-// room for two blocks in 227 KB, or one in 99 KB.
+// room for two blocks in 227 KB.
 constexpr int kMaxStagedTokens = 4;
-constexpr int kMaxStagedBytes = 30 << 10;
+constexpr int kMaxStagedBytes = 40 << 10;
 constexpr int kNormChunks = 4;    // Of eight values, for each thread.
 constexpr int kStagePadding = 8;  // Keeps the tokens' rows in different banks.
+
+// The waves for which an SM has registers.
+constexpr int ResidentWaves(int runs, int strips) { return strips == 1 ? 24 : runs < 4 ? 16 : 8; }
 
 struct Job {
   Gemm gemm;
   int end_block;    // Of this job, in the grid.
   int splits;       // Waves that share a strip.
+  int block_rows;   // Sets of those in a block.
   int row_blocks;   // Blocks that cover a group's rows.
   int token_tiles;  // 1 when routed.
   bool staged;
@@ -157,7 +161,7 @@ template <int kRuns, int kStrips>
 __device__ void ReduceAndStore(const Job& job, const Assignment& mine, const std::byte* rings) {
   const Gemm& gemm = job.gemm;
   const int strips_per_wave = gemm.gated() ? 1 : kStrips;
-  const int block_strips = kWaves / job.splits * strips_per_wave;
+  const int block_strips = job.block_rows * strips_per_wave;
   const int quads = block_strips * kStripRows / 4;
   for (int item = threadIdx.x; item < mine.tokens * quads; item += kThreads) {
     const int token = item / quads;
@@ -183,9 +187,7 @@ __device__ void ReduceAndStore(const Job& job, const Assignment& mine, const std
 }
 
 template <int kRuns, int kStrips>
-__global__ void __launch_bounds__(kThreads, kStrips == 1 ? 3
-                                            : kRuns < 4  ? 2
-                                                         : 1)
+__global__ void __launch_bounds__(kThreads, ResidentWaves(kRuns, kStrips) / kWaves)
     StreamingGemmKernel(const __grid_constant__ Jobs all) {
   extern __shared__ __align__(128) std::byte shared[];
   int index = 0;
@@ -198,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, kStrips == 1 ? 3
   if (mine.tokens == 0) return;
 
   const Element element = gemm.weight.element;
-  const int wave_row = mine.row_block * (kWaves / job.splits) + WaveIndex() / job.splits;
+  const int wave_row = mine.row_block * job.block_rows + WaveIndex() / job.splits;
   const int first_unit = mine.part * job.splits + WaveIndex() % job.splits;
   const int step = job.splits * gemm.parts;
   WeightRing<kStrips> ring = {.ring = shared + WaveIndex() * kRingBytes,
@@ -252,8 +254,9 @@ int StagedBytes(int64_t tokens, int64_t cols) {
   return tokens * (cols + kStagePadding) * sizeof(Bf16);
 }
 
-bool CanStage(int64_t tokens, int64_t cols) {
-  return tokens <= kMaxStagedTokens && StagedBytes(tokens, cols) <= kMaxStagedBytes;
+bool CanStage(const Stream& stream, int64_t tokens, int64_t cols) {
+  const int room = static_cast<int>(stream.max_shared_bytes()) - kWaves * kRingBytes - 1024;
+  return tokens <= kMaxStagedTokens && StagedBytes(tokens, cols) <= std::min(kMaxStagedBytes, room);
 }
 
 int TileTokens(std::span<const Gemm> gemms) {
@@ -269,6 +272,7 @@ int TileTokens(std::span<const Gemm> gemms) {
 // share is short enough not to leave a long tail.
 Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_wave, int num_sms) {
   constexpr int kShortShareBytes = 24 << 10;
+  constexpr int kEnoughWaves = 12;
   const PackedMatrix& weight = gemm.weight;
   const int wave_rows = CeilDiv(weight.strips(), gemm.gated() ? 1 : strips_per_wave);
   const int token_tiles = gemm.routed() ? 1 : CeilDiv(gemm.x.rows, tile_tokens);
@@ -277,25 +281,25 @@ Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_wave, int num_sms)
   const auto blocks = [&](int splits) {
     return outer * token_tiles * CeilDiv(wave_rows, kWaves / splits);
   };
-  const auto share_bytes = [&](int splits) {
-    return units * strips_per_wave * UnitBytes(weight.element) / splits;
+  const auto wants_more = [&](int splits) {
+    const int waves_per_sm = blocks(splits) * kWaves / num_sms;
+    const int share_bytes = units * strips_per_wave * UnitBytes(weight.element) / splits;
+    return waves_per_sm < kEnoughWaves || share_bytes > kShortShareBytes;
   };
   int splits = 1;
-  while (splits < kWaves && 2 * splits <= units &&
-         (blocks(splits) < num_sms * 3 / 2 || share_bytes(splits) > kShortShareBytes)) {
-    splits *= 2;
-  }
+  while (splits < kWaves && 2 * splits <= units && wants_more(splits)) splits *= 2;
   return {.gemm = gemm,
           .end_block = blocks(splits),
           .splits = splits,
+          .block_rows = kWaves / splits,
           .row_blocks = CeilDiv(wave_rows, kWaves / splits),
           .token_tiles = token_tiles};
 }
 
 }  // namespace
 
-bool CanNormaliseWhileStreaming(const Tensor& x) {
-  return CanStage(x.rows, x.cols) && x.cols <= kNormChunks * kThreads * 8;
+bool CanNormaliseWhileStreaming(const Stream& stream, const Tensor& x) {
+  return CanStage(stream, x.rows, x.cols) && x.cols <= kNormChunks * kThreads * 8;
 }
 
 void StreamGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& input) {
@@ -312,7 +316,7 @@ void StreamGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& i
     const Gemm& gemm = gemms[i];
     Job& job = all.jobs[i] = PlanJob(gemm, tile_tokens, two_strips ? 2 : 1, stream.num_sms());
     job.end_block = blocks += job.end_block;
-    job.staged = !any_routed && CanStage(gemm.x.rows, gemm.weight.cols);
+    job.staged = !any_routed && CanStage(stream, gemm.x.rows, gemm.weight.cols);
     HADAL_CHECK(job.staged || input.norm.absent());
     if (job.staged)
       staged_bytes = std::max(staged_bytes, StagedBytes(gemm.x.rows, gemm.weight.cols));
@@ -324,7 +328,8 @@ void StreamGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& i
   stream.Launch(kernel,
                 {.grid = dim3(blocks),
                  .block = kThreads,
-                 .shared_bytes = size_t{kWaves} * kRingBytes + staged_bytes},
+                 .shared_bytes = size_t{kWaves} * kRingBytes + staged_bytes,
+                 .stage = gemms.back().stage()},
                 all);
 }
 

@@ -8,7 +8,7 @@
 namespace hadal::gpu {
 
 // Whether StreamGemms can apply a norm to this input itself.
-bool CanNormaliseWhileStreaming(const Tensor& x);
+bool CanNormaliseWhileStreaming(const Stream& stream, const Tensor& x);
 
 // All products in one launch. Routed ones must have tiles of one capacity, at most
 // kMaxStreamedTokens. Blocks start in the order of `gemms`.

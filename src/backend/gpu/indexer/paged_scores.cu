@@ -223,7 +223,8 @@ void ScorePagedKeys(Stream& stream, const Batch& batch, const SelectEntriesArgs&
     kernel = PagedScoresKernel<CacheFormat::kIndexFp4>;
   const int64_t most_rounds = batch.num_tokens * scores.stride / kRoundKeys;
   const int blocks = std::min<int64_t>(most_rounds, kBlocksPerSm * stream.num_sms());
-  stream.Launch(kernel, {dim3(blocks), kThreads}, batch, args, scores);
+  stream.Launch(kernel, {.grid = dim3(blocks), .block = kThreads, .stage = OpStage::kScores}, batch,
+                args, scores);
 }
 
 }  // namespace hadal::gpu

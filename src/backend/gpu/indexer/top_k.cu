@@ -38,23 +38,35 @@ __device__ void SelectBest(uint32_t (&bins)[kRadixBins], int count, int k, Group
   };
   const Cut<uint32_t> cut = FindCut(bins, visit, [&](uint32_t) { return k; });
 
-  // Each thread takes consecutive keys. The upper half of a tally counts ties with the cut.
-  const int span = kRun * CeilDiv(count, kRun * blockDim.x);
-  const int begin = threadIdx.x * span;
-  uint32_t above = 0;
-  uint32_t ties = 0;
-  for (int first = begin; first < begin + span; first += kRun) {
+  // Each wave takes consecutive keys. The upper half of a tally counts ties with the cut.
+  constexpr int kStep = kRun * kWaveSize;
+  const int span = kStep * CeilDiv(count, kRun * blockDim.x);
+  const int begin = WaveIndex() * span + kRun * LaneIndex();
+  const auto tally_of = [&](const uint32_t(&keys)[kRun]) {
+    uint32_t tally = 0;
+    for (const uint32_t key : keys) tally += key > cut.key ? 1 : key == cut.key ? 1 << 16 : 0;
+    return tally;
+  };
+  const auto widen = [](uint32_t tally) { return uint64_t{tally >> 16} << 32 | (tally & 0xffff); };
+  uint64_t own = 0;
+#pragma unroll 4
+  for (int first = begin; first < begin + span; first += kStep) {
     uint32_t keys[kRun];
     load(first, keys);
-    for (const uint32_t key : keys) above += key > cut.key, ties += key == cut.key;
+    own += widen(tally_of(keys));
   }
-  const uint64_t before = BlockScan(uint64_t{ties} << 32 | above).before;
-  if (above + ties == 0) return;
-  ties = before >> 32;
-  uint32_t rank = static_cast<uint32_t>(before) + min(ties, cut.quota);
-  for (int first = begin; first < begin + span; first += kRun) {
+  uint64_t passed = __shfl_sync(kAllLanes, BlockScan(own).before, 0);
+#pragma unroll 2
+  for (int first = begin; first < begin + span; first += kStep) {
     uint32_t keys[kRun];
     load(first, keys);
+    const uint32_t tally = tally_of(keys);
+    const uint32_t through = WavePrefixSum(tally);
+    const uint64_t before = passed + widen(through - tally);
+    passed += widen(__shfl_sync(kAllLanes, through, kWaveSize - 1));
+    if (tally == 0) continue;
+    uint32_t ties = before >> 32;
+    uint32_t rank = static_cast<uint32_t>(before) + min(ties, cut.quota);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       if (keys[i] > cut.key || (keys[i] == cut.key && ties++ < cut.quota)) emit(rank++, first + i);
@@ -96,7 +108,10 @@ void SelectBestScores(Stream& stream, const Batch& batch, const SelectEntriesArg
                       const Scores& scores) {
   const int threads = batch.num_tokens <= 2 * stream.num_sms() ? kMaxBlockThreads : kBulkThreads;
   stream.Launch(TopKKernel,
-                {dim3(batch.num_tokens), dim3(threads), args.selection.cols * sizeof(int32_t)},
+                {.grid = dim3(batch.num_tokens),
+                 .block = dim3(threads),
+                 .shared_bytes = args.selection.cols * sizeof(int32_t),
+                 .stage = OpStage::kTopK},
                 batch.positions, args.keys, scores, args.selection);
 }
 

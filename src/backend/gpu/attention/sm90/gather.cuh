@@ -48,7 +48,7 @@ class Bf16Gather {
         CopyAsync16(&tile[panel].Run(GatherRow(pass), GatherRun()), runs + 8 * panel);
       }
     }
-    ArriveAfterCopies(full);
+    full.ArriveAfterCopies();
   }
 
  private:

@@ -28,11 +28,6 @@ struct alignas(1024) Panel {
   uint4 runs[kRows][8];
 };
 
-// The compiler then knows that the result is the same in all lanes.
-__device__ inline int WarpgroupIndex() {
-  return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupThreads, 0);
-}
-
 // The first of the 16 rows that this wave has of its warpgroup's 64.
 __device__ inline int FirstWaveRow() { return 16 * (WaveIndex() % kWarpgroupWaves); }
 

@@ -210,10 +210,26 @@ __device__ void Follow(Shared<Kind>& shared, const SharedKvArgs& args, const Spl
   StoreHalf(out, shared, splits, work, 1);
 }
 
+// Nothing overlaps the start of a block, so one that is about to end asks L2 for what a block of
+// the next round reads first. There a unit is one token.
+template <typename Kind>
+__device__ void PrefetchLaterBlock(const SharedKvArgs& args, int token) {
+  if (token >= args.rows.count) return;
+  const int head = blockIdx.x * kRows + threadIdx.x;
+  if (threadIdx.x < kRows && head < args.heads) {
+    PrefetchBulk(args.q.Row<Bf16>(token) + head * kLatentDim, kLatentDim * sizeof(Bf16));
+    if (Kind::kMla) Prefetch(args.q_rope.Row<Bf16>(token) + head * (kNopeDim + kRopeDim));
+  }
+  if (const int index = (threadIdx.x - kRows) * 16; index >= 0 && index < args.selection.cols) {
+    Prefetch(args.selection.Row<int32_t>(token) + index);
+  }
+}
+
 // The grid is a unit's tiles of rows, and pieces.
 template <typename Kind>
 __global__ void __launch_bounds__(kThreads, 1)
-    WideKernel(const __grid_constant__ SharedKvArgs args, const __grid_constant__ Splits splits) {
+    WideKernel(const __grid_constant__ SharedKvArgs args, const __grid_constant__ Splits splits,
+               int lookahead) {
 #if HADAL_SM90
   extern __shared__ Panel<kRows> memory[];
   auto& shared = reinterpret_cast<Shared<Kind>&>(memory);
@@ -243,6 +259,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (const int warpgroup = WarpgroupIndex(); warpgroup == 0) {
     ShrinkRegisters<128>();
     GatherTiles(args, list, piece.first_tile(), work.num_tiles(), shared.stages, shared.pipeline);
+    if (lookahead > 0) PrefetchLaterBlock<Kind>(args, piece.unit() + lookahead);
   } else if (warpgroup == 1) {
     GrowRegisters<200>();
     LoadQueries(shared, args, work);
@@ -266,7 +283,7 @@ int UnitTokens(const SharedKvArgs& args) {
 
 bool PrefersWideTiles(const Stream& stream, const SharedKvArgs& args) {
   // Below this many products of a row and an entry for each SM, starting sooner counts for more.
-  constexpr int64_t kMinPairsPerSm = 4096;
+  constexpr int64_t kMinPairsPerSm = 2048;
   if (args.heads % 16 != 0 || UnitTokens(args) * args.heads < kRows / 2) return false;
   return int64_t{args.rows.count} * args.heads * args.MaxEntries() >
          kMinPairsPerSm * stream.num_sms();
@@ -282,9 +299,15 @@ void AttendWide(Stream& stream, const SharedKvArgs& args) {
                                              .max_tiles = CeilDiv(args.MaxEntries(), kTileEntries),
                                              .blocks_per_piece = row_tiles,
                                              .resident_blocks = stream.num_sms()});
+  const bool whole_tokens = unit_tokens == 1 && splits.even_pieces == 1;
+  const int lookahead = whole_tokens ? stream.num_sms() / row_tiles : 0;
   WithEntryKind(args, [&]<typename Kind>(Kind) {
-    stream.Launch(WideKernel<Kind>, {splits.Grid(row_tiles), kThreads, sizeof(Shared<Kind>)}, args,
-                  splits);
+    stream.Launch(WideKernel<Kind>,
+                  {.grid = splits.Grid(row_tiles),
+                   .block = kThreads,
+                   .shared_bytes = sizeof(Shared<Kind>),
+                   .stage = OpStage::kAttention},
+                  args, splits, lookahead);
   });
   MergeSplits(stream, splits);
 }

@@ -1,26 +1,14 @@
-// Hopper's matrix kernel for many tokens.
+// Hopper's matrix kernel for many tokens, on its 16-bit tensor cores.
 #pragma once
 
 #include "backend/gpu/gemm/gemm.h"
 
 namespace hadal::gpu::sm90 {
 
-enum class Operand { kBf16, kF16, kE4m3 };
-
-// Gemm::x in the type that the tensor cores take.
-struct TiledInput {
-  Operand operand = Operand::kBf16;
-  const std::byte* data = nullptr;
-  int64_t stride_bytes = 0;
-  const float* scales = nullptr;  // kE4m3: [blocks of 128 columns, rows]
-};
-
-Operand OperandFor(const Gemm& gemm);
-
-// Converts `x`, if it has to, into memory from `scratch`.
-TiledInput PrepareInput(Stream& stream, Scratch& scratch, const Tensor& x, Operand operand);
+// F16 weights take their input in F16. This converts `x` into memory from `scratch`.
+Tensor ConvertToF16(Stream& stream, Scratch& scratch, const Tensor& x);
 
 // Takes every element but kSplitF32. Routed tiles have a capacity of kTileTokens.
-void TiledGemm(Stream& stream, const Gemm& gemm, const TiledInput& input);
+void TiledGemm(Stream& stream, const Gemm& gemm);
 
 }  // namespace hadal::gpu::sm90

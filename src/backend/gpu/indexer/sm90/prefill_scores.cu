@@ -234,7 +234,10 @@ void ScorePrompt(Stream& stream, const int32_t* pages, int first_position,
       std::max({std::min(stream.num_sms() / query_blocks, tiles / 8),
                 std::min(CeilDiv(8 * stream.num_sms(), query_blocks), tiles / 256), 1});
   stream.Launch(PrefillScoresKernel,
-                {dim3(query_blocks, shares), kMathThreads + kWaveSize, sizeof(SharedState) + 1024},
+                {.grid = dim3(query_blocks, shares),
+                 .block = kMathThreads + kWaveSize,
+                 .shared_bytes = sizeof(SharedState) + 1024,
+                 .stage = OpStage::kScores},
                 {args, first_position, key_tiles, keys.scales, scores});
 }
 

@@ -1,0 +1,380 @@
+// FP8 blocks times many tokens.
+//
+// Work split: persistent pairs of blocks walk the tiles (tile.cuh). The two take either the same
+// weights or the same tokens, and each fetches half of what they share for both. One wave fetches
+// weights, without waiting for the kernel ahead, and another tokens. Each unit has its own scales,
+// so a consumer sums its products apart and then scales them, while the other has the tensor cores.
+//
+// Speed: bound by the tensor cores. Without the sharing, L2 could not feed them.
+
+#include <algorithm>
+
+#include "backend/gpu/core/cache_policy.cuh"
+#include "backend/gpu/core/sm90_cluster.cuh"
+#include "backend/gpu/core/sm90_copies.cuh"
+#include "backend/gpu/gemm/elements.cuh"
+#include "backend/gpu/gemm/sm90/fp8.h"
+#include "backend/gpu/gemm/sm90/tile.cuh"
+
+namespace hadal::gpu::sm90 {
+namespace {
+
+constexpr int kConsumerWaves = kTileConsumerThreads / kWaveSize;
+constexpr int kUnitBytes = UnitBytes(Element::kE4m3);
+static_assert(kUnitBytes == kLargeBoxBytes);
+
+// Outputs leave in boxes of a wave's 16 tokens by 64 rows.
+constexpr int kBoxTokens = 16;
+constexpr int kBoxStrips = 4;
+constexpr int kBoxBytes = kBoxTokens * kRowBytes;
+
+template <int kRows, int kBoxesPerWave>
+struct Config {
+  static constexpr int kN = kRows;
+  static constexpr int kBoxes = kBoxesPerWave;
+  static constexpr int kHalfStrips = kN / kStripRows / 2;
+  static constexpr int kHalfBytes = kHalfStrips * kUnitBytes;
+  static constexpr int kPassRows = std::min(kN, kFp8BlockSize);  // What the registers allow.
+  static constexpr int kInputBytes = kTileTokens * kRowBytes;
+  static constexpr int kOutputBytes = kConsumerWaves * kBoxes * kBoxBytes;
+  static constexpr int kStages =
+      (kSharedLimit - kOutputBytes) /
+      (kInputBytes + 2 * kHalfBytes + 4 * (kTileTokens + 2) + 2 * sizeof(Barrier));
+
+  struct Shared {
+    std::byte inputs[kStages][kInputBytes];
+    std::byte weights_then_outputs[kStages * 2 * kHalfBytes + kOutputBytes];
+    float token_scales[kStages][kTileTokens];
+    float2 weight_scales[kStages];
+    Barrier full[kStages];
+    Barrier empty[kStages];
+
+    __device__ std::byte* weights(int stage) {
+      return weights_then_outputs + stage * 2 * kHalfBytes;
+    }
+    __device__ std::byte* outputs() { return weights(kStages); }
+  };
+  static_assert(sizeof(Shared) <= kSharedLimit);
+};
+
+struct Params {
+  CUtensorMap halves[2];  // The weights of each half of a tile, with a strip for a row.
+  CUtensorMap out;        // If `boxed`.
+  Gemm gemm;
+  Fp8Input input;
+  int token_tiles;
+  int row_tiles;
+  bool pairs_tokens;  // A pair takes two token tiles. Else it takes two row tiles.
+  bool boxed;
+
+  HADAL_HOST_DEVICE int pair_rows() const { return CeilDiv(token_tiles, pairs_tokens ? 2 : 1); }
+  HADAL_HOST_DEVICE int pair_cols() const { return CeilDiv(row_tiles, pairs_tokens ? 1 : 2); }
+};
+
+#if HADAL_SM90
+
+__device__ int Rank() { return blockIdx.x % 2; }
+
+struct Work {
+  Tile tile;  // Without tokens, the block only keeps step with the other.
+  int token_tile;
+  bool shares_weights;
+  bool shares_tokens;
+};
+
+// Calls `run` for each of the pair's turns in which either block has tokens.
+template <typename Run>
+__device__ void ForEachWork(const Params& params, Run run) {
+  const int turns = params.pair_rows() * params.pair_cols();
+  for (int turn = blockIdx.x / 2; turn < turns; turn += gridDim.x / 2) {
+    const int2 place = PlaceInBands(turn, params.pair_rows(), params.pair_cols());
+    const auto token_tile = [&](int rank) {
+      return params.pairs_tokens ? 2 * place.x + rank : place.x;
+    };
+    const auto tile_of = [&](int rank) {
+      const int row_tile = params.pairs_tokens ? place.y : 2 * place.y + rank;
+      const bool exists = token_tile(rank) < params.token_tiles && row_tile < params.row_tiles;
+      return exists ? TileAt(params.gemm, token_tile(rank), row_tile) : Tile{};
+    };
+    const Tile own = tile_of(Rank());
+    const Tile other = tile_of(1 - Rank());
+    if (own.tokens == 0 && other.tokens == 0) continue;
+    const bool both = own.tokens > 0 && other.tokens > 0;
+    run(Work{.tile = own,
+             .token_tile = token_tile(Rank()),
+             .shares_weights = both && params.pairs_tokens && own.group == other.group,
+             .shares_tokens = both && !params.pairs_tokens});
+  }
+}
+
+// Lanes 0 and 1 run this, one for each half of the tile.
+template <typename C>
+__device__ void FetchWeights(const Params& params, typename C::Shared& shared) {
+  const Gemm& gemm = params.gemm;
+  const int half = LaneIndex();
+  const PackedMatrix& matrix = gemm.gated() && half == 1 ? gemm.up : gemm.weight;
+  if (gemm.routed()) AwaitInputs();
+  Cursor<C::kStages> cursor;
+  ForEachWork(params, [&](const Work& work) {
+    const Tile& tile = work.tile;
+    const int strip = matrix.Strip(
+        tile.group, (gemm.gated() ? tile.row_tile : 2 * tile.row_tile + half) * C::kHalfStrips);
+    const float* scales = matrix.BlockScales(strip);
+    for (int unit = 0; unit < matrix.units_per_strip; ++unit, cursor.Advance()) {
+      shared.empty[cursor.stage].Wait(cursor.parity ^ 1);
+      Barrier& full = shared.full[cursor.stage];
+      full.ArriveExpecting(tile.tokens > 0 ? C::kHalfBytes : 0);
+      std::byte* target = shared.weights(cursor.stage) + half * C::kHalfBytes;
+      const int column = unit * (kUnitBytes / kLargeBoxWordBytes);
+      if (work.shares_weights) {
+        if (half == Rank()) CopyBoxToPair(target, params.halves[half], strip, column, full);
+      } else if (tile.tokens > 0) {
+        CopyBox(target, params.halves[half], strip, column, full);
+      }
+      CopyAsync4(&shared.weight_scales[cursor.stage].x + half, scales + unit);
+      full.ArriveAfterCopies();
+    }
+  });
+  CommitCopies();
+  AwaitCopies<0>();
+}
+
+// One lane runs this.
+template <typename C>
+__device__ void FetchTokens(const Params& params, typename C::Shared& shared) {
+  constexpr int kScaleBytes = sizeof(shared.token_scales[0]);
+  AwaitInputs();
+  Cursor<C::kStages> cursor;
+  ForEachWork(params, [&](const Work& work) {
+    const int bytes = work.tile.tokens * kRowBytes;
+    const std::byte* block = params.input.Block(work.token_tile, 0);
+    for (int unit = 0; unit < params.input.units; ++unit, cursor.Advance()) {
+      shared.empty[cursor.stage].Wait(cursor.parity ^ 1);
+      Barrier& full = shared.full[cursor.stage];
+      full.ArriveExpecting(bytes > 0 ? bytes + kScaleBytes : 0);
+      if (bytes == 0) continue;
+      // Stale rows reach only outputs that are not stored.
+      if (const int offset = Rank() * bytes / 2; work.shares_tokens) {
+        CopyBulkToPair(shared.inputs[cursor.stage] + offset, block + offset, bytes / 2, full);
+      } else {
+        CopyBulk(shared.inputs[cursor.stage], block, bytes, full);
+      }
+      CopyBulk(shared.token_scales[cursor.stage], block + C::kInputBytes, kScaleBytes, full);
+      block += C::kInputBytes + kScaleBytes;
+    }
+  });
+}
+
+template <typename C>
+class Consumer {
+ public:
+  __device__ Consumer(const Params& params, typename C::Shared& shared)
+      : params_(params), gemm_(params.gemm), shared_(shared), warpgroup_(WarpgroupIndex()) {}
+
+  __device__ void Run() {
+    constexpr int kPasses = C::kN / C::kPassRows;
+    AwaitInputs();
+    ForEachWork(params_, [&](const Work& work) {
+      const Tile& tile = work.tile;
+      if (warpgroup_ * kWarpgroupTokens >= tile.tokens) return Idle();
+      float sums[C::kN / 2] = {};
+      if (kPasses > 1 && !gemm_.gated() &&
+          tile.row_tile * C::kN + C::kPassRows >= gemm_.weight.rows) {
+        Multiply<1>(sums);
+      } else {
+        Multiply<kPasses>(sums);
+      }
+      if constexpr (C::kBoxes > 0) {
+        if (params_.boxed && (WaveIndex() + 1) * kBoxTokens <= tile.tokens) {
+          return gemm_.gated() ? StoreBoxes<true>(tile, sums) : StoreBoxes<false>(tile, sums);
+        }
+      }
+      StoreTile<false>(gemm_, tile, sums);
+    });
+    AwaitStoreSources<0>();
+  }
+
+ private:
+  // Either block may write to the stage next.
+  __device__ void Release() {
+    __syncwarp();
+    if (LaneIndex() < 2) ArriveIn(LaneIndex(), shared_.empty[cursor_.stage]);
+  }
+
+  __device__ void Idle() {
+    for (int unit = 0; unit < params_.input.units; ++unit, cursor_.Advance()) {
+      shared_.full[cursor_.stage].Wait(cursor_.parity);
+      Release();
+    }
+  }
+
+  template <int kPasses>
+  __device__ void Multiply(float (&sums)[C::kN / 2]) {
+    constexpr int kCount = C::kPassRows / 2;
+    float unscaled[kCount] = {};
+#pragma unroll 1
+    for (int unit = 0; unit < params_.input.units; ++unit, cursor_.Advance()) {
+      const int stage = cursor_.stage;
+      shared_.full[stage].Wait(cursor_.parity);
+      const std::byte* inputs = shared_.inputs[stage] + warpgroup_ * kWarpgroupTokens * kRowBytes;
+      float factors[2][2];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        StartFp8Unit(unscaled, inputs, shared_.weights(stage) + pass * C::kPassRows * kRowBytes);
+        if (pass == 0) {
+          const float2 halves = shared_.weight_scales[stage];
+#pragma unroll
+          for (int token = 0; token < 2; ++token) {
+            const float scale = shared_.token_scales[stage][FirstTileToken() + 8 * token];
+            factors[0][token] = halves.x * scale;
+            factors[1][token] = halves.y * scale;
+          }
+        }
+        AwaitWgmma<0>();
+        PinRegisters(unscaled);
+        if (pass == kPasses - 1) Release();
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          const int sum = pass * kCount + i;
+          sums[sum] += unscaled[i] * factors[sum / (C::kN / 4)][i / 2 % 2];
+        }
+      }
+    }
+  }
+
+  // The copy engine writes the outputs while the next tile is multiplied.
+  template <bool kGated>
+  __device__ void StoreBoxes(const Tile& tile, const float (&sums)[C::kN / 2]) {
+    constexpr int kOutputStrips = kGated ? C::kHalfStrips : 2 * C::kHalfStrips;
+    const auto packed = [&](int strip, int half) {
+      float4 values = QuadOf(sums, strip, half);
+      if constexpr (kGated) {
+        values = SwiGlu(values, QuadOf(sums, strip + C::kHalfStrips, half), gemm_.swiglu_limit);
+      }
+      return uint2{PackBf16(values.x, values.y), PackBf16(values.z, values.w)};
+    };
+    // Odd tokens take the strips in another order, which keeps them out of the even ones' banks.
+    const bool odd = LaneIndex() / 4 % 2 == 1;
+#pragma unroll
+    for (int first = 0; first < kOutputStrips; first += kBoxStrips) {
+      const int row = (tile.row_tile * kOutputStrips + first) * kStripRows;
+      if (row >= gemm_.weight.rows) break;
+      std::byte* box = shared_.outputs() + (WaveIndex() * C::kBoxes + box_) * kBoxBytes;
+      box_ = (box_ + 1) % C::kBoxes;
+      AwaitStoreSources<C::kBoxes - 1>();
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kBoxStrips; ++i) {
+        const int half = i / 2;
+        const uint2 low = packed(first + i % 2, half);
+        const uint2 high = packed(first + i % 2 + 2, half);
+        const int offset = PieceOffset(LaneIndex() / 4 + 8 * half,
+                                       i % 2 * 2 + LaneIndex() / 2 % 2 + (odd ? 4 : 0)) +
+                           LaneIndex() % 2 * 8;
+        *reinterpret_cast<uint2*>(box + offset) = odd ? high : low;
+        *reinterpret_cast<uint2*>(box + (offset ^ 64)) = odd ? low : high;
+      }
+      FenceAsyncProxy();
+      __syncwarp();
+      if (LaneIndex() == 0) {
+        StoreBox(params_.out, tile.first_token + WaveIndex() * kBoxTokens, row, box,
+                 gemm_.accumulate);
+      }
+    }
+  }
+
+  const Params& params_;
+  const Gemm& gemm_;
+  typename C::Shared& shared_;
+  const int warpgroup_;
+  Cursor<C::kStages> cursor_;
+  unsigned box_ = 0;
+};
+
+#endif  // HADAL_SM90
+
+template <typename C>
+__global__ void __launch_bounds__(kTileThreads, 1)
+    ScaledGemmKernel(const __grid_constant__ Params params) {
+#if HADAL_SM90
+  extern __shared__ __align__(1024) std::byte scaled_shared[];
+  auto& shared = *reinterpret_cast<typename C::Shared*>(scaled_shared);
+  if (threadIdx.x < C::kStages) {
+    shared.full[threadIdx.x].Init(5);  // Twice from each half of the weights, once from the tokens.
+    shared.empty[threadIdx.x].Init(2 * kConsumerWaves);
+    FenceAsyncProxy();
+  }
+  AdmitNextKernel();
+  ArriveInCluster();
+  AwaitCluster();
+  if (WarpgroupIndex() == 2) {
+    ShrinkRegisters<40>();
+    if (WaveIndex() == kConsumerWaves && LaneIndex() < 2) FetchWeights<C>(params, shared);
+    if (WaveIndex() == kConsumerWaves + 1 && LaneIndex() == 0) FetchTokens<C>(params, shared);
+    __syncwarp();
+  } else {
+    GrowRegisters<232>();
+    Consumer<C>(params, shared).Run();
+  }
+  // The other block's consumers may still release stages here.
+  ArriveInCluster();
+  AwaitCluster();
+#endif
+}
+
+CUtensorMap MapStrips(const PackedMatrix& matrix, int box_strips) {
+  return MapLargeBoxes(
+      Tensor::Dense(matrix.values, DType::kU8, matrix.Strip(matrix.groups - 1, matrix.strips()) + 1,
+                    int64_t{matrix.units_per_strip} * kUnitBytes),
+      box_strips);
+}
+
+bool TakesBoxes(const Gemm& gemm) {
+  return gemm.out.dtype == DType::kBf16 && gemm.bias == nullptr && gemm.weight.rows % 8 == 0 &&
+         gemm.out.stride % 8 == 0 && reinterpret_cast<uintptr_t>(gemm.out.data) % 16 == 0;
+}
+
+template <int kN, int kBoxes>
+void Launch(Stream& stream, Params params) {
+  using C = Config<kN, kBoxes>;
+  const Gemm& gemm = params.gemm;
+  params.halves[0] = MapStrips(gemm.weight, C::kHalfStrips);
+  params.halves[1] = gemm.gated() ? MapStrips(gemm.up, C::kHalfStrips) : params.halves[0];
+  params.boxed = kBoxes > 0 && TakesBoxes(gemm);
+  if (params.boxed) params.out = MapSwizzledBoxes(gemm.out.Cols(0, gemm.weight.rows), kBoxTokens);
+  params.row_tiles = RowTiles(gemm, kN);
+  const int pairs = std::min(params.pair_rows() * params.pair_cols(), stream.num_sms() / 2);
+  stream.Launch(ScaledGemmKernel<C>,
+                {.grid = dim3(2 * pairs),
+                 .block = kTileThreads,
+                 .shared_bytes = sizeof(typename C::Shared),
+                 .cluster = dim3(2),
+                 .stage = gemm.stage()},
+                params);
+}
+
+}  // namespace
+
+void ScaledGemm(Stream& stream, const Gemm& gemm, const Fp8Input& input) {
+  if (stream.measuring()) return;
+  // The tiles that are likely to have tokens, and the groups that they multiply.
+  const int rows = static_cast<int>(gemm.out.rows);
+  const int groups = std::min(gemm.weight.groups, rows);
+  const int tiles = std::max(groups, CeilDiv(rows, kTileTokens));
+  const Params params = {.gemm = gemm,
+                         .input = input,
+                         .token_tiles = TokenTiles(gemm),
+                         .pairs_tokens = tiles >= 2 * groups && (tiles % 2 == 0 || tiles > 8)};
+  switch (ChooseWidth(gemm, tiles, 32, stream.num_sms())) {
+    case 32:
+      return Launch<32, 0>(stream, params);
+    case 64:
+      return Launch<64, 0>(stream, params);
+    case 128:
+      return Launch<128, 0>(stream, params);
+    default:
+      return Launch<256, 2>(stream, params);
+  }
+}
+
+}  // namespace hadal::gpu::sm90

@@ -1,0 +1,140 @@
+// Tiles of kTileTokens tokens by some weight rows: their order, their width and their outputs.
+//
+// Two consumer warpgroups, the block's first, multiply 64 tokens each. In a gated product the first
+// half of a tile's rows is the gate and the second half the same rows of `up`, so one thread holds
+// both.
+#pragma once
+
+#include "backend/gpu/core/sm90.cuh"
+#include "backend/gpu/gemm/epilogue.cuh"
+
+namespace hadal::gpu::sm90 {
+
+inline constexpr int kTileConsumerThreads = 2 * kWarpgroupThreads;
+inline constexpr int kTileThreads = kTileConsumerThreads + kWarpgroupThreads;
+inline constexpr int kWarpgroupTokens = kTileTokens / 2;
+inline constexpr int kSharedLimit = 227 << 10;
+
+// Of all groups or experts.
+HADAL_HOST_DEVICE inline int TokenTiles(const Gemm& gemm) {
+  return gemm.routed() ? gemm.routing.count
+                       : gemm.weight.groups * CeilDiv<int>(gemm.x.rows, kTileTokens);
+}
+
+inline int RowTiles(const Gemm& gemm, int width) {
+  return CeilDiv(gemm.weight.rows, gemm.gated() ? width / 2 : width);
+}
+
+// The width that ends soonest. Wider tiles load less for each product but fill fewer SMs.
+inline int ChooseWidth(const Gemm& gemm, int token_tiles, int narrowest, int num_sms) {
+  constexpr int kFixedCost = 64;
+  const auto cost = [&](int width) {
+    return CeilDiv(token_tiles * RowTiles(gemm, width), num_sms) * (width + kFixedCost);
+  };
+  int best = 256;
+  for (int width = best / 2; width >= narrowest; width /= 2) {
+    if (cost(width) < cost(best)) best = width;
+  }
+  return best;
+}
+
+// The place of `work` among token tiles (x) and row tiles (y). A band of token tiles walks the
+// weights together, to share them in L2.
+__device__ inline int2 PlaceInBands(int work, int token_tiles, int row_tiles) {
+  constexpr int kBandTiles = 8;
+  const int band = work / (kBandTiles * row_tiles) * kBandTiles;
+  const int height = min(kBandTiles, token_tiles - band);
+  const int inside = work - band * row_tiles;
+  return {band + inside % height, inside / height};
+}
+
+struct Tile {
+  int group;
+  int io_group;  // Selects the columns of input and output.
+  int first_token;
+  int tokens;
+  int row_tile;
+};
+
+// For a routed product this must follow AwaitInputs().
+__device__ inline Tile TileAt(const Gemm& gemm, int token_tile, int row_tile) {
+  if (gemm.routed()) {
+    const ExpertTile tile = gemm.routing.tiles[token_tile];
+    return {tile.expert, 0, tile.first_row, tile.rows, row_tile};
+  }
+  const int tokens = gemm.x.rows;
+  const int group = token_tile / CeilDiv(tokens, kTileTokens);
+  const int first = token_tile % CeilDiv(tokens, kTileTokens) * kTileTokens;
+  return {group, group, first, min(kTileTokens, tokens - first), row_tile};
+}
+
+// A consumer thread has this token of the tile, and the one 8 further.
+__device__ inline int FirstTileToken() { return WaveIndex() * 16 + LaneIndex() / 4; }
+
+// A thread's four adjacent sums in a strip, for the first or second of its tokens.
+template <int kCount>
+__device__ inline float4 QuadOf(const float (&sums)[kCount], int strip, int half) {
+  const float* d = sums + strip * 8 + half * 2;
+  return {d[0], d[1], d[4], d[5]};
+}
+
+// kFinish: the sums still need FinishSums().
+template <bool kFinish, int kCount>
+__device__ inline void StoreTile(const Gemm& gemm, const Tile& tile, const float (&sums)[kCount]) {
+  constexpr int kStrips = 2 * kCount / kStripRows;
+  const int tile_strips = gemm.gated() ? kStrips / 2 : kStrips;
+  const int first_row = tile.row_tile * tile_strips * kStripRows + LaneIndex() % 4 * 4;
+  const int rows = gemm.weight.rows;
+  const auto quad = [&](const PackedMatrix& matrix, int strip, int half, int row) {
+    const float4 values = QuadOf(sums, strip, half);
+    return kFinish ? FinishSums(matrix, tile.group, row, values) : values;
+  };
+  const bool plain = gemm.out.dtype == DType::kBf16 && gemm.bias == nullptr && rows % 4 == 0;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (FirstTileToken() + half * 8 >= tile.tokens) continue;
+    const int token = tile.first_token + FirstTileToken() + half * 8;
+    Bf16* out = gemm.out.Row<Bf16>(token) + tile.io_group * gemm.out_group_stride;
+    if (gemm.gated()) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips / 2; ++strip) {
+        const int row = first_row + strip * kStripRows;
+        if (row >= rows) break;
+        StoreBf16x4(out + row,
+                    SwiGlu(quad(gemm.weight, strip, half, row),
+                           quad(gemm.up, strip + kStrips / 2, half, row), gemm.swiglu_limit),
+                    false);
+      }
+    } else if (plain) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        const int row = first_row + strip * kStripRows;
+        if (row >= rows) break;
+        StoreBf16x4(out + row, quad(gemm.weight, strip, half, row), gemm.accumulate);
+      }
+    } else {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        const int row = first_row + strip * kStripRows;
+        if (row >= rows) break;
+        StoreOutputs(gemm, token, tile.io_group, row, quad(gemm.weight, strip, half, row));
+      }
+    }
+  }
+}
+
+// Starts the products of one unit's columns in E4M3, which overwrite `d`.
+template <int kCount>
+__device__ inline void StartFp8Unit(float (&d)[kCount], const std::byte* a, const std::byte* b) {
+  const uint64_t first_a = SwizzledOperand(a);
+  const uint64_t first_b = SwizzledOperand(b);
+  PinRegisters(d);
+  BeginWgmma();
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    WgmmaE4m3(d, first_a + 2 * step, first_b + 2 * step, step > 0);  // These count in 16 bytes.
+  }
+  CommitWgmma();
+}
+
+}  // namespace hadal::gpu::sm90
