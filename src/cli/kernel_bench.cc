@@ -3,76 +3,24 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
-#include <chrono>
 #include <cmath>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "cli/kernel_bench_rows.h"
+#include "cli/kernel_bench_timer.h"
 
 namespace hadal {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-// Calls rotate over this much data, so that none finds its own in a cache.
-constexpr double kColdBytes = 256 << 20;
-constexpr int kMaxCopies = 512;
-// A graph this long makes the cost of launching it and waiting for it about half a percent.
-constexpr double kGraphUs = 3000;
-constexpr int kSamples = 5;
-
-double TimeLaunchUs(Backend& backend, Graph& graph) {
-  backend.Synchronize();
-  const auto start = std::chrono::steady_clock::now();
-  graph.Launch();
-  backend.Synchronize();
-  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
-      .count();
-}
-
-// Zeros and NaN draw less power than real data, and would flatter the time.
-void CheckResult(Backend& backend, const Tensor& result, const Workload& workload) {
-  if (result.absent()) return;
-  std::vector<std::byte> row(result.cols * ElementBytes(result.dtype));
-  backend.Copy(row.data(), result.Rows(result.rows - 1, 1).data, row.size());
-  backend.Synchronize();
-  double magnitude = 0;
-  for (int64_t i = 0; i < result.cols; ++i) {
-    magnitude += std::fabs(LoadFloat(row.data(), result.dtype, i));
-  }
-  if (!std::isnormal(magnitude)) {
-    Fail(ErrorCode::kInternal, "the result of {} is zero or not finite", workload.shape);
-  }
-}
-
-double MedianCallUs(BenchData& data, const Workload& workload) {
-  Backend& backend = data.backend();
-  data.Clear();
-  std::vector<OpCall> calls(std::min<double>(std::ceil(kColdBytes / workload.bytes), kMaxCopies));
-  for (OpCall& call : calls) call = workload.prepare(data);
-  const auto rotate = [&] {
-    for (const OpCall& call : calls) call.enqueue();
-  };
-  data.Run(calls.front().enqueue);
-  CheckResult(backend, calls.front().result, workload);
-
-  std::unique_ptr<Graph> graph = backend.Capture(rotate);
-  graph->Launch();
-  const int rotations = std::ceil(kGraphUs / TimeLaunchUs(backend, *graph));
-  if (rotations > 1) {
-    graph = backend.Capture([&] {
-      for (int i = 0; i < rotations; ++i) rotate();
-    });
-    graph->Launch();
-  }
-  std::array<double, kSamples> samples;
-  for (double& sample : samples) sample = TimeLaunchUs(backend, *graph);
-  std::ranges::sort(samples);
-  return samples[kSamples / 2] / (rotations * calls.size());
-}
+// Of the difference between the two sets of kernels. Rounding an input to E4M3 leaves 0.027, which
+// an FFN does twice. A selection differs by the square root of twice the share that changed.
+constexpr double kMaxDifference = 0.08;
+constexpr double kMaxSelectionDifference = 0.15;
 
 bool Matches(std::string_view name, std::string_view filter) {
   const size_t comma = filter.find(',');
@@ -97,51 +45,118 @@ std::vector<KernelFamily> ChosenFamilies(std::string_view filter) {
   return families;
 }
 
-Json TimeFamily(BenchData& data, const KernelFamily& family) {
-  Json report = {{"name", family.name}, {"note", family.note}, {"rows", Json::array()}};
-  int compared = 0;
-  double log_ratios = 0;
-  double total_us = 0;
-  double peer_total_us = 0;
-  for (const auto& [workload, peer_us] : family.rows) {
-    const double us = MedianCallUs(data, workload);
-    Json row = {{"shape", workload.shape},
-                {"us", us},
-                {"gb_per_s", workload.bytes / us / 1e3},
-                {"tflop_per_s", workload.flops / us / 1e6}};
-    if (peer_us > 0) {
-      row["peer_us"] = peer_us;
-      row["speedup"] = peer_us / us;
-      ++compared;
-      log_ratios += std::log(peer_us / us);
-      total_us += us;
-      peer_total_us += peer_us;
-    }
-    report["rows"].push_back(row);
+double RelativeDifference(const std::vector<float>& actual, const std::vector<float>& expected) {
+  double differences = 0;
+  double squares = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    differences += std::pow(actual[i] - expected[i], 2);
+    squares += std::pow(expected[i], 2);
   }
-  if (compared > 1) {
-    report["mean_speedup"] = std::exp(log_ratios / compared);
-    report["total_speedup"] = peer_total_us / total_us;
-  }
-  return report;
+  return std::sqrt(differences / squares);
 }
 
+class KernelBench {
+ public:
+  KernelBench(Backend& backend, BackendOptions options) : data_(backend) {
+    has_vendor_ = dynamic_cast<KernelProbe*>(&backend) != nullptr;
+    if (!has_vendor_ || options.kernels == KernelSet::kPortable) return;
+    options.device = Device::kCuda;
+    options.kernels = KernelSet::kPortable;
+    portable_backend_ = CreateBackend(options);
+    portable_data_.emplace(*portable_backend_);
+  }
+
+  Json TimeFamily(const KernelFamily& family) {
+    Json report = {{"name", family.name}, {"note", family.note}, {"rows", Json::array()}};
+    int compared = 0;
+    double log_ratios = 0;
+    double total_us = 0;
+    double peer_total_us = 0;
+    for (const KernelRow& row : family.rows) {
+      report["rows"].push_back(TimeRow(family, row));
+      if (row.peer_us == 0) continue;
+      const double us = report["rows"].back()["us"];
+      ++compared;
+      log_ratios += std::log(row.peer_us / us);
+      total_us += us;
+      peer_total_us += row.peer_us;
+    }
+    if (compared > 1) {
+      report["mean_speedup"] = std::exp(log_ratios / compared);
+      report["total_speedup"] = peer_total_us / total_us;
+    }
+    return report;
+  }
+
+  int num_wrong() const { return num_wrong_; }
+
+ private:
+  Json TimeRow(const KernelFamily& family, const KernelRow& row) {
+    const Workload& workload = row.workload;
+    const std::vector<float> result = SampleResult(data_, workload);
+    const CallTimes times = TimeCalls(data_, workload, family.stage);
+    Json report = {{"shape", workload.shape}, {"us", times.stage_us}, {"op_us", times.op_us}};
+    if (family.stage != OpStage::kTopK) {
+      report["gb_per_s"] = workload.bytes / times.stage_us / 1e3;
+      report["tflop_per_s"] = workload.flops / times.stage_us / 1e6;
+    }
+    if (row.peer_us > 0) {
+      report["peer_us"] = row.peer_us;
+      report["speedup"] = row.peer_us / times.stage_us;
+    }
+    if (portable_data_ && !result.empty()) {
+      const double difference = RelativeDifference(result, SampleResult(*portable_data_, workload));
+      const bool selects = family.stage == OpStage::kScores || family.stage == OpStage::kTopK;
+      num_wrong_ += difference > (selects ? kMaxSelectionDifference : kMaxDifference) ? 1 : 0;
+      report["difference"] = difference;
+    }
+    if (row.vendor && has_vendor_) {
+      try {
+        SampleResult(data_, *row.vendor);
+        report["cublaslt_us"] = TimeCalls(data_, *row.vendor, std::nullopt).op_us;
+      } catch (const Error& error) {
+        Log(LogLevel::kWarning, "leaving out cuBLASLt: {}", error.what());
+        has_vendor_ = false;
+      }
+    }
+    return report;
+  }
+
+  BenchData data_;
+  bool has_vendor_;
+  // The op suite holds these kernels to the reference, which would take hours at these sizes.
+  std::unique_ptr<Backend> portable_backend_;
+  std::optional<BenchData> portable_data_;
+  int num_wrong_ = 0;
+};
+
 void PrintFamily(const Json& report) {
-  fmt::print("\n{:<40}{:>9}{:>8}{:>9}{:>9}{:>9}\n", report["name"].get<std::string>(), "us", "GB/s",
-             "TFLOP/s", "peer us", "speedup");
+  struct Column {
+    const char* field;
+    const char* title;
+    int decimals;
+  };
+  constexpr Column kColumns[] = {
+      {"us", "us", 1},           {"gb_per_s", "GB/s", 0},      {"tflop_per_s", "TFLOP/s", 1},
+      {"peer_us", "peer us", 1}, {"speedup", "speedup", 2},    {"cublaslt_us", "cuBLASLt", 1},
+      {"op_us", "op us", 1},     {"difference", "differs", 4},
+  };
+  fmt::print("\n{:<36}", report["name"].get<std::string>());
+  for (const Column& column : kColumns) fmt::print("{:>9}", column.title);
   for (const Json& row : report["rows"]) {
-    const auto value = [&](const char* key) { return row[key].get<double>(); };
-    fmt::print("  {:<38}{:>9.1f}{:>8.0f}{:>9.1f}", row["shape"].get<std::string>(), value("us"),
-               value("gb_per_s"), value("tflop_per_s"));
-    if (row.contains("peer_us"))
-      fmt::print("{:>9.1f}{:>8.2f}x", value("peer_us"), value("speedup"));
-    fmt::print("\n");
+    fmt::print("\n  {:<34}", row["shape"].get<std::string>());
+    for (const Column& column : kColumns) {
+      fmt::print("{:>9}",
+                 row.contains(column.field)
+                     ? fmt::format("{:.{}f}", row[column.field].get<double>(), column.decimals)
+                     : "-");
+    }
   }
   if (report.contains("mean_speedup")) {
-    fmt::print("  Speedup: {:.2f}x as a geometric mean, {:.2f}x on the sum.\n",
+    fmt::print("\n  Speedup: {:.2f}x as a geometric mean, {:.2f}x on the sum.",
                report["mean_speedup"].get<double>(), report["total_speedup"].get<double>());
   }
-  fmt::print("  {}\n", report["note"].get<std::string>());
+  fmt::print("\n  {}\n", report["note"].get<std::string>());
   std::fflush(stdout);
 }
 
@@ -157,16 +172,21 @@ void RunKernelBench(const KernelBenchOptions& options) {
   if (!options.json) {
     fmt::print(
         "{}; a plain read reaches {:.0f} GB/s.\n"
-        "Median time per call inside a graph, on random data that no cache holds.\n"
+        "Median time per call inside a graph, on random data that no cache holds: of the kernels\n"
+        "that do the peer's work, and of the whole op. `differs` is from the portable kernels.\n"
         "Peers: {}.\n",
         backend->info().description, read_gb_per_s, kPeerSetup);
   }
-  BenchData data(*backend);
+  KernelBench bench(*backend, options.backend);
   for (const KernelFamily& family : families) {
-    report["families"].push_back(TimeFamily(data, family));
+    report["families"].push_back(bench.TimeFamily(family));
     if (!options.json) PrintFamily(report["families"].back());
   }
   if (options.json) fmt::print("{}\n", report.dump(2));
+  if (bench.num_wrong() > 0) {
+    Fail(ErrorCode::kInternal, "{} rows differ from the portable kernels by more than rounding",
+         bench.num_wrong());
+  }
 }
 
 }  // namespace hadal

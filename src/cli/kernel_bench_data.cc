@@ -26,16 +26,21 @@ float NearlyNormal(uint64_t bits) {
 
 BenchData::BenchData(Backend& backend)
     : backend_(backend),
-      constants_(backend.Allocate(6 * kRandomValues + 4 * kRopeDim, MemoryKind::kDevice)),
+      constants_(backend.Allocate(7 * kRandomValues + 4 * kRopeDim, MemoryKind::kDevice)),
       random_f32_(reinterpret_cast<float*>(constants_.get())),
       random_bf16_(reinterpret_cast<uint16_t*>(random_f32_ + kRandomValues)),
-      frequencies_(reinterpret_cast<float*>(random_bf16_ + kRandomValues)) {
+      frequencies_(reinterpret_cast<float*>(random_bf16_ + kRandomValues)),
+      random_e4m3_(reinterpret_cast<uint8_t*>(frequencies_ + kRopeDim)) {
   std::vector<float> values(kRandomValues);
   std::ranges::generate(values, [&] { return NearlyNormal(RandomBits()); });
   backend.Copy(random_f32_, values.data(), values.size() * sizeof(float));
   std::vector<uint16_t> bits(kRandomValues);
   std::ranges::transform(values, bits.begin(), FloatToBf16);
   backend.Copy(random_bf16_, bits.data(), bits.size() * sizeof(uint16_t));
+  std::vector<uint8_t> codes(kRandomValues);
+  std::ranges::transform(values, codes.begin(),
+                         [](float value) { return FloatToE4m3(128 * value); });
+  backend.Copy(random_e4m3_, codes.data(), codes.size());
   std::array<float, kRopeDim / 2> frequencies;
   for (int i = 0; i < kRopeDim / 2; ++i) frequencies[i] = std::pow(1e4F, -2.0F * i / kRopeDim);
   backend.Copy(frequencies_, frequencies.data(), sizeof(frequencies));
@@ -46,6 +51,7 @@ void BenchData::Clear() {
   std::erase_if(slabs_, [](const Slab& slab) { return slab.capacity_bytes > kSlabBytes; });
   for (Slab& slab : slabs_) slab.used_bytes = 0;
   prompts_.clear();
+  counter_ = 0;
 }
 
 void BenchData::Run(const std::function<void()>& ops) {
@@ -78,6 +84,7 @@ Tensor BenchData::Output(DType dtype, int64_t rows, int64_t cols) {
 Tensor BenchData::OverlappingRows(DType dtype, int64_t rows, int64_t cols) const {
   HADAL_CHECK(rows * kOverlapStride + cols <= kRandomValues);
   void* data = dtype == DType::kF32 ? static_cast<void*>(random_f32_) : random_bf16_;
+  if (dtype == DType::kE4m3) data = random_e4m3_;
   return {data, dtype, rows, cols, kOverlapStride};
 }
 
@@ -95,6 +102,8 @@ Tensor BenchData::Activations(int64_t rows, int64_t cols) {
 }
 
 Tensor BenchData::Floats(int64_t rows, int64_t cols) { return Random(DType::kF32, rows, cols); }
+
+Tensor BenchData::Fp8Values(int64_t rows, int64_t cols) { return Random(DType::kE4m3, rows, cols); }
 
 Tensor BenchData::Ints(int64_t cols, const std::vector<int32_t>& values) {
   const Tensor tensor = Output(DType::kI32, std::ssize(values) / cols, cols);

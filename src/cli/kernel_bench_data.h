@@ -25,6 +25,7 @@ class BenchData {
   explicit BenchData(Backend& backend);
 
   Backend& backend() const { return backend_; }
+  // Frees everything. The same calls then give the same values as they did after the last Clear().
   void Clear();
 
   // Runs ops once, with the scratch that they need.
@@ -34,6 +35,7 @@ class BenchData {
   Tensor Activations(int64_t rows, int64_t cols);
   Tensor Floats(int64_t rows, int64_t cols);
   const float* Floats(int64_t count) { return Floats(1, count).Row<float>(0); }
+  Tensor Fp8Values(int64_t rows, int64_t cols);  // Scaled to fill the range of E4M3.
   // Read-only rows that overlap, so that a million of them take no memory.
   Tensor OverlappingRows(DType dtype, int64_t rows, int64_t cols) const;
   Tensor Ints(int64_t cols, const std::vector<int32_t>& values);
@@ -68,10 +70,11 @@ class BenchData {
   uint64_t RandomBits() { return MixBits(counter_++); }
 
   Backend& backend_;
-  Buffer constants_;  // The three arrays below.
+  Buffer constants_;  // The four arrays below.
   float* random_f32_;
   uint16_t* random_bf16_;
   float* frequencies_;
+  uint8_t* random_e4m3_;
   std::vector<Slab> slabs_;
   std::vector<std::vector<Segment>> prompts_;
   uint64_t counter_ = 0;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backend/kernel_probe.h"
+
 namespace hadal {
 namespace {
 
@@ -110,6 +112,20 @@ Workload LinearWorkload(WeightFormat format, int m, int n, int k) {
       }};
 }
 
+Workload VendorGemmWorkload(int m, int n, int k) {
+  Workload workload = LinearWorkload(WeightFormat::kFp8Block, m, n, k);
+  workload.prepare = [=](BenchData& data) -> OpCall {
+    const int blocks = RoundUp(CeilDiv(k, kFp8BlockSize), 4);
+    const VendorGemmArgs args = {.x = data.Fp8Values(m, k),
+                                 .weight = data.Fp8Values(n, k),
+                                 .x_scales = data.Floats(m * blocks),
+                                 .weight_scales = data.Floats(CeilDiv(n, kFp8BlockSize) * blocks),
+                                 .out = data.Output(DType::kBf16, m, n)};
+    return {dynamic_cast<KernelProbe&>(data.backend()).PlanVendorGemm(args), args.out};
+  };
+  return workload;
+}
+
 Workload ExpertsWorkload(const ExpertShape& shape) {
   const int d = shape.hidden_size;
   const double weights_each = 3.0 * d * kExpertWidth;
@@ -211,7 +227,8 @@ Workload IndexerWorkload(int ratio, const BenchSequences& sequences, int top_k) 
         .rope_kind = ratio == 1 ? IndexRope::kHalfSplitFirst : IndexRope::kInterleavedLast,
         .keys = IndexKeys(data, layout, sequences),
         .selection = data.Output(DType::kI32, batch.num_tokens, top_k)};
-    return {[=, &data] { data.backend().SelectEntries(batch, args); }};
+    data.backend().Zero(args.selection.data, sizeof(int32_t) * batch.num_tokens * top_k);
+    return {[=, &data] { data.backend().SelectEntries(batch, args); }, args.selection};
   };
   const Reach reach = ReachOf(sequences, ratio, 0);
   return {.shape = fmt::format("{} top={}", Describe(sequences), top_k),

@@ -21,6 +21,7 @@ struct Workload {
 };
 
 Workload LinearWorkload(WeightFormat format, int m, int n, int k);
+Workload VendorGemmWorkload(int m, int n, int k);  // Needs a KernelProbe.
 
 // The tokens' choices are spread evenly over all the experts.
 struct ExpertShape {

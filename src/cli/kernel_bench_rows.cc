@@ -27,23 +27,23 @@ constexpr std::array<GemmShape, 6> kGemmShapes = {{
 }};
 
 KernelFamily GemmFamily(std::string_view name, int column) {
-  KernelFamily family = {name, "DeepGEMM. Ours starts from BF16; the peer's input is already FP8."};
+  KernelFamily family = {name, OpStage::kProduct,
+                         "DeepGEMM. The op also converts the input to FP8, from 5 tokens on."};
   for (const GemmShape& shape : kGemmShapes) {
-    family.rows.push_back(
-        {LinearWorkload(kFp8, kGemmRows[column], shape.n, shape.k), shape.peer_us[column]});
+    const int m = kGemmRows[column];
+    family.rows.push_back({LinearWorkload(kFp8, m, shape.n, shape.k), shape.peer_us[column],
+                           VendorGemmWorkload(RoundUp(m, 4), shape.n, shape.k)});
   }
   return family;
 }
 
 constexpr std::string_view kExpertsNote =
-    "DeepGEMM's two grouped GEMMs added up. Ours also routes, gathers, quantises, applies SwiGLU "
-    "and sums the experts.";
+    "DeepGEMM's two grouped GEMMs added up; ours include SwiGLU. The op also routes, gathers, "
+    "converts and sums.";
 constexpr std::string_view kMlaNote =
-    "FlashMLA. Ours also stores the new entries, rotates the queries and multiplies by both halves "
-    "of kv_b_proj.";
+    "FlashMLA; ours also rotates the queries. The op also multiplies by both halves of kv_b_proj.";
 constexpr std::string_view kWindowNote =
-    "FlashMLA. Ours also stores the new entries, normalises and rotates the queries and rotates "
-    "the output back.";
+    "FlashMLA; ours also normalises and rotates the queries and rotates the output back.";
 
 }  // namespace
 
@@ -53,13 +53,15 @@ std::vector<KernelFamily> KernelFamilies() {
       GemmFamily("gemm-16", 1),
       GemmFamily("gemm-128", 2),
       GemmFamily("gemm-4096", 3),
-      {"experts-prefill",
+      {"experts-contiguous",
+       OpStage::kExperts,
        kExpertsNote,
        {
            {ExpertsWorkload({kFp8, 7168, 4, 4, 8192}), 1362.5 + 723.3},
            {ExpertsWorkload({kFp8, 7168, 8, 32, 512}), 397.5 + 206.3},
        }},
-      {"experts-decode",
+      {"experts-masked",
+       OpStage::kExperts,
        kExpertsNote,
        {
            {ExpertsWorkload({kFp8, 7168, 8, 8, 1}), 87.9 + 49.3},
@@ -70,6 +72,7 @@ std::vector<KernelFamily> KernelFamilies() {
            {ExpertsWorkload({kFp8, 4096, 8, 32, 16}), 196.3 + 103.5},
        }},
       {"experts-mxfp4",
+       OpStage::kExperts,
        "V4-Flash, with about as many experts as uniform routing reaches of 256.",
        {
            {ExpertsWorkload({kMxfp4, 4096, 6, 6, 1})},
@@ -79,6 +82,7 @@ std::vector<KernelFamily> KernelFamilies() {
            {ExpertsWorkload({kMxfp4, 4096, 6, 256, 4096})},
        }},
       {"mla-single",
+       OpStage::kAttention,
        kMlaNote,
        {
            {MlaWorkload(128, {1, 1, 1024}), 14.0},
@@ -89,6 +93,7 @@ std::vector<KernelFamily> KernelFamilies() {
            {MlaWorkload(16, {1, 1, 32768}), 48.9},
        }},
       {"mla-batch",
+       OpStage::kAttention,
        kMlaNote,
        {
            {MlaWorkload(128, {16, 1, 4096}), 48.3},
@@ -107,18 +112,21 @@ std::vector<KernelFamily> KernelFamilies() {
            {MlaWorkload(16, {128, 2, 16384}), 855.2},
        }},
       {"mla-prefill",
+       std::nullopt,
        "Causal. Expanding the keys and values takes time, but earns no FLOPs.",
        {
            {MlaWorkload(128, {1, 8192, 8192})},
            {MlaWorkload(16, {1, 8192, 8192})},
        }},
       {"sparse-single",
+       OpStage::kAttention,
        kMlaNote,
        {
            {MlaWorkload(128, {1, 1, 8192}, 2048), 18.0},
            {MlaWorkload(64, {1, 1, 8192}, 2048), 17.9},
        }},
       {"sparse-batch",
+       OpStage::kAttention,
        kMlaNote,
        {
            {MlaWorkload(128, {16, 1, 8192}, 2048), 41.4},
@@ -129,18 +137,21 @@ std::vector<KernelFamily> KernelFamilies() {
            {MlaWorkload(64, {128, 2, 8192}, 2048), 233.7},
        }},
       {"sparse-prefill",
+       OpStage::kAttention,
        kMlaNote,
        {
            {MlaWorkload(128, {1, 4096, 8192}, 2048), 3528.0},
            {MlaWorkload(128, {1, 4096, 65536}, 2048), 4104.3},
        }},
       {"v4-single",
+       OpStage::kAttention,
        kWindowNote,
        {
            {WindowWorkload(128, {1, 1, 16384}, 1024), 14.2},
            {WindowWorkload(64, {1, 1, 16384}, 512), 12.8},
        }},
       {"v4-batch",
+       OpStage::kAttention,
        kWindowNote,
        {
            {WindowWorkload(128, {16, 1, 16384}, 1024), 28.1},
@@ -151,22 +162,24 @@ std::vector<KernelFamily> KernelFamilies() {
            {WindowWorkload(64, {128, 2, 16384}, 512), 93.0},
        }},
       {"v4-prefill",
+       OpStage::kAttention,
        kWindowNote,
        {
            {WindowWorkload(64, {1, 4096, 24576}, 512), 626.9},
            {WindowWorkload(128, {1, 4096, 57344}, 1024), 2032.0},
        }},
-      {"indexer-fp8",
-       "DeepGEMM, which only scores. Ours also rotates and rounds the queries and selects the top "
-       "k.",
+      {"index-scores",
+       OpStage::kScores,
+       "DeepGEMM; ours also rotates and rounds the queries. The op also selects the top k.",
        {
            {IndexerWorkload(1, {1, 4096, 8192}, 2048), 371.1},
            {IndexerWorkload(1, {1, 4096, 65536}, 2048), 3739.9},
            {IndexerWorkload(1, {1, 1, 32768}, 2048), 4.5},
            {IndexerWorkload(1, {64, 1, 32768}, 2048), 105.1},
        }},
-      {"indexer-fp4",
-       "V4's scores and top k, over one key for every four tokens.",
+      {"index-top-k",
+       OpStage::kTopK,
+       "V4, with one key for every four tokens. The op also scores them.",
        {
            {IndexerWorkload(4, {1, 1, 1024}, 512)},
            {IndexerWorkload(4, {1, 1, 8192}, 512)},
@@ -175,6 +188,7 @@ std::vector<KernelFamily> KernelFamilies() {
            {IndexerWorkload(4, {1, 4096, 131072}, 512)},
        }},
       {"compress",
+       std::nullopt,
        "V4's compressor. A context that is a multiple of the ratio completes an entry.",
        {
            {CompressWorkload(4, {1, 1, 1023})},
@@ -184,6 +198,7 @@ std::vector<KernelFamily> KernelFamilies() {
            {CompressWorkload(128, {1, 4096, 4096})},
        }},
       {"mhc",
+       std::nullopt,
        "DeepGEMM, which only projects. Ours also runs Sinkhorn, and collapses and normalises the "
        "streams.",
        {
@@ -194,6 +209,7 @@ std::vector<KernelFamily> KernelFamilies() {
            {HyperConnectWorkload(HyperStage::kPostAndPre, 4096)},
        }},
       {"sample",
+       std::nullopt,
        "129,280 nearly equal logits, the worst case for top_p.",
        {
            {SampleWorkload(1, {})},

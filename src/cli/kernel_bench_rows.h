@@ -1,21 +1,25 @@
 // What `hadal bench kernels` times, with the peers' figures.
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
+#include "backend/kernel_probe.h"
 #include "cli/kernel_bench_ops.h"
 
 namespace hadal {
 
 struct KernelRow {
   Workload workload;
-  double peer_us = 0;  // 0: no peer was measured at this shape.
+  double peer_us = 0;              // 0: no peer was measured at this shape.
+  std::optional<Workload> vendor;  // The same on the GPU vendor's library.
 };
 
 struct KernelFamily {
   std::string_view name;
-  std::string_view note;  // Names the peer, and says what our op does that its kernel does not.
+  std::optional<OpStage> stage;  // The kernels that do the peer's work. Without it, the whole op.
+  std::string_view note;         // Names the peer, and says what else our op does.
   std::vector<KernelRow> rows;
 };
 
