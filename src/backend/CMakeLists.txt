@@ -4,6 +4,7 @@ hadal_library(backend PUBLIC hadal_checkpoint PRIVATE hwy::hwy FOLDERS host refe
 # GCC vectorises loops of unknown length only from -O3.
 target_compile_options(hadal_backend PRIVATE $<$<CONFIG:Release>:-O3>)
 
+add_subdirectory(experts)
 if(HADAL_WITH_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/CMakeLists.txt)
   add_subdirectory(gpu)
   target_link_libraries(hadal_backend PRIVATE hadal_gpu)
@@ -11,4 +12,4 @@ if(HADAL_WITH_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/CMakeLists.txt)
 endif()
 
 add_subdirectory(suite)
-hadal_tests(backend hadal_suite)
+hadal_tests(backend hadal_suite hadal_experts)

@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "backend/create.h"
+#include "backend/host/machine.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/bench_driver.h"
@@ -46,6 +47,12 @@ constexpr Column kColumns[] = {
     {"bytes_per_token", "MB/token", 1, 1e-6},
     {"experts_per_layer", "experts/layer", 1},
     {"share_of_bound", "% of bound", 1, 100},
+    {"host_share_of_reads", "% on host", 1, 100},
+    {"link_share_of_host_reads", "% by link", 1, 100},
+    {"cpu_seconds_per_step", "CPU ms", 2, 1e3},
+    {"cpu_bytes_per_second", "CPU GB/s", 1, 1e-9},
+    {"cpu_share_of_bandwidth", "% of host", 1, 100},
+    {"expert_swaps", "swaps"},
     {"cold_seconds", "cold ms", 1, 1e3},
     {"repeated_seconds", "repeated ms", 1, 1e3},
     {"cached_tokens", "cached"},
@@ -154,10 +161,16 @@ class Bench {
     context = std::min(context, config_.max_position_embeddings);
     engine.context_length = engine.context_length.value_or(context);
     engine.max_running_requests = engine.max_running_requests.value_or(batch_size);
-    engine.mem_fraction_static = engine.mem_fraction_static.value_or(kDefaultMemoryFraction);
+    // The CPU's cache is small by default.
+    if (!backend_->info().asynchronous && !engine.mem_fraction_static) {
+      engine.mem_fraction_static = kDefaultMemoryFraction;
+    }
 
     const int64_t gauge_before = MemoryGauge(*backend_);
     Generator generator(*backend_, engine);
+    const ExpertPlacement* placement = generator.model().placement();
+    host_bandwidth_ = placement != nullptr ? placement->MeasureHostBandwidth(UsableCores()) : 0;
+    host_description_ = placement != nullptr ? placement->Describe() : "";
     BenchDriver driver(generator);
     for (const Workload& workload : Workloads()) {
       if (driver.Fits(workload, engine)) {
@@ -178,7 +191,7 @@ class Bench {
       const BatchTiming timing = driver.TimeBatch(workload);
       const double step_seconds = timing.decode_seconds / workload.decode_steps;
       const double tokens = static_cast<double>(timing.decoded_tokens);
-      return Json{
+      Json result = {
           {"batch_size", workload.batch_size},
           {"input_length", workload.input_length},
           {"mean_context", timing.context},
@@ -190,7 +203,24 @@ class Bench {
           {"bytes_per_token", timing.bytes_per_step * workload.decode_steps / tokens},
           {"experts_per_layer", timing.experts_per_layer},
           {"share_of_bound", timing.bytes_per_step / bandwidth_ / step_seconds}};
+      if (host_bandwidth_ > 0) result.update(HostResults(timing, workload.decode_steps));
+      return result;
     });
+  }
+
+  // Null where the CPU was never asked, since only its requests are counted.
+  Json HostResults(const BatchTiming& timing, int steps) const {
+    const HostExpertStats& host = timing.host;
+    const auto ratio = [&](double part, double whole) {
+      return host.cpu_seconds > 0 && whole > 0 ? Json(part / whole) : Json();
+    };
+    const double bytes = host.cpu_bytes + host.link_bytes;
+    return {{"host_share_of_reads", ratio(bytes, timing.routed_bytes_per_step * steps)},
+            {"link_share_of_host_reads", ratio(host.link_bytes, bytes)},
+            {"cpu_seconds_per_step", ratio(host.cpu_seconds, steps)},
+            {"cpu_bytes_per_second", ratio(host.cpu_bytes, host.cpu_seconds)},
+            {"cpu_share_of_bandwidth", ratio(host.cpu_bytes, host.cpu_seconds * host_bandwidth_)},
+            {"expert_swaps", host.swaps}};
   }
 
   // The plain step runs on a model that is loaded without its drafter.
@@ -234,27 +264,33 @@ class Bench {
                config_.num_hidden_layers, random_weights() ? ", random weights" : "");
     fmt::print("device     {}\n", backend_->info().description);
     fmt::print("bandwidth  {:.1f} GB/s\n", bandwidth_ / 1e9);
+    if (host_bandwidth_ > 0) {
+      fmt::print("host       {:.1f} GB/s; {}\n", host_bandwidth_ / 1e9, host_description_);
+    }
     fmt::print("memory     {} used, {} planned: {}\n\n", FormatBytes(used_bytes_),
                FormatBytes(plan_.TotalBytes()), DescribeMemory(plan_));
     PrintTable(results_);
   }
 
   void PrintJson() const {
-    const Json report = {{"model", options_.engine.model_path.string()},
-                         {"model_type", NameOf(config_.architecture)},
-                         {"num_layers", num_layers_},
-                         {"random_weights", random_weights()},
-                         {"device", backend_->info().name},
-                         {"device_description", backend_->info().description},
-                         {"read_bytes_per_second", bandwidth_},
-                         {"memory",
-                          {{"used_bytes", used_bytes_},
-                           {"planned_bytes", plan_.TotalBytes()},
-                           {"weight_bytes", plan_.weight_bytes},
-                           {"activation_bytes", plan_.activation_bytes},
-                           {"scratch_bytes", plan_.scratch_bytes},
-                           {"cache_bytes", plan_.ring_bytes + plan_.page_bytes}}},
-                         {"results", results_}};
+    const Json report = {
+        {"model", options_.engine.model_path.string()},
+        {"model_type", NameOf(config_.architecture)},
+        {"num_layers", num_layers_},
+        {"random_weights", random_weights()},
+        {"device", backend_->info().name},
+        {"device_description", backend_->info().description},
+        {"read_bytes_per_second", bandwidth_},
+        {"host_read_bytes_per_second", host_bandwidth_ > 0 ? Json(host_bandwidth_) : Json()},
+        {"memory",
+         {{"used_bytes", used_bytes_},
+          {"planned_bytes", plan_.TotalBytes()},
+          {"weight_bytes", plan_.weight_bytes},
+          {"activation_bytes", plan_.activation_bytes},
+          {"host_weight_bytes", plan_.host_weight_bytes},
+          {"scratch_bytes", plan_.scratch_bytes + plan_.staging_bytes},
+          {"cache_bytes", plan_.ring_bytes + plan_.page_bytes}}},
+        {"results", results_}};
     fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
   }
 
@@ -265,6 +301,8 @@ class Bench {
   Json results_ = Json::array();
   // Of the latest load.
   MemoryPlan plan_;
+  double host_bandwidth_ = 0;  // 0: there are no host experts.
+  std::string host_description_;
   int num_layers_ = 0;
   int64_t used_bytes_ = 0;
 };

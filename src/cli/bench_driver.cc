@@ -53,10 +53,17 @@ BatchTiming BenchDriver::TimeBatch(const Workload& workload) {
     for (const int64_t count : num_generated_) total += count;
     return total;
   };
+  const auto host_stats = [placement = generator_.model().placement()] {
+    return placement != nullptr ? placement->Stats() : HostExpertStats();
+  };
   const int64_t generated_before = generated();
+  const HostExpertStats before = host_stats();
   const Clock::time_point start = Clock::now();
   for (int i = 0; i < workload.decode_steps; ++i) Advance();
   timing.decode_seconds = SecondsSince(start);
+  const HostExpertStats after = host_stats();
+  timing.host = {after.cpu_bytes - before.cpu_bytes, after.cpu_seconds - before.cpu_seconds,
+                 after.link_bytes - before.link_bytes, after.swaps - before.swaps};
   timing.decoded_tokens = generated() - generated_before;
   timing.context = workload.input_length +
                    (generated_before + timing.decoded_tokens / 2.0) / workload.batch_size;
@@ -69,9 +76,11 @@ BatchTiming BenchDriver::TimeBatch(const Workload& workload) {
          "or --max-total-tokens");
   }
   const ModelPlan& plan = generator_.model().plan();
-  timing.bytes_per_step += static_cast<double>(
-      plan.step_weight_bytes +
-      workload.batch_size * plan.CacheBytesRead(static_cast<int64_t>(timing.context)));
+  timing.bytes_per_step =
+      timing.routed_bytes_per_step +
+      static_cast<double>(plan.step_weight_bytes +
+                          workload.batch_size *
+                              plan.CacheBytesRead(static_cast<int64_t>(timing.context)));
   CancelAll();
   generator_.FlushCache();
   return timing;
@@ -142,7 +151,7 @@ void BenchDriver::CountExperts(BatchTiming& timing) {
       const auto distinct =
           static_cast<double>(std::ssize(counts[i]) - std::ranges::count(counts[i], 0));
       timing.experts_per_layer += distinct / kCountedSteps / num_layers;
-      timing.bytes_per_step += distinct / kCountedSteps * layers[i].expert_bytes;
+      timing.routed_bytes_per_step += distinct / kCountedSteps * layers[i].expert_bytes;
     }
   }
   generator_.CountExperts(false);

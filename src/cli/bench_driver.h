@@ -23,6 +23,8 @@ struct BatchTiming {
   double context = 0;            // The mean length of a sequence while it was timed.
   double experts_per_layer = 0;  // Distinct routed experts that a step read.
   double bytes_per_step = 0;     // Weights and cache that a step must read, without the drafter's.
+  double routed_bytes_per_step = 0;  // Of that, routed experts.
+  HostExpertStats host;              // Over the decode steps that were timed.
 };
 
 struct FirstTokenTiming {

@@ -7,6 +7,8 @@
 #include "backend/gpu/core/probe.h"
 #include "backend/gpu/gemm/layout.h"
 #include "backend/gpu/gemm/weights.h"
+#include "backend/gpu/offload/host_experts.h"
+#include "backend/gpu/offload/mapped_memory.h"
 #include "backend/gpu/ops.h"
 #include "base/error.h"
 
@@ -65,7 +67,8 @@ class GpuBackend : public Backend, public KernelProbe {
               .activation_dtype = DType::kBf16,
               .plain_cache_format = CacheFormat::kBf16,
               .prefers_packed_cache = true,
-              .asynchronous = true} {}
+              .asynchronous = true,
+              .takes_host_experts = true} {}
 
   void Open() {
     stream_.Open();
@@ -85,6 +88,7 @@ class GpuBackend : public Backend, public KernelProbe {
 
   Buffer Allocate(size_t bytes, MemoryKind kind) override {
     if (kind == MemoryKind::kDevice) return AllocateOnDevice(bytes);
+    if (kind == MemoryKind::kMapped) return gpu::AllocateMapped(bytes);
     void* memory = nullptr;
     CheckCuda(cudaMallocHost(&memory, std::max<size_t>(bytes, 1)));
     std::fill_n(static_cast<std::byte*>(memory), bytes, std::byte{0});
@@ -112,6 +116,13 @@ class GpuBackend : public Backend, public KernelProbe {
   }
   void FillMatrix(const Matrix& matrix, uint64_t seed, float deviation) override {
     gpu::FillMatrix(stream_, matrix, seed, deviation);
+  }
+  std::shared_ptr<ExpertPlacement> PlaceExperts(std::span<const SplitExperts> layers,
+                                                const PlacementOptions& options) override {
+    HADAL_CHECK(host_experts_.expired(), "another model's experts are still placed");
+    auto placement = std::make_shared<gpu::HostExperts>(*this, stream_, layers, options);
+    host_experts_ = placement;
+    return placement;
   }
 
   size_t MeasureScratch(const std::function<void()>& step) override {
@@ -141,7 +152,13 @@ class GpuBackend : public Backend, public KernelProbe {
   void CopyRows(const CopyRowsArgs& args) override { gpu::CopyRows(stream_, args); }
   void AddBlocks(const AddBlocksArgs& args) override { gpu::AddBlocks(stream_, args); }
   void Linear(const LinearArgs& args) override { gpu::Linear(stream_, args); }
-  void FeedForward(const FeedForwardArgs& args) override { gpu::FeedForward(stream_, args); }
+  void FeedForward(const FeedForwardArgs& args) override {
+    if (args.host_experts.absent() || args.x.rows == 0) return gpu::FeedForward(stream_, args);
+    if (stream_.measuring()) return gpu::HostExperts::Measure(stream_, args);
+    const std::shared_ptr<gpu::HostExperts> placement = host_experts_.lock();
+    HADAL_CHECK(placement != nullptr, "host experts need PlaceExperts");
+    placement->FeedForward(args);
+  }
   void HyperConnect(const HyperConnectArgs& args) override { gpu::HyperConnect(stream_, args); }
 
   void GqaAttention(const Batch& batch, const GqaAttentionArgs& args) override {
@@ -187,6 +204,7 @@ class GpuBackend : public Backend, public KernelProbe {
   gpu::Stream stream_;
   BackendInfo info_;
   Buffer transit_;
+  std::weak_ptr<gpu::HostExperts> host_experts_;
 };
 
 // An H100 or H200 that is not there. It is never opened.

@@ -81,14 +81,19 @@ struct FeedForwardCase {
   std::vector<int> token_counts = {kAwkwardTokens.begin(), kAwkwardTokens.end()};
   int distinct_rows = kDistinctRows;
   int num_elsewhere = 0;
+  int num_on_host = 0;  // On a subject that takes host experts.
+  PlacementOptions placement = {.num_threads = 3, .swap_interval = 0};
 
   std::string Description() const {
     return fmt::format(
-        "experts {} ({} fused), shared {}, score {}, top {}, groups {} of {}{}, limit {}{}",
+        "experts {} ({} fused), shared {}, score {}, top {}, groups {} of {}{}, limit {}{}{}",
         Describe({format, num_groups(), width, d}), num_fused,
         Describe({shared_format, 1, shared_width, d}), static_cast<int>(router.score), router.top_k,
         router.topk_group, router.n_group, hash ? ", hash" : "", swiglu_limit,
-        residual ? ", norm, in place" : "");
+        residual ? ", norm, in place" : "",
+        num_on_host == 0 ? ""
+                         : fmt::format(", {} on the host, workers {}", num_on_host,
+                                       static_cast<int>(placement.workers)));
   }
 
   int num_groups() const { return n_routed_experts - num_elsewhere + num_fused; }
@@ -107,6 +112,43 @@ struct FeedForwardCase {
     return {rig.RandomMatrix({ffn_format, groups, ffn_width, d}),
             rig.RandomMatrix({ffn_format, groups, ffn_width, d}),
             rig.RandomMatrix({ffn_format, groups, d, ffn_width}, 4)};
+  }
+
+  // Draws the same weights as NewFfn. The host's matrices borrow `memory`.
+  SplitExperts NewExperts(Rig& rig, std::vector<Buffer>& memory) const {
+    SplitExperts split = {n_routed_experts, router.top_k};
+    if (num_on_host == 0 || rig.is_reference() || !rig.subject_info().takes_host_experts) {
+      split.experts = NewFfn(rig, format, num_groups(), width);
+      return split;
+    }
+    const int first = n_routed_experts - num_on_host;
+    for (Matrix Ffn::* const member : {&Ffn::gate, &Ffn::up, &Ffn::down}) {
+      const bool down = member == &Ffn::down;
+      MatrixShape shape = {format, num_groups(), down ? d : width, down ? width : d};
+      const RandomWeights weights(shape, (down ? 4 : 1) / std::sqrt(static_cast<float>(shape.cols)),
+                                  rig.random());
+      shape.groups -= num_on_host;
+      const Matrix kept = split.experts.*member = rig.EmptyMatrix(shape);
+      shape.groups = num_on_host;
+      memory.push_back(rig->Allocate(rig->MatrixBytes(shape), MemoryKind::kMapped));
+      const Matrix moved = split.host_experts.*member = {shape, memory.back().get()};
+      for (int group = 0; group < num_groups(); ++group) {
+        if (group >= first && group < n_routed_experts) {
+          rig->LoadMatrix(moved, group - first, weights.Group(group));
+        } else {
+          rig->LoadMatrix(kept, group < first ? group : group - num_on_host, weights.Group(group));
+        }
+      }
+    }
+    return split;
+  }
+
+  // A case must have taken the paths that it is there for.
+  void CheckPathsTaken(const Rig& rig, const HostExpertStats& stats) const {
+    if (placement.swap_interval > 0 && stats.swaps == 0) rig.Report("placement", {"nothing moved"});
+    if (placement.workers == HostExpertWorkers::kCpu && stats.cpu_bytes == 0) {
+      rig.Report("placement", {"the CPU computed nothing"});
+    }
   }
 
   // Returns the rows whose experts differ for a good reason, since their outputs must differ too.
@@ -142,8 +184,14 @@ struct FeedForwardCase {
   void operator()(Rig& rig) const {
     constexpr int kVocabulary = 50;
     rig.RepeatRowsAfter(distinct_rows);
-    FeedForwardArgs args = {.norm = residual ? rig.RandomNorm(d) : Norm(),
-                            .experts = NewFfn(rig, format, num_groups(), width),
+    const Norm norm = residual ? rig.RandomNorm(d) : Norm();
+    std::vector<Buffer> host_memory;
+    const SplitExperts split = NewExperts(rig, host_memory);
+    const std::shared_ptr<ExpertPlacement> placed =
+        host_memory.empty() ? nullptr : rig->PlaceExperts({&split, 1}, placement);
+    FeedForwardArgs args = {.norm = norm,
+                            .experts = split.experts,
+                            .host_experts = split.host_experts,
                             .shared = NewFfn(rig, shared_format, 1, shared_width),
                             .swiglu_limit = swiglu_limit,
                             .accumulate = residual};
@@ -175,17 +223,23 @@ struct FeedForwardCase {
         args.expert_ids = ids.Row<int32_t>(0);
         args.expert_counts = counts.Row<int32_t>(0);
       }
-      rig.ExpectScratchGrows(
-          rig.Run(fmt::format("{} tokens", tokens), [&] { rig->FeedForward(args); }));
+      if (placed != nullptr) placed->Rebalance();
+      const size_t scratch_bytes =
+          rig.Run(fmt::format("{} tokens", tokens), [&] { rig->FeedForward(args); });
+      if (std::ranges::is_sorted(token_counts)) rig.ExpectScratchGrows(scratch_bytes);
 
       // An error of the input reaches the output through gate and up, 1.7 times as large, and the
       // hidden values add theirs. Weights, partial outputs and router logits may be rounded too.
+      const bool int8_on_cpu =
+          num_on_host > 0 && format == kMxfp4 && placement.workers != HostExpertWorkers::kDevice;
       const double input_error =
-          std::max(n_routed_experts > 0 ? rig.InputError(format, tokens) : 0,
-                   shared_width > 0 ? rig.InputError(shared_format, tokens) : 0);
+          std::max({n_routed_experts > 0 ? rig.InputError(format, tokens) : 0,
+                    shared_width > 0 ? rig.InputError(shared_format, tokens) : 0,
+                    int8_on_cpu ? kInt8Error : 0});
       rig.Expect("out", args.out, std::hypot(rig.Roundings(14), 2 * input_error),
                  CheckRouting(rig, args, ids, counts.Cols(0, n_routed_experts)));
     }
+    if (placed != nullptr) CheckPathsTaken(rig, placed->Stats());
   }
 };
 
@@ -231,6 +285,64 @@ void LeavesOutExpertsThatAreElsewhere(Checker& checker) {
        }) {
     checker.Check(test.Description(), test);
   }
+}
+
+// With 12 experts the CPU takes part up to 64 tokens. More are staged, or read in place in a graph.
+void RunsHostExpertsInEveryFormat(Checker& checker) {
+  for (const WeightFormat format : kWeightFormats) {
+    for (const auto workers : {HostExpertWorkers::kCpu, HostExpertWorkers::kDevice}) {
+      FeedForwardCase test = {
+          .d = 160, .format = format, .width = 96, .swiglu_limit = 1, .num_on_host = 7};
+      test.token_counts = {0, 1, 1, 4, 9, 33, 64, 65, 130, 301};
+      test.placement.workers = workers;
+      checker.Check(test.Description(), test);
+    }
+  }
+}
+
+void SharesHostExpertsBetweenCpuAndLink(Checker& checker) {
+  for (const FeedForwardCase& test : std::vector<FeedForwardCase>{
+           {.num_fused = 2, .residual = true, .num_on_host = 12},
+           {.format = kFp8Block, .num_fused = 1, .num_on_host = 5},
+           {.format = kMxfp4, .hash = true, .shared_width = 128, .num_on_host = 12},
+           {.format = kMxfp4, .num_on_host = 1},
+           {.d = 128,
+            .format = kMxfp4,
+            .n_routed_experts = 256,
+            .width = 32,
+            .router = kV4Router,
+            .token_counts = {1, 9, 65, 512, 1100},
+            .distinct_rows = 211,
+            .num_on_host = 140},
+       }) {
+    checker.Check(test.Description(), test);
+  }
+}
+
+// Two distinct rows keep choosing the same experts, which then move to the device.
+void ExchangesHostExperts(Checker& checker) {
+  for (const WeightFormat format : {kBf16, kFp8Block, kFp8Channel, kMxfp4}) {
+    FeedForwardCase test = {.format = format,
+                            .n_routed_experts = 32,
+                            .num_fused = 1,
+                            .distinct_rows = 2,
+                            .num_on_host = 24};
+    test.token_counts = {301, 7, 1, 301, 9, 301, 2};
+    test.placement.swap_interval = 1;
+    checker.Check(test.Description(), test);
+  }
+}
+
+void HostExpertsOfRealShapes(Checker& checker) {
+  const FeedForwardCase test = {.d = 4096,
+                                .format = kMxfp4,
+                                .width = 2048,
+                                .router = kV4Router,
+                                .swiglu_limit = 2,
+                                .token_counts = {1, 1, 8, 70},
+                                .distinct_rows = 3,
+                                .num_on_host = 9};
+  checker.Check(test.Description(), test);
 }
 
 void FollowsEveryRoutingRule(Checker& checker) {
@@ -285,6 +397,10 @@ std::vector<OpCheck> FeedForwardChecks() {
       {"FeedForward", "LeavesOutExpertsThatAreElsewhere", LeavesOutExpertsThatAreElsewhere},
       {"FeedForward", "FollowsEveryRoutingRule", FollowsEveryRoutingRule},
       {"FeedForward", "RealShapes", RealShapes},
+      {"HostExperts", "RunInEveryFormat", RunsHostExpertsInEveryFormat},
+      {"HostExperts", "AreSharedBetweenCpuAndLink", SharesHostExpertsBetweenCpuAndLink},
+      {"HostExperts", "ChangePlaces", ExchangesHostExperts},
+      {"HostExperts", "RealShapes", HostExpertsOfRealShapes},
   };
 }
 

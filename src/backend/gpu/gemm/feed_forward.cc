@@ -1,20 +1,13 @@
 // The feed-forward op: router, sort, gate and up, down, weighted sum.
 
-#include <algorithm>
-#include <vector>
+#include "backend/gpu/gemm/feed_forward.h"
 
-#include "backend/gpu/gemm/gemm.h"
-#include "backend/gpu/gemm/routing.h"
+#include <algorithm>
+
 #include "backend/gpu/ops.h"
 
 namespace hadal::gpu {
 namespace {
-
-// The two products of an FFN, through hidden activations in scratch.
-struct FfnGemms {
-  Gemm gate_up;
-  Gemm down;
-};
 
 // Applies groups [first_group, first_group + groups) of `ffn` to every token, side by side.
 FfnGemms PlanDense(Scratch& scratch, const Ffn& ffn, int first_group, int groups, const Tensor& x,
@@ -71,9 +64,13 @@ int TileCapacity(const Stream& stream, const FeedForwardArgs& args) {
   return can_tile ? kTileTokens : kMaxStreamedTokens;
 }
 
+int FirstFusedGroup(const FeedForwardArgs& args) {
+  return args.num_routed_groups() - args.num_host_experts();
+}
+
 // Leaves the normalised input in `x`.
 RoutingArgs RouteTokens(Stream& stream, Scratch& scratch, const FeedForwardArgs& args, int slots,
-                        const Tensor& x) {
+                        const Tensor& x, int32_t* placement_counts) {
   constexpr int kMaxCutTokens = 256;  // Above this, the tokens alone fill the chip.
   const int tokens = args.x.rows;
   const int experts = args.router.gate.shape.rows;
@@ -99,7 +96,8 @@ RoutingArgs RouteTokens(Stream& stream, Scratch& scratch, const FeedForwardArgs&
                                .expert_ids = args.expert_ids,
                                .expert_counts = args.expert_counts,
                                .expert_groups = args.expert_groups,
-                               .first_fused_group = args.num_routed_groups(),
+                               .placement_counts = placement_counts,
+                               .first_fused_group = FirstFusedGroup(args),
                                .pair_experts = scratch.Take<int32_t>(pairs),
                                .pair_weights = scratch.Take<float>(pairs),
                                .pair_rows = scratch.Take<int32_t>(pairs),
@@ -111,50 +109,61 @@ RoutingArgs RouteTokens(Stream& stream, Scratch& scratch, const FeedForwardArgs&
   return routing;
 }
 
-void MixtureOfExperts(Stream& stream, const FeedForwardArgs& args) {
-  Scratch scratch(stream);
+}  // namespace
+
+Mixture RouteMixture(Stream& stream, Scratch& scratch, const FeedForwardArgs& args,
+                     int32_t* placement_counts) {
   const int64_t tokens = args.x.rows;
-  const int experts = args.num_routed_groups();
   const int fused = args.num_fused();
   // With few tokens, fused experts run as unrouted products in the same launch: their weights can
   // then be fetched while the router still works.
   const bool sorts_fused = tokens > kMaxStreamedTokens || !args.shared.absent();
   const int slots = args.router.top_k + (sorts_fused ? fused : 0);
   const Tensor x = args.norm.absent() ? args.x : TakeActivations(scratch, tokens, args.x.cols);
-  const RoutingArgs routing = RouteTokens(stream, scratch, args, slots, x);
+  Mixture mixture = {.routing = RouteTokens(stream, scratch, args, slots, x, placement_counts)};
 
-  std::vector<FfnGemms> ffns;
+  std::vector<FfnGemms>& ffns = mixture.ffns;
   Tensor shared_out;
   if (!args.shared.absent()) {
     shared_out = TakeActivations(scratch, tokens, x.cols);
     ffns.push_back(PlanDense(scratch, args.shared, 0, 1, x, args.swiglu_limit, shared_out));
   } else if (fused > 0 && !sorts_fused) {
     shared_out = TakeActivations(scratch, tokens, fused * x.cols);
-    ffns.push_back(
-        PlanDense(scratch, args.experts, experts, fused, x, args.swiglu_limit, shared_out));
+    ffns.push_back(PlanDense(scratch, args.experts, FirstFusedGroup(args), fused, x,
+                             args.swiglu_limit, shared_out));
   }
-  ffns.push_back(PlanRouted(scratch, args, x, routing));
-  for (Gemm FfnGemms::* const stage : {&FfnGemms::gate_up, &FfnGemms::down}) {
-    std::vector<Gemm> gemms;
-    gemms.reserve(ffns.size());
-    for (const FfnGemms& ffn : ffns) gemms.push_back(ffn.*stage);
-    RunGemms(stream, gemms);
-  }
-  Combine(stream, {.routed = ffns.back().down.out,
-                   .pair_rows = routing.pair_rows,
-                   .pair_weights = routing.pair_weights,
-                   .slots = slots,
-                   .shared = shared_out,
-                   .out = args.out,
-                   .accumulate = args.accumulate});
+  mixture.routed = PlanRouted(scratch, args, x, mixture.routing);
+  if (args.experts.gate.shape.groups > 0) ffns.push_back(mixture.routed);
+  mixture.combine = {.routed = mixture.routed.down.out,
+                     .pair_rows = mixture.routing.pair_rows,
+                     .pair_weights = mixture.routing.pair_weights,
+                     .slots = slots,
+                     .shared = shared_out,
+                     .out = args.out,
+                     .accumulate = args.accumulate};
+  return mixture;
 }
 
-}  // namespace
+void RunStage(Stream& stream, std::span<const FfnGemms> ffns, Gemm FfnGemms::* stage) {
+  std::vector<Gemm> gemms;
+  gemms.reserve(ffns.size());
+  for (const FfnGemms& ffn : ffns) gemms.push_back(ffn.*stage);
+  RunGemms(stream, gemms);
+}
+
+void RunFfns(Stream& stream, std::span<const FfnGemms> ffns) {
+  RunStage(stream, ffns, &FfnGemms::gate_up);
+  RunStage(stream, ffns, &FfnGemms::down);
+}
 
 void FeedForward(Stream& stream, const FeedForwardArgs& args) {
   if (args.x.rows == 0) return;
-  if (!args.experts.absent()) return MixtureOfExperts(stream, args);
   Scratch scratch(stream);
+  if (!args.experts.absent()) {
+    const Mixture mixture = RouteMixture(stream, scratch, args);
+    RunFfns(stream, mixture.ffns);
+    return Combine(stream, mixture.combine);
+  }
   FfnGemms ffn = PlanDense(scratch, args.shared, 0, 1, args.x, args.swiglu_limit, args.out);
   ffn.down.accumulate = args.accumulate;
   RunGemms(stream, {&ffn.gate_up, 1}, {.norm = args.norm});

@@ -156,6 +156,7 @@ __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias
   if (router.normalize) weight = __fdividef(weight, WaveSum(weight) + 1e-20F);
   if (chooses && args.expert_ids != nullptr) args.expert_ids[token * router.top_k + lane] = expert;
   if (chooses && args.expert_counts != nullptr) atomicAdd(args.expert_counts + expert, 1);
+  if (chooses && args.placement_counts != nullptr) atomicAdd(args.placement_counts + expert, 1);
   if (!chooses) expert = args.first_fused_group + lane - router.top_k;
   if (chooses && args.expert_groups != nullptr) {
     expert = args.expert_groups[expert];

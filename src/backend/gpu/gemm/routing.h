@@ -19,6 +19,7 @@ struct RoutingArgs {
   int32_t* expert_ids = nullptr;           // Optional, as in FeedForwardArgs.
   int32_t* expert_counts = nullptr;        // Likewise.
   const int32_t* expert_groups = nullptr;  // Likewise.
+  int32_t* placement_counts = nullptr;     // Optional, a second `expert_counts`.
   int first_fused_group = 0;
 
   int32_t* pair_experts = nullptr;  // [T, slots]: groups, or kElsewhere

@@ -143,8 +143,8 @@ __global__ void EmbedKernel(PackedMatrix table, const int32_t* tokens, Tensor ou
 }
 
 void Upload(Stream& stream, float* target, const std::vector<float>& values) {
-  CheckCuda(cudaMemcpyAsync(target, values.data(), values.size() * sizeof(float),
-                            cudaMemcpyHostToDevice, stream.handle()));
+  CheckCuda(cudaMemcpyAsync(target, values.data(), values.size() * sizeof(float), cudaMemcpyDefault,
+                            stream.handle()));
 }
 
 void LoadFp8Scales(Stream& stream, const PackedMatrix& matrix, int group,

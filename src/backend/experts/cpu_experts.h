@@ -1,0 +1,78 @@
+// Runs experts on the CPU's threads, from weights in the GPU's layout. One thread at a time uses
+// it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "backend/experts/mailbox.h"
+#include "backend/experts/products.h"
+#include "base/thread_pool.h"
+
+namespace hadal::experts {
+
+// One group for each expert.
+struct PackedFfn {
+  gpu::PackedMatrix gate;
+  gpu::PackedMatrix up;
+  gpu::PackedMatrix down;
+
+  int64_t ExpertBytes() const;  // Without FP8's few scales.
+};
+
+// Row r of a tile is its expert's FFN of token row_tokens[r].
+struct ExpertJob {
+  const PackedFfn* ffn = nullptr;
+  float swiglu_limit = 0;
+  std::span<const Tile> tiles;
+  const int32_t* row_tokens = nullptr;
+  int num_tokens = 0;
+  const uint16_t* x = nullptr;  // [num_tokens, d], BF16
+  uint16_t* out = nullptr;      // [rows, d], BF16
+};
+
+class CpuExperts {
+ public:
+  // Makes room for jobs of these layers and sizes. The caller of Run is one of the threads.
+  CpuExperts(std::span<const PackedFfn> layers, int max_tokens, int max_rows, int num_threads,
+             const Products& products);
+
+  std::string_view instruction_set() const { return products_.instruction_set; }
+
+  // Does not allocate or throw.
+  void Run(const ExpertJob& job);
+
+ private:
+  // Prepared inputs, on cache lines of their own.
+  class Inputs {
+   public:
+    void Fit(const gpu::PackedMatrix& matrix, int rows);
+    std::byte* Row(int row) { return lines_[row * row_lines_].bytes; }
+
+   private:
+    struct alignas(64) Line {
+      std::byte bytes[64];
+    };
+    size_t row_lines_ = 0;
+    std::vector<Line> lines_;
+  };
+
+  void PrepareTokens(const ExpertJob& job);
+  void GateAndUp(const ExpertJob& job, const Tile& tile, int strip);
+  void Down(const ExpertJob& job, const Tile& tile, int first_strip);
+  void Multiply(const gpu::PackedMatrix& matrix, int strip, const std::byte* next,
+                std::span<const std::byte* const> inputs, float* sums) const;
+
+  const Products& products_;
+  Inputs tokens_;
+  Inputs hidden_;
+  ThreadPool pool_;
+};
+
+// Bytes per second at which these threads read the layers' weights, or up to 4 GiB of them.
+double MeasureReadBandwidth(std::span<const PackedFfn> layers, int num_threads);
+
+}  // namespace hadal::experts

@@ -1,0 +1,265 @@
+// The CPU's experts against plain arithmetic on the same bytes. That the GPU packs those bytes is
+// checked by the op suite.
+#include "backend/experts/cpu_experts.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <thread>
+
+#include "backend/experts/expert_service.h"
+#include "backend/suite/compare.h"
+#include "backend/suite/random.h"
+#include "base/numeric.h"
+
+namespace hadal::experts {
+namespace {
+
+using suite::Random;
+using suite::Values;
+
+constexpr int kExperts = 3;
+constexpr int kTokens = 5;
+constexpr int kRows = 24;
+constexpr std::array<Tile, 3> kTiles = {{{2, 0, 19}, {0, 20, 3}, {1, 23, 1}}};  // Not row 19.
+constexpr uint16_t kUntouched = 0x1234;
+
+// Random weights of about 1 / sqrt(cols), packed as layout.h says. Padding is random too.
+class TestMatrix {
+ public:
+  TestMatrix(Element element, bool row_scales, int rows, int cols, Random& random)
+      : packed_{element, kExperts, rows, cols, CeilDiv(cols, gpu::UnitCols(element))} {
+    packed_.group_strips = RoundUp(packed_.strips(), gpu::kStripsPerScale);
+    const int strips = kExperts * packed_.group_strips;
+    bytes_.resize(strips * packed_.units_per_strip * gpu::UnitBytes(element));
+    packed_.values = bytes_.data();
+    for (int i = 0; i < strips * kStripRows; ++i)
+      scales_.push_back(0.02F + 0.01F * random.Below(8));
+    if (element == Element::kE4m3) packed_.block_scales = scales_.data();
+    if (row_scales) packed_.row_scales = scales_.data();
+    for (int strip = 0; strip < strips; ++strip) {
+      if (strip % packed_.group_strips >= packed_.strips()) continue;
+      for (int row = 0; row < kStripRows; ++row) {
+        for (int col = 0; col < packed_.units_per_strip * gpu::UnitCols(element); ++col) {
+          values_.push_back(Store(strip, row, col, random));
+        }
+      }
+    }
+  }
+
+  const gpu::PackedMatrix& packed() const { return packed_; }
+
+  std::vector<float> Times(int group, const std::vector<float>& x) const {
+    const int stride = packed_.units_per_strip * gpu::UnitCols(packed_.element);
+    std::vector<float> y(packed_.rows);
+    for (int row = 0; row < packed_.rows; ++row) {
+      const float* weights = &values_[(group * packed_.strips() * kStripRows + row) * stride];
+      for (int col = 0; col < packed_.cols; ++col) y[row] += weights[col] * x[col];
+    }
+    return y;
+  }
+
+ private:
+  float Store(int strip, int row, int col, Random& random) {
+    const Element element = packed_.element;
+    const int unit_cols = gpu::UnitCols(element);
+    std::byte* unit = packed_.Units(strip) + col / unit_cols * gpu::UnitBytes(element);
+    const int stored = gpu::StoredRow(row);
+    if (element == Element::kE2m1) return StoreE2m1(unit, stored, col % unit_cols, random);
+    const int size = gpu::kRowBytes / unit_cols;
+    const int byte = col % unit_cols * size;
+    const auto put = [&](uint32_t bits) {
+      std::memcpy(unit + stored * gpu::kRowBytes + (byte ^ (stored % 8 * 16)), &bits, size);
+    };
+    const float value = random.Normal() / 16;
+    if (element == Element::kE4m3) {
+      // Some are subnormal.
+      const uint8_t code = FloatToE4m3(value * (col % 3 == 0 ? 0.25F : 32));
+      put(code);
+      const float row_scale = packed_.row_scales ? scales_[strip * kStripRows + row] : 1;
+      return E4m3ToFloat(code) * packed_.BlockScales(strip)[col / unit_cols] * row_scale;
+    }
+    if (element == Element::kF16) {
+      put(FloatToF16(value));
+      return F16ToFloat(FloatToF16(value));
+    }
+    const float rest = element == Element::kSplitF32 ? random.Normal() / 256 : 0;
+    put(FloatToBf16(value) | uint32_t{FloatToBf16(rest)} << 16);
+    return value + rest;
+  }
+
+  static float StoreE2m1(std::byte* unit, int row, int col, Random& random) {
+    std::byte& scale = unit[gpu::kE2m1ScalesOffset + row * 4 + col / 32];
+    if (col % 32 == 0) scale = std::byte(120 + random.Below(3) + gpu::kE2m1ScaleShift);
+    const int code = random.Below(16);
+    const int sign = code >> 3;
+    const int magnitude = code & 7;
+    const int place = col % 8 / 2;
+    const int bits = place < 3 ? (sign << 15 | magnitude << 6) >> (3 * place)
+                               : sign << 14 | (magnitude & 4) << 11 | (magnitude & 3) << 10;
+    std::byte* half = unit + row * gpu::kE2m1RowBytes + col / 8 * 4 + col % 2 * 2;
+    half[0] |= std::byte(bits);
+    half[1] |= std::byte(bits >> 8);
+    return E2m1ToFloat(code) * E8m0ToFloat(static_cast<int>(scale) - gpu::kE2m1ScaleShift);
+  }
+
+  gpu::PackedMatrix packed_;
+  std::vector<std::byte> bytes_;
+  std::vector<float> scales_;
+  std::vector<float> values_;
+};
+
+// Its sizes end inside strips and units.
+class TestLayer {
+ public:
+  static constexpr int kWidth = 136;
+  static constexpr float kLimit = 1.5F;
+
+  TestLayer(Element element, bool row_scales, int d)
+      : d_(d),
+        gate_(element, row_scales, kWidth, d, random_),
+        up_(element, row_scales, kWidth, d, random_),
+        down_(element, row_scales, d, kWidth, random_),
+        row_tokens_(random_.Integers(kRows, kTokens)) {
+    for (int i = 0; i < kTokens * d; ++i) x_.push_back(FloatToBf16(random_.Normal()));
+    for (const Tile& tile : kTiles) {
+      for (int row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
+        expected_[row] = Ffn(tile.expert, row_tokens_[row]);
+      }
+    }
+  }
+
+  PackedFfn ffn() const { return {gate_.packed(), up_.packed(), down_.packed()}; }
+  const std::vector<uint16_t>& x() const { return x_; }
+  const std::vector<int32_t>& row_tokens() const { return row_tokens_; }
+
+  // Rows from `first_row` on must be right, and the others untouched.
+  void Expect(const uint16_t* out, int first_row) const {
+    Values actual = {0, d_};
+    Values expected = {0, d_};
+    for (int row = 0; row < kRows; ++row, out += d_) {
+      if (row < first_row || expected_[row].empty()) {
+        EXPECT_EQ(std::count(out, out + d_, kUntouched), d_) << "row " << row;
+        continue;
+      }
+      std::transform(out, out + d_, std::back_inserter(actual.data), Bf16ToFloat);
+      std::ranges::copy(expected_[row], std::back_inserter(expected.data));
+      actual.rows = ++expected.rows;
+    }
+    // The input's error counts 1.7 times and the hidden values' once. Only the output is BF16.
+    const bool int8 = gate_.packed().element == Element::kE2m1;
+    EXPECT_EQ(
+        CompareValues(actual, expected, int8 ? 2 * suite::kInt8Error : suite::kBf16Error).problem,
+        "");
+  }
+
+ private:
+  std::vector<float> Ffn(int expert, int token) const {
+    std::vector<float> x(d_);
+    std::transform(&x_[token * d_], &x_[token * d_] + d_, x.begin(), Bf16ToFloat);
+    std::vector<float> hidden = up_.Times(expert, x);
+    const std::vector<float> gates = gate_.Times(expert, x);
+    for (int i = 0; i < kWidth; ++i) {
+      const float gate = std::min(gates[i], kLimit);
+      hidden[i] = gate / (1 + std::exp(-gate)) * std::clamp(hidden[i], -kLimit, kLimit);
+    }
+    return down_.Times(expert, hidden);
+  }
+
+  Random random_{1};
+  int d_;
+  TestMatrix gate_, up_, down_;
+  std::vector<int32_t> row_tokens_;
+  std::vector<uint16_t> x_;
+  std::array<std::vector<float>, kRows> expected_;
+};
+
+TEST(CpuExperts, MatchPlainArithmeticInEveryFormatAndInstructionSet) {
+  using enum Element;
+  for (const auto& [element, row_scales] : {std::pair{kE2m1, false},
+                                            {kE4m3, false},
+                                            {kE4m3, true},
+                                            {kBf16, false},
+                                            {kF16, false},
+                                            {kSplitF32, false}}) {
+    const int d = element == kE2m1 ? 1064 : 200;  // The first is prepared in two tasks.
+    const TestLayer layer(element, row_scales, d);
+    const PackedFfn ffn = layer.ffn();
+    for (const Products* products : SupportedProducts()) {
+      SCOPED_TRACE(testing::Message()
+                   << products->instruction_set << ", element " << static_cast<int>(element));
+      std::vector<uint16_t> out(kRows * d, kUntouched);
+      CpuExperts({&ffn, 1}, kTokens, kRows, 2, *products)
+          .Run({&ffn, TestLayer::kLimit, kTiles, layer.row_tokens().data(), kTokens,
+                layer.x().data(), out.data()});
+      layer.Expect(out.data(), 0);
+    }
+  }
+}
+
+// The test plays the GPU.
+TEST(ExpertService, AnswersEachRequestAndLeavesTheLinksTilesAlone) {
+  constexpr MailboxShape kShape = {kTokens, kRows, 160};
+  const std::array<TestLayer, 2> layers = {
+      {{Element::kE2m1, false, kShape.d}, {Element::kBf16, false, kShape.d}}};
+  std::vector<MailboxHeader> memory(CeilDiv(kShape.bytes(), sizeof(MailboxHeader)));
+  const Mailbox mailbox = kShape.Place(reinterpret_cast<std::byte*>(memory.data()));
+  const ExpertService service({layers[0].ffn(), layers[1].ffn()}, kShape, mailbox, 2);
+  EXPECT_GT(service.costs().Cpu(1, 1), 0);
+
+  HostExpertStats expected;
+  for (uint32_t number = 1; number <= 4; ++number) {
+    const int index = number % 2;
+    const int num_link_tiles = number / 2;
+    const TestLayer& layer = layers[index];
+    std::fill_n(mailbox.out, kRows * kShape.d, kUntouched);
+    std::ranges::copy(kTiles, mailbox.tiles);
+    std::ranges::copy(layer.row_tokens(), mailbox.row_tokens);
+    std::ranges::copy(layer.x(), mailbox.x);
+    mailbox.header->request = {index, kTokens, TestLayer::kLimit, kTiles.size(), num_link_tiles};
+    std::atomic_ref(mailbox.header->posted) = number;
+    while (std::atomic_ref(mailbox.header->answered) != number) std::this_thread::yield();
+    layer.Expect(mailbox.out, kTiles[num_link_tiles].first_row);
+    expected.cpu_bytes += (std::ssize(kTiles) - num_link_tiles) * layer.ffn().ExpertBytes();
+    expected.link_bytes += num_link_tiles * layer.ffn().ExpertBytes();
+  }
+  EXPECT_EQ(service.Stats().cpu_bytes, expected.cpu_bytes);
+  EXPECT_EQ(service.Stats().link_bytes, expected.link_bytes);
+}
+
+TEST(RankTile, GivesTheLinkTheFullestTilesUntilTheLaterSideEndsSoonest) {
+  constexpr int kCapacity = 8;
+  Random random(2);
+  for (int trial = 0; trial < 200; ++trial) {
+    const TileCosts costs = {1.0F + random.Below(40), 1.0F + random.Below(20),
+                             1.0F * random.Below(4)};
+    const std::vector<int32_t> rows = random.Integers(1 + random.Below(20), kCapacity + 1);
+    const int count = static_cast<int>(rows.size());
+    std::vector<int32_t> ranked(count - std::ranges::count(rows, 0));
+    int num_link = 0;
+    int last_link_rank = -1;
+    for (int i = 0; i < count; ++i) {
+      if (rows[i] == 0) continue;
+      const auto [rank, takes_link] = RankTile(rows.data(), count, i, costs);
+      ranked.at(rank) = rows[i];
+      num_link += takes_link;
+      if (takes_link) last_link_rank = std::max(last_link_rank, rank);
+    }
+    ASSERT_TRUE(std::ranges::is_sorted(ranked, std::greater()) && !std::ranges::count(ranked, 0));
+    ASSERT_EQ(last_link_rank, num_link - 1);
+    ASSERT_LE(num_link, MaxLinkTiles(count, kCapacity, costs));
+    const auto seconds = [&](int link) {
+      const int rows_left = std::accumulate(ranked.begin() + link, ranked.end(), 0);
+      return std::max(link * costs.link, costs.Cpu(std::ssize(ranked) - link, rows_left));
+    };
+    for (int link = 0; link <= std::ssize(ranked); ++link)
+      ASSERT_LE(seconds(num_link), seconds(link));
+  }
+}
+
+}  // namespace
+}  // namespace hadal::experts

@@ -1,0 +1,197 @@
+// Each instruction set gives products-inl.h these primitives:
+//   LookUp       byte i is byte indices[i] of the same 16 bytes of `table`, or 0 if bit 7 is set
+//   Permute      lane i is lane indices[i]
+//   AddDots      each lane adds its products of unsigned weight bytes and signed input bytes
+//   WidenHalves  F16 values to two vectors of floats
+//   MulAdd
+#include "backend/experts/products.h"
+
+#if defined(__x86_64__)
+// GCC 12 warns about its own AVX-512 intrinsics (GCC bug 105593).
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
+#include <immintrin.h>
+#endif
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "base/numeric.h"
+
+namespace hadal::experts {
+namespace {
+
+// Whether a prepared unit has its even columns first, since the weights are decoded that way.
+constexpr bool SplitsEvenAndOdd(Element element) {
+  return element == Element::kBf16 || element == Element::kE4m3;
+}
+
+#define HADAL_VECTOR_TYPES(bytes)                      \
+  constexpr int kBytes = bytes;                        \
+  using Words [[gnu::vector_size(kBytes)]] = uint32_t; \
+  using Ints [[gnu::vector_size(kBytes)]] = int32_t;   \
+  using Shorts [[gnu::vector_size(kBytes)]] = int16_t; \
+  using Floats [[gnu::vector_size(kBytes)]] = float
+
+// As wide as AVX-512, so that any machine can test that width.
+namespace portable {
+
+#define HADAL_TARGET
+HADAL_VECTOR_TYPES(64);
+using Bytes [[gnu::vector_size(kBytes)]] = uint8_t;
+
+inline Words LookUp(Words table, Words indices) {
+  Bytes found = {};
+  for (int i = 0; i < kBytes; ++i) {
+    const int index = Bytes(indices)[i];
+    if (index < 128) found[i] = Bytes(table)[i / 16 * 16 + index % 16];
+  }
+  return Words(found);
+}
+inline Words Permute(Words values, Words indices) {
+  Words found = {};
+  for (int i = 0; i < kBytes / 4; ++i) found[i] = values[indices[i]];
+  return found;
+}
+inline Ints AddDots(Ints sums, Words w0, Words x0, Words w1, Words x1) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    sums += Ints(w0 << shift >> 24) * (Ints(x0 << shift) >> 24);
+    sums += Ints(w1 << shift >> 24) * (Ints(x1 << shift) >> 24);
+  }
+  return sums;
+}
+inline void WidenHalves(Words halves, Floats* out) {
+  constexpr int kHalf = kBytes / 4;
+  for (int i = 0; i < 2 * kHalf; ++i) out[i / kHalf][i % kHalf] = F16ToFloat(Shorts(halves)[i]);
+}
+inline Floats MulAdd(Floats a, Floats b, Floats c) { return a * b + c; }
+
+#include "backend/experts/products-inl.h"
+#undef HADAL_TARGET
+
+constexpr Products kProducts = {"portable", Multiply, Checksum};
+
+}  // namespace portable
+
+#if defined(__x86_64__)
+
+namespace avx2 {
+
+#define HADAL_TARGET [[gnu::target("avx2,fma,f16c")]]
+HADAL_VECTOR_TYPES(32);
+
+HADAL_TARGET inline Words LookUp(Words table, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+HADAL_TARGET inline Words Permute(Words values, Words indices) {
+  return Words(_mm256_permutevar8x32_epi32(__m256i(values), __m256i(indices)));
+}
+// Four products are at most 4 * 24 * 127, which fits 16 bits.
+HADAL_TARGET inline Ints AddDots(Ints sums, Words w0, Words x0, Words w1, Words x1) {
+  const __m256i fours = _mm256_add_epi16(_mm256_maddubs_epi16(__m256i(w0), __m256i(x0)),
+                                         _mm256_maddubs_epi16(__m256i(w1), __m256i(x1)));
+  return sums + Ints(_mm256_madd_epi16(fours, _mm256_set1_epi16(1)));
+}
+HADAL_TARGET inline void WidenHalves(Words halves, Floats* out) {
+  out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves)));
+  out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(halves), 1));
+}
+HADAL_TARGET inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+#include "backend/experts/products-inl.h"
+#undef HADAL_TARGET
+
+constexpr Products kProducts = {"AVX2", Multiply, Checksum};
+
+}  // namespace avx2
+
+namespace avx512 {
+
+#define HADAL_TARGET [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]]
+HADAL_VECTOR_TYPES(64);
+
+HADAL_TARGET inline Words LookUp(Words table, Words indices) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+HADAL_TARGET inline Words Permute(Words values, Words indices) {
+  return Words(_mm512_permutexvar_epi32(__m512i(indices), __m512i(values)));
+}
+HADAL_TARGET inline Ints AddDots(Ints sums, Words w0, Words x0, Words w1, Words x1) {
+  const __m512i half = _mm512_dpbusd_epi32(__m512i(sums), __m512i(w0), __m512i(x0));
+  return Ints(_mm512_dpbusd_epi32(half, __m512i(w1), __m512i(x1)));
+}
+HADAL_TARGET inline void WidenHalves(Words halves, Floats* out) {
+  out[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(halves)));
+  out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(halves), 1));
+}
+HADAL_TARGET inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+#include "backend/experts/products-inl.h"
+#undef HADAL_TARGET
+
+constexpr Products kProducts = {"AVX-512 VNNI", Multiply, Checksum};
+
+}  // namespace avx512
+
+#endif
+
+void RoundGroup(const float* values, int group, Int8Unit& unit) {
+  constexpr float kSmallest = 0x1p-50F;  // Below it the scale would be subnormal.
+  constexpr float kRounder = 0x1.8p23F;  // Added to a float, leaves an integer in its low bits.
+  int32_t largest_bits = 0;              // In this order NaN is the largest.
+  for (int i = 0; i < kInputGroup; ++i) {
+    largest_bits = std::max(largest_bits, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
+  }
+  const float largest = std::max(std::bit_cast<float>(largest_bits), kSmallest);
+  const float inverse = 127 / largest;
+  std::array<int8_t, kInputGroup> rounded;
+  int sum = 0;
+  for (int i = 0; i < kInputGroup; ++i) {
+    rounded[i] = static_cast<int8_t>(std::bit_cast<int32_t>(values[i] * inverse + kRounder));
+    sum += rounded[i];
+  }
+  for (int i = 0; i < kInputGroup; ++i) {
+    unit.values[i / 4][group][i % 4] = rounded[Int8Unit::kColumns[i / 4][i % 4]];
+  }
+  unit.offsets[group] = -Int8Unit::kWeightOffset * sum;
+  unit.scales[group] = largest * (Int8Unit::kScaleFactor / 127);
+}
+
+}  // namespace
+
+void PrepareInput(Element element, const float* values, int first, int count, std::byte* input) {
+  const int unit_cols = gpu::UnitCols(element);
+  for (int col = first; col < first + count; col += kInputGroup, values += kInputGroup) {
+    if (element == Element::kE2m1) {
+      const int group = col / kInputGroup;
+      RoundGroup(values, group % Int8Unit::kGroups,
+                 reinterpret_cast<Int8Unit*>(input)[group / Int8Unit::kGroups]);
+    } else if (SplitsEvenAndOdd(element)) {
+      float* even = reinterpret_cast<float*>(input) + col - col % unit_cols / 2;
+      for (int i = 0; i < kInputGroup; ++i) even[i % 2 * (unit_cols / 2) + i / 2] = values[i];
+    } else {
+      std::copy_n(values, kInputGroup, reinterpret_cast<float*>(input) + col);
+    }
+  }
+}
+
+std::vector<const Products*> SupportedProducts() {
+  std::vector<const Products*> supported;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    supported.push_back(&avx512::kProducts);
+  }
+  // Every processor with both also has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    supported.push_back(&avx2::kProducts);
+  }
+#endif
+  supported.push_back(&portable::kProducts);
+  return supported;
+}
+
+}  // namespace hadal::experts

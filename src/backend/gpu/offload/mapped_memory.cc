@@ -1,0 +1,75 @@
+// cudaMallocHost faults its pages in on one thread, which takes minutes for a model. Here all cores
+// fault in huge pages, and the driver only pins them.
+#include "backend/gpu/offload/mapped_memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <thread>
+
+#include "backend/gpu/core/stream.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/thread_pool.h"
+
+namespace hadal::gpu {
+namespace {
+
+constexpr size_t kPageBytes = 4096;
+constexpr size_t kHugePageBytes = size_t{2} << 20;
+constexpr size_t kGib = size_t{1} << 30;
+
+void Touch(std::byte* data, size_t bytes) {
+  constexpr size_t kTaskBytes = 8 * kHugePageBytes;
+  const size_t tasks = CeilDiv(bytes, kTaskBytes);
+  ThreadPool pool(std::min<size_t>({tasks, std::thread::hardware_concurrency(), 64}));
+  pool.ParallelFor(tasks, [&](int64_t task, int /*thread*/) {
+    const size_t end = std::min(bytes, (task + 1) * kTaskBytes);
+    for (size_t at = task * kTaskBytes; at < end; at += kPageBytes) data[at] = std::byte{0};
+  });
+}
+
+}  // namespace
+
+Buffer AllocateMapped(size_t bytes) {
+  using Clock = std::chrono::steady_clock;
+  bytes = RoundUp(std::max<size_t>(bytes, 1), kPageBytes);
+  const size_t length = bytes + kHugePageBytes;
+  void* region = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (region == MAP_FAILED) {
+    Fail(ErrorCode::kOutOfMemory, "cannot allocate {} MiB of host memory", bytes >> 20);
+  }
+  const auto address = reinterpret_cast<uintptr_t>(region);
+  Buffer buffer(static_cast<std::byte*>(region) + (RoundUp(address, kHugePageBytes) - address),
+                [region, length](std::byte* data) {
+                  if (cudaHostUnregister(data) != cudaSuccess) cudaGetLastError();
+                  munmap(region, length);
+                });
+  madvise(region, length, MADV_HUGEPAGE);
+  madvise(region, length, MADV_DONTDUMP);
+
+  const LogLevel level = bytes >= kGib ? LogLevel::kInfo : LogLevel::kDebug;
+  const Clock::time_point start = Clock::now();
+  Touch(buffer.get(), bytes);
+  const Clock::time_point touched = Clock::now();
+  Log(level, "took {:.1f} GiB of host memory in {:.1f} s", static_cast<double>(bytes) / kGib,
+      std::chrono::duration<double>(touched - start).count());
+  if (cudaHostRegister(buffer.get(), bytes, cudaHostRegisterMapped) != cudaSuccess) {
+    Fail(ErrorCode::kOutOfMemory, "cannot pin {} MiB of host memory for the GPU: {}", bytes >> 20,
+         cudaGetErrorString(cudaGetLastError()));
+  }
+  Log(level, "pinned it in {:.1f} s",
+      std::chrono::duration<double>(Clock::now() - touched).count());
+
+  void* on_device = nullptr;
+  CheckCuda(cudaHostGetDevicePointer(&on_device, buffer.get(), 0));
+  if (on_device != buffer.get()) {
+    Fail(ErrorCode::kUnsupported,
+         "this GPU cannot use the host's addresses, so experts cannot be in host memory");
+  }
+  return buffer;
+}
+
+}  // namespace hadal::gpu
