@@ -17,8 +17,9 @@ namespace {
 // Longer than a decode step, so that no thread has to be woken within one.
 constexpr std::chrono::milliseconds kSpinTime{20};
 
-constexpr int kPreparedCols = 1024;  // In one task; a multiple of every unit.
-constexpr int kDownStrips = 2;       // In one task: a cache line of outputs.
+constexpr int kPreparedCols = 1024;        // In one task; a multiple of every unit.
+constexpr int kDownStrips = 2;             // In one task: a cache line of outputs.
+constexpr int kMaxMatrixUnitBlocks = 384;  // 72 MiB for V4-Flash.
 
 using StripSums = std::array<float, kMaxStripTokens * kStripRows>;
 
@@ -55,20 +56,54 @@ CpuExperts::CpuExperts(std::span<const PackedFfn> layers, int max_tokens, int ma
   for (const PackedFfn& ffn : layers) {
     tokens_.Fit(ffn.gate, max_tokens);
     hidden_.Fit(ffn.down, max_rows);
+    if (!TakesMatrixUnit(ffn)) continue;
+    const size_t blocks = std::min(kMaxMatrixUnitBlocks, CeilDiv(max_rows, 2));
+    num_tile_units_ =
+        std::max(num_tile_units_, blocks * (ffn.gate.units_per_strip + ffn.down.units_per_strip));
   }
+  tile_units_ = std::make_unique<TileUnit[]>(num_tile_units_);
+  blocks_.reserve(max_rows);
+}
+
+bool CpuExperts::TakesMatrixUnit(const PackedFfn& ffn) const {
+  return products_.multiply_tiles != nullptr && ffn.gate.element == Element::kE2m1 &&
+         ffn.down.element == Element::kE2m1;
 }
 
 void CpuExperts::Run(const ExpertJob& job) {
-  if (job.tiles.empty()) return;
-  PrepareTokens(job);
+  if (CutIntoBlocks(job)) PrepareTokens(job);
+  PrepareMatrixUnitTokens(job);
   const int strips = job.ffn->gate.strips();
-  pool_.ParallelFor(std::ssize(job.tiles) * strips, [&](int64_t task, int /*thread*/) {
-    GateAndUp(job, job.tiles[task / strips], static_cast<int>(task % strips));
+  pool_.ParallelFor(std::ssize(blocks_) * strips, [&](int64_t task, int /*thread*/) {
+    GateAndUp(job, blocks_[task / strips], static_cast<int>(task % strips));
   });
   const int runs = CeilDiv(job.ffn->down.strips(), kDownStrips);
-  pool_.ParallelFor(std::ssize(job.tiles) * runs, [&](int64_t task, int /*thread*/) {
-    Down(job, job.tiles[task / runs], static_cast<int>(task % runs) * kDownStrips);
+  pool_.ParallelFor(std::ssize(blocks_) * runs, [&](int64_t task, int /*thread*/) {
+    Down(job, blocks_[task / runs], static_cast<int>(task % runs) * kDownStrips);
   });
+}
+
+bool CpuExperts::CutIntoBlocks(const ExpertJob& job) {
+  const int token_units = job.ffn->gate.units_per_strip;
+  const int units = token_units + job.ffn->down.units_per_strip;
+  size_t units_taken = 0;
+  bool takes_vectors = false;
+  blocks_.clear();
+  for (const Tile& tile : job.tiles) {
+    for (int done = 0; done < tile.rows; done += kMaxStripTokens) {
+      Block block = {tile.expert, tile.first_row + done,
+                     std::min(kMaxStripTokens, tile.rows - done)};
+      if (block.rows >= job.matrix_unit_rows && TakesMatrixUnit(*job.ffn) &&
+          units_taken + units <= num_tile_units_) {
+        block.tokens = &tile_units_[units_taken];
+        block.hidden = block.tokens + token_units;
+        units_taken += units;
+      }
+      takes_vectors |= block.tokens == nullptr;
+      blocks_.push_back(block);
+    }
+  }
+  return takes_vectors;
 }
 
 void CpuExperts::PrepareTokens(const ExpertJob& job) {
@@ -85,69 +120,91 @@ void CpuExperts::PrepareTokens(const ExpertJob& job) {
   });
 }
 
+void CpuExperts::PrepareMatrixUnitTokens(const ExpertJob& job) {
+  if (std::ranges::none_of(blocks_, [](const Block& block) { return block.tokens != nullptr; })) {
+    return;
+  }
+  const gpu::PackedMatrix& gate = job.ffn->gate;
+  const int runs = CeilDiv(PaddedCols(gate), kPreparedCols);
+  pool_.ParallelFor(std::ssize(blocks_) * runs, [&](int64_t task, int /*thread*/) {
+    const Block& block = blocks_[task / runs];
+    const int first = static_cast<int>(task % runs) * kPreparedCols;
+    std::array<uint16_t, kPreparedCols> values = {};
+    for (int i = 0; i < block.rows && block.tokens != nullptr; ++i) {
+      const uint16_t* x = job.x + int64_t{job.row_tokens[block.first_row + i]} * gate.cols + first;
+      std::copy_n(x, std::min(kPreparedCols, gate.cols - first), values.begin());
+      PrepareTileInput(values.data(), first, std::min(kPreparedCols, PaddedCols(gate) - first), i,
+                       block.tokens);
+    }
+  });
+}
+
 void CpuExperts::Multiply(const gpu::PackedMatrix& matrix, int strip, const std::byte* next,
-                          std::span<const std::byte* const> inputs, float* sums) const {
-  products_.multiply({.element = matrix.element,
-                      .num_units = matrix.units_per_strip,
-                      .units = matrix.Units(strip),
-                      .block_scales = matrix.block_scales ? matrix.BlockScales(strip) : nullptr,
-                      .next = next,
-                      .inputs = inputs.data(),
-                      .num_tokens = static_cast<int>(inputs.size()),
-                      .sums = sums});
+                          const Block& block, const BlockInputs& inputs, float* sums) const {
+  const auto multiply = block.tokens != nullptr ? products_.multiply_tiles : products_.multiply;
+  multiply({.element = matrix.element,
+            .num_units = matrix.units_per_strip,
+            .units = matrix.Units(strip),
+            .block_scales = matrix.block_scales ? matrix.BlockScales(strip) : nullptr,
+            .next = next,
+            .inputs = inputs.data(),
+            .num_tokens = block.rows,
+            .sums = sums});
   if (matrix.row_scales == nullptr) return;
-  for (size_t i = 0; i < inputs.size() * kStripRows; ++i) {
+  for (int i = 0; i < block.rows * kStripRows; ++i) {
     sums[i] *= matrix.row_scales[int64_t{strip} * kStripRows + i % kStripRows];
   }
 }
 
-void CpuExperts::GateAndUp(const ExpertJob& job, const Tile& tile, int strip) {
+void CpuExperts::GateAndUp(const ExpertJob& job, const Block& block, int strip) {
   const auto& [gate, up, down] = *job.ffn;
+  BlockInputs inputs = {reinterpret_cast<const std::byte*>(block.tokens)};
+  for (int i = 0; i < block.rows && block.tokens == nullptr; ++i) {
+    inputs[i] = tokens_.Row(job.row_tokens[block.first_row + i]);
+  }
+  const int up_strip = up.Strip(block.expert, strip);
+  StripSums gates;
+  StripSums ups;
+  Multiply(gate, gate.Strip(block.expert, strip), up.Units(up_strip), block, inputs, gates.data());
+  Multiply(up, up_strip, nullptr, block, inputs, ups.data());
+
   const int first_col = strip * kStripRows;
   const int width = std::min(kStripRows, gate.rows - first_col);
   // The last strip also writes the padding.
   const int count = strip + 1 < gate.strips() ? kStripRows : PaddedCols(down) - first_col;
-  const int up_strip = up.Strip(tile.expert, strip);
-  for (int done = 0; done < tile.rows; done += kMaxStripTokens) {
-    const int first_row = tile.first_row + done;
-    const size_t rows = std::min(kMaxStripTokens, tile.rows - done);
-    std::array<const std::byte*, kMaxStripTokens> inputs;
-    for (size_t i = 0; i < rows; ++i) inputs[i] = tokens_.Row(job.row_tokens[first_row + i]);
-    StripSums gates;
-    StripSums ups;
-    Multiply(gate, gate.Strip(tile.expert, strip), up.Units(up_strip), {inputs.data(), rows},
-             gates.data());
-    Multiply(up, up_strip, nullptr, {inputs.data(), rows}, ups.data());
-    std::array<float, gpu::UnitCols(Element::kE2m1)> hidden = {};
-    for (size_t i = 0; i < rows; ++i) {
-      for (int col = 0; col < width; ++col) {
-        hidden[col] =
-            SwiGlu(gates[i * kStripRows + col], ups[i * kStripRows + col], job.swiglu_limit);
-      }
-      PrepareInput(down.element, hidden.data(), first_col, count, hidden_.Row(first_row + i));
+  std::array<float, gpu::UnitCols(Element::kE2m1)> hidden = {};
+  for (int i = 0; i < block.rows; ++i) {
+    for (int col = 0; col < width; ++col) {
+      hidden[col] =
+          SwiGlu(gates[i * kStripRows + col], ups[i * kStripRows + col], job.swiglu_limit);
+    }
+    if (block.hidden == nullptr) {
+      PrepareInput(down.element, hidden.data(), first_col, count, hidden_.Row(block.first_row + i));
+    } else {
+      std::array<uint16_t, hidden.size()> rounded;
+      std::transform(hidden.begin(), hidden.begin() + count, rounded.begin(), FloatToBf16);
+      PrepareTileInput(rounded.data(), first_col, count, i, block.hidden);
     }
   }
 }
 
-void CpuExperts::Down(const ExpertJob& job, const Tile& tile, int first_strip) {
+void CpuExperts::Down(const ExpertJob& job, const Block& block, int first_strip) {
   const gpu::PackedMatrix& down = job.ffn->down;
+  BlockInputs inputs = {reinterpret_cast<const std::byte*>(block.hidden)};
+  for (int i = 0; i < block.rows && block.hidden == nullptr; ++i) {
+    inputs[i] = hidden_.Row(block.first_row + i);
+  }
   const int end_strip = std::min(first_strip + kDownStrips, down.strips());
-  for (int done = 0; done < tile.rows; done += kMaxStripTokens) {
-    const int first_row = tile.first_row + done;
-    const size_t rows = std::min(kMaxStripTokens, tile.rows - done);
-    std::array<const std::byte*, kMaxStripTokens> inputs;
-    for (size_t i = 0; i < rows; ++i) inputs[i] = hidden_.Row(first_row + i);
-    for (int index = first_strip; index < end_strip; ++index) {
-      const int strip = down.Strip(tile.expert, index);
-      StripSums sums;
-      Multiply(down, strip, index + 1 < end_strip ? down.Units(strip + 1) : nullptr,
-               {inputs.data(), rows}, sums.data());
-      const int width = std::min(kStripRows, down.rows - index * kStripRows);
-      for (size_t i = 0; i < rows; ++i) {
-        const float* row = &sums[i * kStripRows];
-        std::transform(row, row + width, job.out + (first_row + i) * down.rows + index * kStripRows,
-                       FloatToBf16);
-      }
+  for (int index = first_strip; index < end_strip; ++index) {
+    const int strip = down.Strip(block.expert, index);
+    StripSums sums;
+    Multiply(down, strip, index + 1 < end_strip ? down.Units(strip + 1) : nullptr, block, inputs,
+             sums.data());
+    const int width = std::min(kStripRows, down.rows - index * kStripRows);
+    for (int i = 0; i < block.rows; ++i) {
+      const float* row = &sums[i * kStripRows];
+      uint16_t* out = job.out + int64_t{block.first_row + i} * down.rows + index * kStripRows;
+      std::transform(row, row + width, out, FloatToBf16);
     }
   }
 }

@@ -2,8 +2,10 @@
 // it.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -30,8 +32,9 @@ struct ExpertJob {
   std::span<const Tile> tiles;
   const int32_t* row_tokens = nullptr;
   int num_tokens = 0;
-  const uint16_t* x = nullptr;  // [num_tokens, d], BF16
-  uint16_t* out = nullptr;      // [rows, d], BF16
+  const uint16_t* x = nullptr;           // [num_tokens, d], BF16
+  uint16_t* out = nullptr;               // [rows, d], BF16
+  int matrix_unit_rows = kNoMatrixUnit;  // As in TileCosts.
 };
 
 class CpuExperts {
@@ -41,6 +44,8 @@ class CpuExperts {
              const Products& products);
 
   std::string_view instruction_set() const { return products_.instruction_set; }
+
+  bool TakesMatrixUnit(const PackedFfn& ffn) const;
 
   // Does not allocate or throw.
   void Run(const ExpertJob& job);
@@ -60,15 +65,31 @@ class CpuExperts {
     std::vector<Line> lines_;
   };
 
+  // Up to kMaxStripTokens rows of a tile.
+  struct Block {
+    int expert;
+    int first_row;
+    int rows;
+    TileUnit* tokens;  // These two are null unless it goes to the matrix unit.
+    TileUnit* hidden;
+  };
+  using BlockInputs = std::array<const std::byte*, kMaxStripTokens>;
+
+  // Returns whether any block takes vector instructions.
+  bool CutIntoBlocks(const ExpertJob& job);
   void PrepareTokens(const ExpertJob& job);
-  void GateAndUp(const ExpertJob& job, const Tile& tile, int strip);
-  void Down(const ExpertJob& job, const Tile& tile, int first_strip);
+  void PrepareMatrixUnitTokens(const ExpertJob& job);
+  void GateAndUp(const ExpertJob& job, const Block& block, int strip);
+  void Down(const ExpertJob& job, const Block& block, int first_strip);
   void Multiply(const gpu::PackedMatrix& matrix, int strip, const std::byte* next,
-                std::span<const std::byte* const> inputs, float* sums) const;
+                const Block& block, const BlockInputs& inputs, float* sums) const;
 
   const Products& products_;
   Inputs tokens_;
   Inputs hidden_;
+  std::vector<Block> blocks_;
+  std::unique_ptr<TileUnit[]> tile_units_;  // Blocks that find no room here take vectors.
+  size_t num_tile_units_ = 0;
   ThreadPool pool_;
 };
 

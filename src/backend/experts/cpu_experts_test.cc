@@ -190,13 +190,17 @@ TEST(CpuExperts, MatchPlainArithmeticInEveryFormatAndInstructionSet) {
     const TestLayer layer(element, row_scales, d);
     const PackedFfn ffn = layer.ffn();
     for (const Products* products : SupportedProducts()) {
-      SCOPED_TRACE(testing::Message()
-                   << products->instruction_set << ", element " << static_cast<int>(element));
-      std::vector<uint16_t> out(kRows * d, kUntouched);
-      CpuExperts({&ffn, 1}, kTokens, kRows, 2, *products)
-          .Run({&ffn, TestLayer::kLimit, kTiles, layer.row_tokens().data(), kTokens,
-                layer.x().data(), out.data()});
-      layer.Expect(out.data(), 0);
+      CpuExperts cpu({&ffn, 1}, kTokens, kRows, 2, *products);
+      for (const int matrix_unit_rows : {kNoMatrixUnit, 4, 1}) {
+        if (matrix_unit_rows != kNoMatrixUnit && !cpu.TakesMatrixUnit(ffn)) continue;
+        SCOPED_TRACE(testing::Message()
+                     << products->instruction_set << ", element " << static_cast<int>(element)
+                     << ", matrix unit from " << matrix_unit_rows);
+        std::vector<uint16_t> out(kRows * d, kUntouched);
+        cpu.Run({&ffn, TestLayer::kLimit, kTiles, layer.row_tokens().data(), kTokens,
+                 layer.x().data(), out.data(), matrix_unit_rows});
+        layer.Expect(out.data(), 0);
+      }
     }
   }
 }

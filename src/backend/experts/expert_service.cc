@@ -81,7 +81,7 @@ void ExpertService::MeasureCosts(const MailboxShape& shape) {
   const int many_rows = std::min(8, shape.max_rows / kTiles);
   std::fill_n(mailbox_.x, shape.d, FloatToBf16(1));
   size_t turn = 0;
-  const auto median_seconds = [&](int rows) {
+  const auto median_seconds = [&](int rows, int matrix_unit_rows = kNoMatrixUnit) {
     std::array<float, kTrials> seconds;
     for (float& trial : seconds) {
       const PackedFfn& ffn = layers_[turn % layers_.size()];
@@ -93,7 +93,8 @@ void ExpertService::MeasureCosts(const MailboxShape& shape) {
       }
       ++turn;
       const Clock::time_point start = Clock::now();
-      cpu_.Run({&ffn, 0, tiles, mailbox_.row_tokens, 1, mailbox_.x, mailbox_.out});
+      cpu_.Run(
+          {&ffn, 0, tiles, mailbox_.row_tokens, 1, mailbox_.x, mailbox_.out, matrix_unit_rows});
       trial = std::chrono::duration<float>(Clock::now() - start).count() / kTiles *
               layers_.front().ExpertBytes() / ffn.ExpertBytes();
     }
@@ -104,6 +105,11 @@ void ExpertService::MeasureCosts(const MailboxShape& shape) {
   const float one = median_seconds(1);
   costs_.cpu_row = std::clamp((many - one) / std::max(many_rows - 1, 1), 0.0F, one);
   costs_.cpu_base = one - costs_.cpu_row;
+  if (!cpu_.TakesMatrixUnit(layers_.front())) return;
+  const float on_matrix_unit = median_seconds(many_rows, 1);
+  for (int rows = kMaxStripTokens; rows > 1 && on_matrix_unit < costs_.Cpu(1, rows); --rows) {
+    costs_.matrix_unit_rows = rows;
+  }
 }
 
 void ExpertService::Serve() {
@@ -143,7 +149,8 @@ void ExpertService::Answer() {
             .row_tokens = mailbox_.row_tokens,
             .num_tokens = request.num_tokens,
             .x = mailbox_.x,
-            .out = mailbox_.out});
+            .out = mailbox_.out,
+            .matrix_unit_rows = costs_.matrix_unit_rows});
   cpu_nanoseconds_ += std::chrono::nanoseconds(Clock::now() - start).count();
   cpu_bytes_ += std::ssize(tiles) * ffn.ExpertBytes();
   link_bytes_ += request.num_link_tiles * ffn.ExpertBytes();

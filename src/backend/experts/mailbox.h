@@ -41,12 +41,20 @@ struct Mailbox {
   uint16_t* out = nullptr;        // [rows, d], BF16; only the CPU's tiles are written
 };
 
+inline constexpr int kNoMatrixUnit = INT32_MAX;
+
 // Seconds. The link's time does not depend on the rows, and the CPU's does.
 struct TileCosts {
   float link = 0;
   float cpu_base = 0;
   float cpu_row = 0;
+  // A tile with this many rows goes to the CPU's matrix unit, where 16 cost what this many do.
+  int matrix_unit_rows = kNoMatrixUnit;
 
+  // The rows that a tile counts as, in Cpu().
+  HADAL_HOST_DEVICE int Weigh(int rows) const {
+    return rows < matrix_unit_rows ? rows : CeilDiv(rows, 16) * matrix_unit_rows;
+  }
   HADAL_HOST_DEVICE float Cpu(int tiles, int rows) const {
     return cpu_base * static_cast<float>(tiles) + cpu_row * static_cast<float>(rows);
   }
@@ -58,7 +66,7 @@ struct TileRank {
 };
 
 // The link takes the fullest tiles for as long as that lets the slower side end sooner. `rows` has
-// `count` entries, 0 for a tile that is not the host's.
+// `count` weighed entries, 0 for a tile that is not the host's.
 HADAL_HOST_DEVICE inline TileRank RankTile(const int32_t* rows, int count, int index,
                                            const TileCosts& costs) {
   int rank = 0;
@@ -75,7 +83,7 @@ HADAL_HOST_DEVICE inline TileRank RankTile(const int32_t* rows, int count, int i
 
 // The most that RankTile gives the link, of `count` tiles of up to `capacity` rows.
 inline int MaxLinkTiles(int count, int capacity, const TileCosts& costs) {
-  const float cpu = costs.Cpu(1, capacity);
+  const float cpu = costs.Cpu(1, costs.Weigh(capacity));
   const auto bound = static_cast<int>(static_cast<float>(count + 1) * cpu / (cpu + costs.link));
   return bound < count ? bound : count;
 }

@@ -125,6 +125,18 @@ HADAL_TARGET inline void AddFloats(const StripProduct& product, const std::byte*
   }
 }
 
+// The hardware's prefetcher stops at each page. This one goes on into the next strip.
+template <Element kElement>
+inline const std::byte* UnitToPrefetch(const StripProduct& product, int index) {
+  constexpr int kUnitBytes = gpu::UnitBytes(kElement);
+  const int ahead = index + kPrefetchBytes / kUnitBytes;
+  if (ahead < product.num_units) return product.units + ahead * kUnitBytes;
+  if (product.next != nullptr && ahead < 2 * product.num_units) {
+    return product.next + (ahead - product.num_units) * kUnitBytes;
+  }
+  return product.units + index * kUnitBytes;
+}
+
 template <Element kElement>
 HADAL_TARGET void MultiplyAs(const StripProduct& given) {
   constexpr bool kNarrow = kElement == Element::kE2m1;
@@ -135,14 +147,7 @@ HADAL_TARGET void MultiplyAs(const StripProduct& given) {
   __builtin_memset(sums, 0, product.num_tokens * sizeof(sums[0]));
   for (int index = 0; index < product.num_units; ++index) {
     const std::byte* unit = product.units + index * kUnitBytes;
-    // The hardware's prefetcher stops at each page. This one goes on into the next strip.
-    const int ahead = index + kPrefetchBytes / kUnitBytes;
-    const std::byte* wanted = unit;
-    if (ahead < product.num_units) {
-      wanted = product.units + ahead * kUnitBytes;
-    } else if (product.next != nullptr && ahead < 2 * product.num_units) {
-      wanted = product.next + (ahead - product.num_units) * kUnitBytes;
-    }
+    const std::byte* wanted = UnitToPrefetch<kElement>(product, index);
     if constexpr (kNarrow) __builtin_prefetch(wanted + gpu::kE2m1ScalesOffset, 0, 2);
 #pragma GCC unroll 1
     for (int row = 0; row < kStripRows; row += kRowsAtOnce) {

@@ -4,6 +4,9 @@
 //   AddDots      each lane adds its products of unsigned weight bytes and signed input bytes
 //   WidenHalves  F16 values to two vectors of floats
 //   MulAdd
+// and tile_products-inl.h these:
+//   PermuteShorts  16-bit lane i is lane indices[i] % 32
+//   MatrixUnit     sums of [rows, tokens], which start at 0
 #include "backend/experts/products.h"
 
 #if defined(__x86_64__)
@@ -13,11 +16,14 @@
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 #include <immintrin.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstring>
 
 #include "base/numeric.h"
 
@@ -42,6 +48,7 @@ namespace portable {
 #define HADAL_TARGET
 HADAL_VECTOR_TYPES(64);
 using Bytes [[gnu::vector_size(kBytes)]] = uint8_t;
+using Halves [[gnu::vector_size(kBytes)]] = uint16_t;
 
 inline Words LookUp(Words table, Words indices) {
   Bytes found = {};
@@ -69,10 +76,38 @@ inline void WidenHalves(Words halves, Floats* out) {
 }
 inline Floats MulAdd(Floats a, Floats b, Floats c) { return a * b + c; }
 
+inline Halves PermuteShorts(Halves values, Halves indices) {
+  Halves found = {};
+  for (int i = 0; i < kBytes / 2; ++i) found[i] = values[indices[i] % 32];
+  return found;
+}
+
+class MatrixUnit {
+ public:
+  void Add(const Words (&weights)[kTilesPerUnit][kStripRows], const TileUnit& input) {
+    for (int i = 0; i < kTilesPerUnit * Int8Unit::kGroups; ++i) {
+      const int tile = i / Int8Unit::kGroups;
+      const int group = i % Int8Unit::kGroups;
+      Words x;
+      std::memcpy(&x, input.pairs[tile][group], kBytes);
+      for (int row = 0; row < kStripRows; ++row) {
+        const uint32_t w = weights[tile][row][group];
+        sums_[row] +=
+            Bf16ToFloat(w) * Floats(x << 16) + Bf16ToFloat(w >> 16) * Floats(x >> 16 << 16);
+      }
+    }
+  }
+  void Store(Floats* sums) const { std::memcpy(sums, sums_, sizeof(sums_)); }
+
+ private:
+  Floats sums_[kStripRows] = {};
+};
+
 #include "backend/experts/products-inl.h"
+#include "backend/experts/tile_products-inl.h"
 #undef HADAL_TARGET
 
-constexpr Products kProducts = {"portable", Multiply, Checksum};
+constexpr Products kProducts = {"portable", Multiply, MultiplyTiles, Checksum};
 
 }  // namespace portable
 
@@ -104,7 +139,7 @@ HADAL_TARGET inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm256_
 #include "backend/experts/products-inl.h"
 #undef HADAL_TARGET
 
-constexpr Products kProducts = {"AVX2", Multiply, Checksum};
+constexpr Products kProducts = {"AVX2", Multiply, nullptr, Checksum};
 
 }  // namespace avx2
 
@@ -132,7 +167,65 @@ HADAL_TARGET inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm512_
 #include "backend/experts/products-inl.h"
 #undef HADAL_TARGET
 
-constexpr Products kProducts = {"AVX-512 VNNI", Multiply, Checksum};
+#define HADAL_TARGET \
+  [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,amx-tile,amx-bf16")]]
+using Halves [[gnu::vector_size(kBytes)]] = uint16_t;
+
+HADAL_TARGET inline Halves PermuteShorts(Halves values, Halves indices) {
+  return Halves(_mm512_permutexvar_epi16(__m512i(indices), __m512i(values)));
+}
+
+// Tiles 0 and 1 hold sums, so that one product need not wait for the last. GCC's intrinsics do not
+// declare the memory that they use, hence the barriers.
+class MatrixUnit {
+ public:
+  HADAL_TARGET MatrixUnit() {
+    struct alignas(64) Config {
+      uint8_t palette = 1;
+      uint8_t reserved[15] = {};
+      uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64};
+      uint8_t rows[16] = {16, 16, 16, 16, 16, 16};
+    };
+    static constexpr Config kConfig;
+    _tile_loadconfig(&kConfig);  // Also zeroes the tiles.
+  }
+  HADAL_TARGET ~MatrixUnit() { _tile_release(); }
+
+  HADAL_TARGET void Add(const Words (&weights)[kTilesPerUnit][kStripRows], const TileUnit& input) {
+    asm volatile("" : : "r"(weights) : "memory");
+    for (int tile = 0; tile < kTilesPerUnit; tile += 2) {
+      _tile_loadd(2, weights[tile], kBytes);
+      _tile_loadd(3, input.pairs[tile], kBytes);
+      _tile_dpbf16ps(0, 2, 3);
+      _tile_loadd(4, weights[tile + 1], kBytes);
+      _tile_loadd(5, input.pairs[tile + 1], kBytes);
+      _tile_dpbf16ps(1, 4, 5);
+    }
+    asm volatile("" : : : "memory");
+  }
+
+  HADAL_TARGET void Store(Floats* sums) const {
+    Floats others[kStripRows];
+    _tile_stored(0, sums, kBytes);
+    _tile_stored(1, others, kBytes);
+    asm volatile("" : : "r"(sums), "r"(others) : "memory");
+    for (int row = 0; row < kStripRows; ++row) sums[row] += others[row];
+  }
+};
+
+#include "backend/experts/tile_products-inl.h"
+#undef HADAL_TARGET
+
+constexpr Products kProducts = {"AVX-512 VNNI", Multiply, nullptr, Checksum};
+constexpr Products kWithAmx = {"AVX-512 VNNI and AMX", Multiply, MultiplyTiles, Checksum};
+
+// Linux gives a process the tile registers only if it asks.
+bool CanUseAmx() {
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  return __builtin_cpu_supports("amx-bf16") &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
 
 }  // namespace avx512
 
@@ -178,12 +271,21 @@ void PrepareInput(Element element, const float* values, int first, int count, st
   }
 }
 
+void PrepareTileInput(const uint16_t* values, int first, int count, int token, TileUnit* input) {
+  for (int group = first / kInputGroup; group < (first + count) / kInputGroup; ++group) {
+    for (auto& tile : input[group / Int8Unit::kGroups].pairs) {
+      std::memcpy(&tile[group % Int8Unit::kGroups][token], values, sizeof(uint32_t));
+      values += 2;
+    }
+  }
+}
+
 std::vector<const Products*> SupportedProducts() {
   std::vector<const Products*> supported;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    supported.push_back(&avx512::kProducts);
+    supported.push_back(avx512::CanUseAmx() ? &avx512::kWithAmx : &avx512::kProducts);
   }
   // Every processor with both also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

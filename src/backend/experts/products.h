@@ -46,6 +46,16 @@ constexpr int InputUnitBytes(Element element) {
 // kInputGroup. The columns that pad the last unit must be given zeros.
 void PrepareInput(Element element, const float* values, int first, int count, std::byte* input);
 
+inline constexpr int kTilesPerUnit = 4;
+
+// One unit's columns of up to kMaxStripTokens inputs to E2M1 weights, as a matrix unit takes them.
+struct alignas(64) TileUnit {
+  uint32_t pairs[kTilesPerUnit][Int8Unit::kGroups][kMaxStripTokens];  // Of BF16.
+};
+
+// Like PrepareInput, for one token's BF16 values.
+void PrepareTileInput(const uint16_t* values, int first, int count, int token, TileUnit* input);
+
 // One strip times some inputs, without row scales.
 struct StripProduct {
   Element element;
@@ -61,6 +71,8 @@ struct StripProduct {
 struct Products {
   std::string_view instruction_set;
   void (*multiply)(const StripProduct& product);
+  // Null without a matrix unit. For kE2m1, with all tokens in one input of TileUnits.
+  void (*multiply_tiles)(const StripProduct& product);
   // Reads as fast as it can. `bytes` is a multiple of 64.
   uint32_t (*checksum)(const std::byte* data, size_t bytes);
 };

@@ -287,13 +287,14 @@ void LeavesOutExpertsThatAreElsewhere(Checker& checker) {
   }
 }
 
-// With 12 experts the CPU takes part up to 64 tokens. More are staged, or read in place in a graph.
+// With 12 experts the CPU takes part up to 128 tokens. More are staged, or read in place in a
+// graph.
 void RunsHostExpertsInEveryFormat(Checker& checker) {
   for (const WeightFormat format : kWeightFormats) {
     for (const auto workers : {HostExpertWorkers::kCpu, HostExpertWorkers::kDevice}) {
       FeedForwardCase test = {
           .d = 160, .format = format, .width = 96, .swiglu_limit = 1, .num_on_host = 7};
-      test.token_counts = {0, 1, 1, 4, 9, 33, 64, 65, 130, 301};
+      test.token_counts = {0, 1, 1, 4, 9, 33, 128, 129, 130, 301};
       test.placement.workers = workers;
       checker.Check(test.Description(), test);
     }
@@ -311,7 +312,7 @@ void SharesHostExpertsBetweenCpuAndLink(Checker& checker) {
             .n_routed_experts = 256,
             .width = 32,
             .router = kV4Router,
-            .token_counts = {1, 9, 65, 512, 1100},
+            .token_counts = {1, 9, 65, 1024, 1100},
             .distinct_rows = 211,
             .num_on_host = 140},
        }) {

@@ -36,7 +36,7 @@ __device__ void CopyTokens(const HandOverArgs& args) {
 // Blocks share the copying of the tokens, and the last to finish posts the request.
 __global__ void __launch_bounds__(kThreads)
     HandOverKernel(const __grid_constant__ HandOverArgs args, int32_t* counter) {
-  extern __shared__ int32_t host_rows[];  // Of each tile; 0 if it is not the host's.
+  extern __shared__ int32_t host_rows[];  // Of each tile, weighed; 0 if it is not the host's.
   __shared__ int num_tiles;
   __shared__ int num_link_tiles;
   const TileSplit& split = args.split;
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads)
   bool any = false;
   for (int i = threadIdx.x; i < split.num_tiles; i += kThreads) {
     const ExpertTile tile = split.tiles[i];
-    host_rows[i] = tile.expert >= split.first_host_group ? tile.rows : 0;
+    host_rows[i] = tile.expert >= split.first_host_group ? args.costs.Weigh(tile.rows) : 0;
     any |= host_rows[i] > 0;
   }
   any = __syncthreads_or(any);

@@ -12,8 +12,8 @@ namespace hadal::gpu {
 namespace {
 
 // Beyond these, nearly every expert is needed, and copying them all beats the CPU's arithmetic.
-constexpr int kMaxCpuTokens = 512;
-constexpr int kMaxCpuRowsPerExpert = 16;
+constexpr int kMaxCpuTokens = 1024;
+constexpr int kMaxCpuRowsPerExpert = 32;
 
 // About 10 ms of copies for V4-Flash.
 constexpr int kMaxSwapsAtOnce = 16;
@@ -181,12 +181,13 @@ double HostExperts::MeasureHostBandwidth(int num_threads) const {
 }
 
 std::string HostExperts::Describe() const {
-  std::string link = fmt::format("{:.0f} us over the link", 1e6 * costs_.link);
-  if (!service_) return "one takes " + link;
-  return fmt::format(
-      "{} threads with {}; one takes {:.0f} us, {:.0f} more for each further token, or {}",
-      options_.num_threads, service_->instruction_set(), 1e6 * costs_.Cpu(1, 1),
-      1e6 * costs_.cpu_row, link);
+  std::string text = fmt::format("one takes {:.0f} us over the link", 1e6 * costs_.link);
+  if (!service_) return text;
+  text += fmt::format(", or {:.0f} us and {:.0f} for each further token on {} threads with {}",
+                      1e6 * costs_.Cpu(1, 1), 1e6 * costs_.cpu_row, options_.num_threads,
+                      service_->instruction_set());
+  if (costs_.matrix_unit_rows == experts::kNoMatrixUnit) return text;
+  return fmt::format("{} (from {} tokens)", text, costs_.matrix_unit_rows);
 }
 
 void HostExperts::Measure(Stream& stream, const FeedForwardArgs& args) {
