@@ -1,5 +1,8 @@
 // Weights from a folder of safetensors files.
+#include <algorithm>
 #include <array>
+#include <deque>
+#include <future>
 #include <string_view>
 #include <utility>
 
@@ -16,6 +19,22 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kResavedV
     {"hc_head_", "hc_head.hc_"},
     {".attn.kv_norm.", ".attn.norm."},
 }};
+
+// Page faults on one thread keep a disk busy with one small read at a time. So each of the next few
+// groups of a matrix, such as its experts, is faulted in by a thread of its own.
+constexpr int kGroupsReadAhead = 8;
+constexpr int64_t kMinBytesToReadAhead = 1 << 20;
+
+std::future<void> ReadAhead(const StoredMatrix& rows) {
+  constexpr int64_t kPageBytes = 4096;
+  const int64_t bytes = rows.rows * rows.row_stride_bytes;
+  if (bytes < kMinBytesToReadAhead) return {};
+  return std::async(std::launch::async | std::launch::deferred, [values = rows.values, bytes] {
+    const volatile std::byte* pages = values;
+    for (int64_t at = 0; at < bytes; at += kPageBytes) [[maybe_unused]]
+      const std::byte seen = pages[at];
+  });
+}
 
 class CheckpointWeights final : public WeightSource {
  public:
@@ -54,10 +73,18 @@ class CheckpointWeights final : public WeightSource {
 
   void Load(const MatrixWeight& weight, Backend& backend) override {
     const MatrixShape& shape = weight.matrix.shape;
-    for (int group = 0; group < shape.groups; ++group) {
-      const MatrixPart& part = weight.parts[group];
-      const StoredMatrix rows = Find(part).Rows(part.first_row, shape.rows);
-      backend.LoadMatrix(weight.matrix, group, rows.Cols(part.first_col, shape.cols));
+    const auto rows_of = [&](int group) {
+      return Find(weight.parts[group]).Rows(weight.parts[group].first_row, shape.rows);
+    };
+    std::deque<std::future<void>> reads;  // Dropping one waits for it.
+    for (int group = 0, ahead = 0; group < shape.groups; ++group) {
+      while (ahead < std::min(group + kGroupsReadAhead, shape.groups)) {
+        reads.push_back(ReadAhead(rows_of(ahead++)));
+      }
+      const StoredMatrix rows = rows_of(group);
+      backend.LoadMatrix(weight.matrix, group,
+                         rows.Cols(weight.parts[group].first_col, shape.cols));
+      reads.pop_front();
       checkpoint_.Release(rows);
     }
   }
