@@ -94,6 +94,21 @@ TEST_P(CpuKernels, MultiplyPanelsOfEveryFormat) {
   }
 }
 
+TEST_P(CpuKernels, Mxfp4GivesATokenTheSameBitsInAnyBatch) {
+  Random random(2);
+  const MatrixShape shape = {WeightFormat::kMxfp4, 1, kPanelRows, 608};
+  const RandomWeights weights(shape, 1, random);
+  const TestPanel panel(shape, weights.Group(0));
+  const Values x = RandomValues(kTokenBlock, shape.cols);
+  const std::vector<float> whole = panel.Multiply(*GetParam(), x).data;
+  for (int tokens = 1; tokens <= 16; ++tokens) {
+    const Values first = {tokens, x.cols, {x.data.begin(), x.data.begin() + tokens * x.cols}};
+    EXPECT_EQ(panel.Multiply(*GetParam(), first).data,
+              std::vector(whole.begin(), whole.begin() + tokens * kPanelRows))
+        << tokens << " tokens";
+  }
+}
+
 TEST_P(CpuKernels, IntegerSumsHoldTheLargestProducts) {
   const std::vector<std::byte> scales(kPanelRows, std::byte{127});
   for (const int pair : {0x77, 0xff}) {  // 6 and -6

@@ -2,6 +2,10 @@
 //
 // Twice an E2M1 value is an integer, so a block of 32 columns is an exact integer dot product and
 // then one float multiply-add. Each 32-bit lane holds four weights of one row.
+//
+// With few tokens a block is decoded into registers. With more, a strip of blocks is decoded into
+// the first-level cache and tiles of tokens pass over it, which takes fewer loads for each product.
+// Both add the same terms in the same order.
 #if defined(HADAL_CPU_MXFP4_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef HADAL_CPU_MXFP4_INL_H_
 #undef HADAL_CPU_MXFP4_INL_H_
@@ -10,7 +14,9 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <span>
 
 #include "backend/cpu/gemm-inl.h"
 
@@ -20,6 +26,9 @@ namespace hadal::cpu::HWY_NAMESPACE {
 using IntTag = hn::Rebind<int32_t, FloatTag>;
 using Ints = hn::Vec<IntTag>;
 inline constexpr IntTag kInts;
+
+inline constexpr int kBlockWords = 4;  // Of one row, as stored.
+inline constexpr int kBlockBytes = kPanelRows * kMxfp4GroupSize / 2;
 
 // The byte multipliers want one side unsigned, so each doubled value has this added.
 inline constexpr int kWeightOffset = 12;
@@ -36,16 +45,23 @@ HWY_INLINE int32_t BlockOffset(int first_pairs, int second_pairs) {
   return static_cast<uint16_t>(first_pairs) | static_cast<uint32_t>(second_pairs) << 16;
 }
 
+// Keeps the compiler from regrouping a chain of sums into a tree, which would not fit the
+// registers.
+HWY_INLINE Ints InOrder(Ints sums) {
+  asm("" : "+v"(sums.raw));
+  return sums;
+}
+
 #if HWY_TARGET == HWY_AVX2
 HWY_INLINE Ints AddProducts(Ints sums, Ints weights, Ints x) {
-  return Ints{_mm256_add_epi16(sums.raw, _mm256_maddubs_epi16(weights.raw, x.raw))};
+  return InOrder(Ints{_mm256_add_epi16(sums.raw, _mm256_maddubs_epi16(weights.raw, x.raw))});
 }
 HWY_INLINE Ints FinishSums(Ints sums) {
   return Ints{_mm256_madd_epi16(sums.raw, _mm256_set1_epi16(1))};
 }
 #else
 HWY_INLINE Ints AddProducts(Ints sums, Ints weights, Ints x) {
-  return Ints{_mm512_add_epi16(sums.raw, _mm512_maddubs_epi16(weights.raw, x.raw))};
+  return InOrder(Ints{_mm512_add_epi16(sums.raw, _mm512_maddubs_epi16(weights.raw, x.raw))});
 }
 HWY_INLINE Ints FinishSums(Ints sums) {
   return Ints{_mm512_madd_epi16(sums.raw, _mm512_set1_epi16(1))};
@@ -122,24 +138,33 @@ inline void Quantize(const float* x, int num_blocks, Int8Block* blocks) {
   }
 }
 
+HWY_INLINE Floats LoadScales(const uint8_t* exponents) {
+  const auto codes = hn::LoadU(hn::Rebind<uint8_t, FloatTag>(), exponents);
+  return hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::PromoteTo(kInts, codes)));
+}
+
+HWY_INLINE void AddScaledSums(Ints sums, Floats scales, const Int8Block& input, float* out) {
+  const Floats factors = hn::Mul(scales, hn::Set(kFloats, input.scale));
+  hn::StoreU(hn::MulAdd(hn::ConvertTo(kFloats, FinishSums(sums)), factors, hn::LoadU(kFloats, out)),
+             kFloats, out);
+}
+
 // One block of columns of kVectors * kLanes rows. Its weights stay in registers for all tokens.
 template <int kVectors>
 HWY_INLINE void MultiplyBlock(const int32_t* packed, const uint8_t* exponents,
                               const Int8Block* const* x, int block, int num_tokens, float* tile) {
-  constexpr int kWords = 4;  // Of one row.
-  Ints even[kVectors][kWords];
-  Ints odd[kVectors][kWords];
+  Ints even[kVectors][kBlockWords];
+  Ints odd[kVectors][kBlockWords];
   Floats scales[kVectors];
 #pragma GCC unroll 2
   for (int v = 0; v < kVectors; ++v) {
 #pragma GCC unroll 4
-    for (int word = 0; word < kWords; ++word) {
+    for (int word = 0; word < kBlockWords; ++word) {
       const Ints bytes = hn::LoadU(kInts, packed + word * kPanelRows + v * kLanes);
       even[v][word] = LookUpWeights(bytes);
       odd[v][word] = LookUpWeights(hn::ShiftRight<4>(bytes));
     }
-    const auto codes = hn::LoadU(hn::Rebind<uint8_t, FloatTag>(), exponents + v * kLanes);
-    scales[v] = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::PromoteTo(kInts, codes)));
+    scales[v] = LoadScales(exponents + v * kLanes);
   }
   for (const Int8Block* const* end = x + num_tokens; x != end; ++x, tile += kPanelRows) {
     const Int8Block& input = (*x)[block];
@@ -147,21 +172,15 @@ HWY_INLINE void MultiplyBlock(const int32_t* packed, const uint8_t* exponents,
 #pragma GCC unroll 2
     for (int v = 0; v < kVectors; ++v) sums[v] = BroadcastFour(&input.offset);
 #pragma GCC unroll 4
-    for (int word = 0; word < kWords; ++word) {
+    for (int word = 0; word < kBlockWords; ++word) {
 #pragma GCC unroll 2
       for (int v = 0; v < kVectors; ++v) {
         sums[v] = AddProducts(sums[v], even[v][word], BroadcastFour(input.even + 4 * word));
         sums[v] = AddProducts(sums[v], odd[v][word], BroadcastFour(input.odd + 4 * word));
       }
     }
-    const Floats input_scale = hn::Set(kFloats, input.scale);
 #pragma GCC unroll 2
-    for (int v = 0; v < kVectors; ++v) {
-      float* out = tile + v * kLanes;
-      hn::StoreU(hn::MulAdd(hn::ConvertTo(kFloats, FinishSums(sums[v])),
-                            hn::Mul(scales[v], input_scale), hn::LoadU(kFloats, out)),
-                 kFloats, out);
-    }
+    for (int v = 0; v < kVectors; ++v) AddScaledSums(sums[v], scales[v], input, tile + v * kLanes);
   }
 }
 
@@ -169,7 +188,6 @@ template <bool kOneToken>
 HWY_NOINLINE void MultiplyBlocks(const Panel& panel, const Int8Block* const* x, int num_tokens,
                                  float* tile) {
   constexpr int kVectors = kLanes == 16 ? 2 : 1;
-  constexpr int kBlockBytes = kPanelRows * kMxfp4GroupSize / 2;
   const auto* packed = reinterpret_cast<const int32_t*>(panel.values);
   const auto* exponents = reinterpret_cast<const uint8_t*>(panel.scales);
   const int num_blocks = panel.cols / kMxfp4GroupSize;
@@ -188,11 +206,110 @@ HWY_NOINLINE void MultiplyBlocks(const Panel& panel, const Int8Block* const* x, 
   }
 }
 
+inline constexpr int kMinTokensForStrips = 8;
+inline constexpr int kStripBlocks = 8;
+inline constexpr int kTileTokens = 4;
+inline constexpr int kTileVectors = 2;
+
+struct alignas(64) DecodedBlock {
+  int32_t even[kBlockWords][kPanelRows];
+  int32_t odd[kBlockWords][kPanelRows];
+  float scales[kPanelRows];
+};
+
+HWY_INLINE void DecodeBlock(const int32_t* packed, const uint8_t* exponents, DecodedBlock& out) {
+  for (int row = 0; row < kPanelRows; row += kLanes) {
+    for (int word = 0; word < kBlockWords; ++word) {
+      const Ints bytes = hn::LoadU(kInts, packed + word * kPanelRows + row);
+      hn::Store(LookUpWeights(bytes), kInts, out.even[word] + row);
+      hn::Store(LookUpWeights(hn::ShiftRight<4>(bytes)), kInts, out.odd[word] + row);
+    }
+    hn::Store(LoadScales(exponents + row), kFloats, out.scales + row);
+  }
+}
+
+// kTileVectors * kLanes rows of one block, from `row` on, with block `index` of each token.
+template <int kTokens>
+HWY_INLINE void MultiplyDecoded(const DecodedBlock& block, int row, const Int8Block* const* x,
+                                int index, float* tile) {
+  Ints sums[kTokens][kTileVectors];
+#pragma GCC unroll 8
+  for (int i = 0; i < kTokens; ++i) {
+#pragma GCC unroll 2
+    for (int v = 0; v < kTileVectors; ++v) sums[i][v] = BroadcastFour(&x[i][index].offset);
+  }
+#pragma GCC unroll 8
+  for (int step = 0; step < 2 * kBlockWords; ++step) {
+    const int word = step / 2;
+    const int32_t* decoded = (step % 2 == 0 ? block.even : block.odd)[word] + row;
+    Ints weights[kTileVectors];
+#pragma GCC unroll 2
+    for (int v = 0; v < kTileVectors; ++v) weights[v] = hn::Load(kInts, decoded + v * kLanes);
+#pragma GCC unroll 8
+    for (int i = 0; i < kTokens; ++i) {
+      const Int8Block& input = x[i][index];
+      const Ints four = BroadcastFour((step % 2 == 0 ? input.even : input.odd) + 4 * word);
+#pragma GCC unroll 2
+      for (int v = 0; v < kTileVectors; ++v) sums[i][v] = AddProducts(sums[i][v], weights[v], four);
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kTokens; ++i) {
+#pragma GCC unroll 2
+    for (int v = 0; v < kTileVectors; ++v) {
+      AddScaledSums(sums[i][v], hn::Load(kFloats, block.scales + row + v * kLanes), x[i][index],
+                    tile + i * kPanelRows + row + v * kLanes);
+    }
+  }
+}
+
+// Blocks from `first_block` on, in tiles of kTokens tokens and then in one smaller tile.
+template <int kTokens>
+HWY_NOINLINE void MultiplyDecodedStrip(std::span<const DecodedBlock> strip, int first_block,
+                                       std::span<const Int8Block* const> x, float* tile,
+                                       Lookahead lookahead) {
+  const auto* ahead = static_cast<const char*>(lookahead.next);
+  for (; x.size() >= kTokens; x = x.subspan(kTokens), tile += kTokens * kPanelRows) {
+    const Int8Block* inputs[kTokens];
+    for (int i = 0; i < kTokens; ++i) inputs[i] = x[i] + first_block;
+    for (size_t block = 0; block < strip.size(); ++block) {
+#pragma GCC unroll 1
+      for (int row = 0; row < kPanelRows; row += kTileVectors * kLanes) {
+        __builtin_prefetch(ahead);
+        ahead += lookahead.step_bytes;
+        MultiplyDecoded<kTokens>(strip[block], row, inputs, block, tile);
+      }
+    }
+  }
+  if constexpr (kTokens > 1) {
+    MultiplyDecodedStrip<kTokens - 1>(strip, first_block, x, tile, {ahead, lookahead.step_bytes});
+  }
+}
+
+inline void MultiplyStrips(const Panel& panel, std::span<const Int8Block* const> x, float* tile) {
+  const auto* exponents = reinterpret_cast<const uint8_t*>(panel.scales);
+  const int num_blocks = panel.cols / kMxfp4GroupSize;
+  const int num_tiles = CeilDiv<int>(x.size(), kTileTokens) * kPanelVectors / kTileVectors;
+  std::array<DecodedBlock, kStripBlocks> strip;
+  for (int first = 0; first < num_blocks; first += kStripBlocks) {
+    const int end = std::min(first + kStripBlocks, num_blocks);
+    for (int block = first; block < end; ++block) {
+      __builtin_prefetch(exponents + (block + kStripBlocks) * kPanelRows);
+      DecodeBlock(reinterpret_cast<const int32_t*>(panel.values + block * kBlockBytes),
+                  exponents + block * kPanelRows, strip[block - first]);
+    }
+    MultiplyDecodedStrip<kTileTokens>(
+        std::span(strip).first(end - first), first, x, tile,
+        {panel.values + end * kBlockBytes, CeilDiv(kBlockBytes, num_tiles)});
+  }
+}
+
 inline void MultiplyMxfp4(const Panel& panel, const Int8Block* const* x, int num_tokens,
                           float* tile) {
   std::fill_n(tile, num_tokens * kPanelRows, 0.0F);
   if (num_tokens == 1) return MultiplyBlocks<true>(panel, x, 1, tile);
-  MultiplyBlocks<false>(panel, x, num_tokens, tile);
+  if (num_tokens < kMinTokensForStrips) return MultiplyBlocks<false>(panel, x, num_tokens, tile);
+  MultiplyStrips(panel, {x, x + num_tokens}, tile);
 }
 
 }  // namespace hadal::cpu::HWY_NAMESPACE
