@@ -48,18 +48,27 @@ void CopyPanel(const SourceRows& source, PanelOrder order, int unit_bytes, std::
 template <typename T>
 using Choices = std::array<T, 256>;
 
+// Calls store(out, bits) for every 8 elements, with a random byte for each.
+template <typename T, typename Store>
+void FillWords(std::span<std::byte> memory, uint64_t seed, ThreadPool& pool, const Store& store) {
+  constexpr int64_t kWordsPerTask = 1 << 15;
+  const int64_t num_words = memory.size() / sizeof(T) / 8;  // Panels make this exact.
+  pool.ParallelFor(CeilDiv(num_words, kWordsPerTask), [&](int64_t task, int) {
+    // Copies, since a store of bytes could change anything that the loop reads through a reference.
+    T* elements = reinterpret_cast<T*>(memory.data());
+    const uint64_t base = seed;
+    const int64_t end = std::min(num_words, (task + 1) * kWordsPerTask);
+    for (int64_t word = task * kWordsPerTask; word < end; ++word) {
+      store(elements + word * 8, MixBits(base + word));
+    }
+  });
+}
+
 template <typename T>
 void FillFrom(const Choices<T>& choices, std::span<std::byte> memory, uint64_t seed,
               ThreadPool& pool) {
-  constexpr int64_t kWordsPerTask = 1 << 15;
-  T* elements = reinterpret_cast<T*>(memory.data());
-  const int64_t num_words = memory.size() / sizeof(T) / 8;  // Panels make this exact.
-  pool.ParallelFor(CeilDiv(num_words, kWordsPerTask), [&](int64_t task, int) {
-    const int64_t end = std::min(num_words, (task + 1) * kWordsPerTask);
-    for (int64_t word = task * kWordsPerTask; word < end; ++word) {
-      const uint64_t bits = MixBits(seed + word);
-      for (int i = 0; i < 8; ++i) elements[word * 8 + i] = choices[bits >> (8 * i) & 255];
-    }
+  FillWords<T>(memory, seed, pool, [&](T* out, uint64_t bits) {
+    for (int i = 0; i < 8; ++i) out[i] = choices[bits >> (8 * i) & 255];
   });
 }
 
@@ -156,12 +165,11 @@ void HostMatrix::Fill(uint64_t seed, float deviation, ThreadPool& pool) const {
       return FillFrom(UniformChoices(deviation, FloatToBf16), values, seed, pool);
     case WeightFormat::kF16:
       return FillFrom(UniformChoices(deviation, FloatToF16), values, seed, pool);
-    case WeightFormat::kMxfp4: {
-      Choices<uint8_t> every_pair;
-      for (int i = 0; i < 256; ++i) every_pair[i] = i;
-      FillFrom(every_pair, values, seed, pool);
+    case WeightFormat::kMxfp4:
+      FillWords<uint8_t>(values, seed, pool, [](uint8_t* out, uint64_t bits) {
+        std::memcpy(out, &bits, sizeof(bits));
+      });
       return FillFrom(E8m0Choices(deviation / kE2m1Deviation), scales, MixBits(seed), pool);
-    }
     default:
       FillFrom(UniformChoices(kFp8Deviation, FloatToE4m3), values, seed, pool);
       std::fill_n(reinterpret_cast<float*>(scales.data()), scales.size() / sizeof(float),
