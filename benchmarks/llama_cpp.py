@@ -1,0 +1,122 @@
+#!/usr/bin/env python3
+"""Hadal on the CPU beside an installed llama.cpp, on random weights of the same shapes and bits.
+
+The two run in turns, with the same threads. As is llama-bench's custom, both prefill and decode
+start from an empty context. Needs the packages in benchmarks/requirements.txt.
+"""
+
+import argparse
+import shlex
+import shutil
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from harness.report import CheckError, require
+from programs import add_hadal_arguments, hadal_bench, positive, read_config, run_for_json
+from random_gguf import write_random_gguf
+
+# Hadal pads its matrices a little.
+SIZE_TOLERANCE = 0.01
+
+
+@dataclass
+class Run:
+    description: str
+    weight_bytes: int
+    prefill_rate: float
+    decode_rate: float
+
+    def __str__(self) -> str:
+        return f"prefill {self.prefill_rate:.1f}, decode {self.decode_rate:.1f}"
+
+
+def run_llama(args: argparse.Namespace, model: Path) -> Run:
+    """Where its flags list several settings, each rate is that of the best."""
+    work = ["-p", args.input_len, "-n", args.output_len, "-t", args.threads, "-r", 1, "-ngl", 0]
+    tests = run_for_json([args.llama_bench, "-m", model, "-o", "json", *work, *args.llama_flags])
+    first = tests[0]
+    return Run(
+        f"build {first['build_number']} ({first['backends']}) on {first['cpu_info']}",
+        first["model_size"],
+        max(test["avg_ts"] for test in tests if test["n_prompt"] > 0),
+        max(test["avg_ts"] for test in tests if test["n_gen"] > 0),
+    )
+
+
+def run_hadal(args: argparse.Namespace, num_layers: int) -> Run:
+    flags = ["--device", "cpu", "--load-format", "dummy", "--threads", str(args.threads)]
+    flags += ["--num-layers", str(num_layers), *args.flags]
+    report = hadal_bench(args.binary, args.model, 1, [args.input_len, 1], args.output_len, flags)
+    require(len(report["results"]) == 2, "the prompt does not fit Hadal's context")
+    prompted, unprompted = report["results"]
+    return Run(
+        f"{report['device_description']}, at {unprompted['share_of_bound']:.0%} of "
+        f"{report['read_bytes_per_second'] / 1e9:.1f} GB/s in decode",
+        report["memory"]["weight_bytes"],
+        prompted["prefill_tokens_per_second"],
+        unprompted["decode_tokens_per_second"],
+    )
+
+
+def print_rates(title: str, ours: list[float], theirs: list[float]) -> None:
+    def spread(rates: list[float]) -> str:
+        return f"{statistics.median(rates):.1f} ({min(rates):.1f} to {max(rates):.1f})"
+
+    ratio = statistics.median(ours) / statistics.median(theirs)
+    print(f"{title:<14}{spread(ours):<28}{spread(theirs):<28}{ratio:.2f}x")
+
+
+def compare(args: argparse.Namespace) -> None:
+    require(shutil.which(args.llama_bench), f"{args.llama_bench}: not found; install llama.cpp")
+    require(args.binary.is_file(), f"{args.binary}: not found; run make")
+    config = read_config(args.model)
+    num_layers = args.num_layers or config.get("num_hidden_layers", 0)
+    ours: list[Run] = []
+    theirs: list[Run] = []
+    with tempfile.TemporaryDirectory(prefix="hadal-gguf-") as folder:
+        model = Path(folder) / "random.gguf"
+        write_random_gguf(config, num_layers, model)
+        for number in range(1, args.rounds + 1):
+            theirs.append(run_llama(args, model))
+            ours.append(run_hadal(args, num_layers))
+            print(f"round {number:<8}Hadal: {ours[-1]}; llama.cpp: {theirs[-1]}", flush=True)
+            require(
+                abs(ours[-1].weight_bytes / theirs[-1].weight_bytes - 1) < SIZE_TOLERANCE,
+                f"Hadal holds {ours[-1].weight_bytes} bytes, llama.cpp {theirs[-1].weight_bytes}",
+            )
+    print(
+        f"model         {num_layers} layers, {ours[-1].weight_bytes / 1e9:.2f} GB, random weights"
+    )
+    print(f"Hadal         {ours[-1].description}\nllama.cpp     {theirs[-1].description}")
+    print(f"\ntokens/s: the median of {args.rounds} rounds, and their range")
+    print(f"{'':<14}{'Hadal':<28}{'llama.cpp':<28}ratio")
+    both = (ours, theirs)
+    print_rates(f"prefill {args.input_len}", *([run.prefill_rate for run in runs] for runs in both))
+    print_rates(f"decode {args.output_len}", *([run.decode_rate for run in runs] for runs in both))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_hadal_arguments(parser)
+    parser.add_argument("--llama-bench", default="llama-bench", help="the program to run")
+    parser.add_argument(
+        "--llama-flags", type=shlex.split, default=[], help='such as --llama-flags="-fa on,off"'
+    )
+    parser.add_argument("--threads", type=positive, required=True)
+    parser.add_argument("--num-layers", type=positive, help="keep only the first layers")
+    parser.add_argument("--input-len", type=positive, default=512)
+    parser.add_argument("--output-len", type=positive, default=64)
+    parser.add_argument("--rounds", type=positive, default=3)
+    try:
+        compare(parser.parse_args())
+    except (CheckError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
