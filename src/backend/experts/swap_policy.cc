@@ -63,7 +63,7 @@ std::vector<Swap> SwapPolicy::Update(std::span<const int32_t> counts, int max_sw
     }
   }
 
-  std::ranges::stable_sort(candidates, std::greater(), &Candidate::gain);
+  std::ranges::sort(candidates, std::greater(), &Candidate::gain);
   candidates.resize(std::min<size_t>(candidates.size(), max_swaps));
   std::vector<Swap> swaps;
   for (const auto& [gain, layer, hot, cold] : candidates) {
