@@ -20,6 +20,7 @@ from harness.report import CheckError
 ROOT = Path(__file__).resolve().parents[2]
 TIMEOUT_S = 900  # Starting may include a download.
 STOP_TIMEOUT_S = 30
+LOG_TAIL_LINES = 100  # Enough for a sanitizer's report.
 DEVICES = ("auto", "reference", "cpu", "cuda")
 PRETRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -38,8 +39,14 @@ def add_server_arguments(parser: argparse.ArgumentParser, devices: Sequence[str]
 
 @dataclass
 class Server:
-    url: str
+    port: int
+    log: Path
+    pid: int = 0
     startup_s: float = 0
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
 
     def request(self, path: str, body: Json | None = None) -> bytes:
         data = None if body is None else json.dumps(body).encode()
@@ -92,11 +99,12 @@ def stop(process: subprocess.Popen[bytes]) -> int:
 def serve(binary: Path, model: Path | str, flags: Sequence[str] = ()) -> Iterator[Server]:
     """Raises CheckError, with the end of the server's log, unless it stops cleanly when told."""
     port = free_port()
-    server = Server(f"http://127.0.0.1:{port}")
     command = [str(binary), "serve", str(model), "--port", str(port), *flags]
     with tempfile.NamedTemporaryFile("a") as log:
+        server = Server(port, Path(log.name))
         started = time.monotonic()
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        server.pid = process.pid
         try:
             while process.poll() is None and not server.is_ready():
                 if time.monotonic() - started > TIMEOUT_S:
@@ -109,5 +117,6 @@ def serve(binary: Path, model: Path | str, flags: Sequence[str] = ()) -> Iterato
             exited_early = process.poll() is not None
             status = stop(process)
             if exited_early or status != 0:
-                tail = "\n".join(Path(log.name).read_text(errors="replace").splitlines()[-8:])
+                lines = server.log.read_text(errors="replace").splitlines()
+                tail = "\n".join(lines[-LOG_TAIL_LINES:])
                 raise CheckError(f"the server exited with status {status}:\n{tail}")
