@@ -236,6 +236,8 @@ void AddServeFlags(CLI::App& app, Command& command) {
     serve.server.dispatcher.api_key = text;
   };
   flags.Value("--api-key", "KEY", "That clients must send", set_key)->envname("HADAL_API_KEY");
+  flags.Value("--allowed-origins", "ORIGIN,...", "Web pages that may call it, or * (default: none)",
+              [&](const std::string& text) { serve.server.dispatcher.cors = CorsPolicy(text); });
   flags.Count("--max-queued-requests", "Beyond which the answer is 429 (default: 4096)",
               command.model.engine.max_queued_requests);
   flags.Count("--max-body-bytes", "Of one request (default: 32M)", serve.limits.max_body_bytes);

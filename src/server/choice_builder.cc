@@ -18,6 +18,7 @@ ChoiceBuilder::ChoiceBuilder(const GenerationRequest& request, const Context& co
     : request_(request),
       context_(context),
       choice_(choice),
+      loops_(request.loop_rule),
       max_tokens_(*request.settings.max_tokens) {
   const Prompt& prompt = request.prompts[choice.prompt_index];
   choice.prompt = prompt.tokens;
@@ -58,13 +59,19 @@ ChoiceBuilder::Next ChoiceBuilder::Consume(RequestEvent event, ChoiceUpdate& upd
   Next next = TakeTokens(event);
   const bool full = std::ssize(choice_.tokens) == max_tokens_;
   if (next == Next::kEnd || full || (next == Next::kContinue && event.finish_reason)) {
-    Finish(/*out_of_tokens=*/next != Next::kEnd);
+    const StopReason own_end = loops_.found() ? StopReason::kRepetition : StopReason::kEndOfTurn;
+    Finish(next == Next::kEnd ? own_end : StopReason::kLength);
     next = Next::kEnd;
   }
-  choice_.usage.completion_tokens = std::ssize(choice_.tokens);
-  if (parser_) choice_.usage.reasoning_tokens = parser_->num_reasoning_tokens();
-  PublishDeltas(update);
+  Publish(update);
   return next;
+}
+
+void ChoiceBuilder::Abort(ChoiceUpdate& update) {
+  update.first = !std::exchange(begun_, true);
+  update.first_token = choice_.tokens.size();
+  Finish(StopReason::kAborted);
+  Publish(update);
 }
 
 // Goes token by token, so that the reply does not depend on how many tokens a step yields.
@@ -82,6 +89,8 @@ ChoiceBuilder::Next ChoiceBuilder::TakeTokens(RequestEvent& event) {
     }
     Parse(token);
     if (parser_ && parser_->stopped()) return Next::kEnd;
+    loops_.Update(choice_.tokens);
+    if (loops_.found()) return Next::kEnd;
     if (token == context_.end_of_thinking && !after_thinking_.empty()) {
       return Write(std::exchange(after_thinking_, {}));
     }
@@ -100,6 +109,7 @@ void ChoiceBuilder::Parse(int32_t token) {
 
 // Written tokens are certain, so their log-probability is 0.
 ChoiceBuilder::Next ChoiceBuilder::Write(std::span<const int32_t> tokens) {
+  loops_ = LoopDetector(request_.loop_rule);  // They also break any pattern.
   for (const int32_t token : tokens) {
     if (std::ssize(choice_.tokens) == max_tokens_) break;
     Append(token, {});
@@ -113,19 +123,21 @@ bool ChoiceBuilder::IsOverThinkingBudget() const {
          parser_->num_reasoning_tokens() >= *request_.thinking_budget;
 }
 
-void ChoiceBuilder::Finish(bool out_of_tokens) {
-  choice_.stop = out_of_tokens ? StopReason::kLength : StopReason::kEndOfTurn;
+void ChoiceBuilder::Finish(StopReason reason) {
+  choice_.stop = reason;
   if (!parser_) return;
   parser_->Finish(deltas_);
   if (parser_->matched_stop()) {
     choice_.stop = StopReason::kStopString;
     choice_.matched_stop = *parser_->matched_stop();
-  } else if (parser_->made_calls() && !out_of_tokens) {
+  } else if (parser_->made_calls() && reason == StopReason::kEndOfTurn) {
     choice_.stop = StopReason::kToolCalls;
   }
 }
 
-void ChoiceBuilder::PublishDeltas(ChoiceUpdate& update) {
+void ChoiceBuilder::Publish(ChoiceUpdate& update) {
+  choice_.usage.completion_tokens = std::ssize(choice_.tokens);
+  if (parser_) choice_.usage.reasoning_tokens = parser_->num_reasoning_tokens();
   std::vector<Part>& parts = choice_.parts;
   for (OutputDelta& delta : deltas_) {
     const bool opens_call = delta.kind == OutputDelta::Kind::kCallName;

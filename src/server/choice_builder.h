@@ -30,6 +30,8 @@ class ChoiceBuilder {
 
   Request NextRequest() const;
   Next Consume(RequestEvent event, ChoiceUpdate& update);
+  // Ends an unfinished reply where it stands.
+  void Abort(ChoiceUpdate& update);
 
  private:
   Next TakeTokens(RequestEvent& event);
@@ -37,13 +39,14 @@ class ChoiceBuilder {
   void Parse(int32_t token);
   Next Write(std::span<const int32_t> tokens);
   bool IsOverThinkingBudget() const;
-  void Finish(bool out_of_tokens);
-  void PublishDeltas(ChoiceUpdate& update);
+  void Finish(StopReason reason);
+  void Publish(ChoiceUpdate& update);
 
   const GenerationRequest& request_;
   const Context& context_;
   Choice& choice_;
   std::optional<OutputParser> parser_;
+  LoopDetector loops_;
   std::vector<OutputDelta> deltas_;
   std::span<const int32_t> after_thinking_;  // A forced call's opening that is yet to be written.
   int max_tokens_;

@@ -36,6 +36,15 @@ std::string_view BearerToken(std::string_view authorization) {
   return authorization.substr(kScheme.size());
 }
 
+// An id that no reply has is no error, since the reply may just have ended.
+Json AbortRequest(const Field& body, GenerationRunner& runner) {
+  const Field rid = body["rid"];
+  const bool all = body["abort_all"].Bool().value_or(false);
+  if (!all && rid.IsBlank()) rid.Expected("the id of a request, unless abort_all is true");
+  runner.Abort(all ? std::nullopt : std::optional(ReadRequestId(rid)));
+  return {{"success", true}};
+}
+
 }  // namespace
 
 struct Dispatcher::Route {
@@ -44,11 +53,12 @@ struct Dispatcher::Route {
   using Report = Json (*)(const ServedModel&);
   using Command = Json (*)(ServedModel&);
   using Query = Json (*)(const Field& body, const ServedModel&);
+  using Control = Json (*)(const Field& body, GenerationRunner&);
   using Generate = GenerationCall (*)(const Field& body, const ServedModel&);
 
   std::string_view path;
   std::string_view methods;
-  std::variant<Probe, Report, Command, Query, Generate> action;
+  std::variant<Probe, Report, Command, Query, Control, Generate> action;
   ErrorForm form = ErrorForm::kOpenAi;
 };
 
@@ -74,6 +84,7 @@ const Dispatcher::Route* Dispatcher::FindRoute(std::string_view path) {
       {"/get_model_info", "GET", ModelInfo},
       {"/get_load", "GET", LoadList},
       {"/loads", "GET", Loads},
+      {"/abort_request", "POST", AbortRequest},
       {"/flush_cache", "GET, POST", FlushCache},
       {"/reset_prefix_cache", "POST", FlushCache},
   };
@@ -88,9 +99,15 @@ Dispatcher::Dispatcher(ServedModel& model, GenerationRunner& runner, DispatcherO
     : model_(model), runner_(runner), options_(std::move(options)) {}
 
 void Dispatcher::Handle(HttpRequest request, std::shared_ptr<HttpReply> reply) {
+  if (options_.cors.Allows(request.origin)) {
+    reply->SetHeaders(CorsPolicy::ReplyHeaders(request.origin));
+  }
   const Route* route = FindRoute(request.path);
   if (route == nullptr) {
     return reply->Send(Refusal(404, fmt::format("there is no route {}", request.path)));
+  }
+  if (request.method == "OPTIONS" && !request.origin.empty()) {
+    return reply->Send(Preflight(request, *route));
   }
   if (!route->methods.starts_with(request.method) && !route->methods.ends_with(request.method)) {
     HttpResponse response = ErrorResponse(
@@ -119,6 +136,15 @@ HttpResponse Dispatcher::Refusal(int status, std::string_view message) {
 bool Dispatcher::IsAuthorized(const HttpRequest& request) const {
   return options_.api_key.empty() || IsSameSecret(request.x_api_key, options_.api_key) ||
          IsSameSecret(BearerToken(request.authorization), options_.api_key);
+}
+
+// A browser sends this without the key.
+HttpResponse Dispatcher::Preflight(const HttpRequest& request, const Route& route) {
+  if (!options_.cors.Allows(request.origin)) {
+    return Refusal(403, fmt::format("{} is not among the --allowed-origins", request.origin));
+  }
+  return {.headers =
+              CorsPolicy::PreflightHeaders(route.methods, request.access_control_request_headers)};
 }
 
 HttpResponse Dispatcher::Health() const {
@@ -166,6 +192,9 @@ void Dispatcher::Answer(const Route& route, std::string_view body,
   const Json json = ParseClientJson(body, "the body");
   if (const auto* query = std::get_if<Route::Query>(&route.action)) {
     return reply->Send({.body = Dump((*query)(Field(json), model_))});
+  }
+  if (const auto* control = std::get_if<Route::Control>(&route.action)) {
+    return reply->Send({.body = Dump((*control)(Field(json), runner_))});
   }
   GenerationCall call = std::get<Route::Generate>(route.action)(Field(json), model_);
   std::unique_ptr<GenerationListener> listener = MakeHttpListener(call, route.form, reply);

@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 
+#include "server/cors.h"
 #include "server/generation_runner.h"
 #include "server/http.h"
 #include "server/served_model.h"
@@ -17,6 +18,7 @@ namespace hadal {
 
 struct DispatcherOptions {
   std::string api_key;  // Empty: none is asked for.
+  CorsPolicy cors;
   // Health fails once the engine has had work for this long without finishing a step.
   std::chrono::milliseconds longest_healthy_stall = std::chrono::seconds(60);
   // Of the bodies that wait in one lane to be parsed. More than this is answered with 429.
@@ -40,6 +42,7 @@ class Dispatcher : public HttpHandler {
   static const Route* FindRoute(std::string_view path);
 
   bool IsAuthorized(const HttpRequest& request) const;
+  HttpResponse Preflight(const HttpRequest& request, const Route& route);
   HttpResponse Health() const;
   HttpResponse Metrics() const;
   void Enqueue(const Route& route, std::string body, const std::shared_ptr<HttpReply>& reply);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "server/loop_detector.h"
 #include "text/constraints.h"
 #include "text/output_parser.h"
 #include "text/prompt_encoder.h"
@@ -26,6 +27,7 @@ struct GenerationRequest {
   Overflow overflow = Overflow::kRefuse;
   ParserOptions parser;
   std::optional<int> thinking_budget;  // Reasoning is closed after this many tokens.
+  LoopRule loop_rule;
   std::optional<ConstraintPlan> constraint;
 };
 
@@ -40,7 +42,7 @@ struct Part {
   int call_index = 0;
 };
 
-enum class StopReason { kEndOfTurn, kStopString, kLength, kToolCalls };
+enum class StopReason { kEndOfTurn, kStopString, kLength, kToolCalls, kRepetition, kAborted };
 
 struct Usage {
   int64_t prompt_tokens = 0;
@@ -54,7 +56,8 @@ struct Choice {
   int index = 0;
   int prompt_index = 0;
   std::span<const int32_t> prompt;
-  std::vector<TokenScore> prompt_scores;  // Entry i scores prompt token i + 1.
+  // Entry i scores prompt token i + 1. Empty if the choice was aborted early.
+  std::vector<TokenScore> prompt_scores;
   std::vector<int32_t> tokens;
   std::vector<TokenScore> scores;
   std::vector<Part> parts;
@@ -63,6 +66,11 @@ struct Choice {
   std::string matched_stop;
 
   std::string Text(PartKind kind) const;
+  // The reply was ended before the model was done.
+  bool IsCutOff() const {
+    return stop == StopReason::kLength || stop == StopReason::kRepetition ||
+           stop == StopReason::kAborted;
+  }
 };
 
 struct PartDelta {
@@ -87,6 +95,8 @@ class GenerationListener {
   virtual void OnUpdate(const Choice& choice, const ChoiceUpdate& update) = 0;
   virtual void OnDone(std::span<const Choice> choices) = 0;
   virtual void OnError(const std::exception& error) = 0;
+  // The name under which a choice can be aborted, if it has one.
+  virtual std::string IdOf(const Choice& /*choice*/) const { return ""; }
 };
 
 // A prompt counts once, however many samples it has.

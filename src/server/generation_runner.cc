@@ -16,6 +16,11 @@ constexpr int kGrammarThreads = 4;
 
 double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
 
+Outcome OutcomeOf(StopReason reason) {
+  if (reason == StopReason::kRepetition) return Outcome::kRepetition;
+  return reason == StopReason::kLength ? Outcome::kLength : Outcome::kStop;
+}
+
 }  // namespace
 
 // All of its state is touched only on its strand.
@@ -70,6 +75,20 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
     }
     accepted_ = true;
     listener_->OnAccepted(choices_);
+    for (const std::optional<std::string>& id : std::exchange(early_aborts_, {})) Abort(id);
+  }
+
+  void Abort(const std::optional<std::string>& id) {
+    if (!accepted_) return early_aborts_.push_back(id);
+    for (const Choice& choice : choices_) {
+      if (choice.stop || (id && listener_->IdOf(choice) != *id)) continue;
+      Sequence& sequence = sequences_[choice.index];
+      Withdraw(sequence);
+      ChoiceUpdate update;
+      sequence.builder.Abort(update);
+      owner_.metrics_.CountFinish(Outcome::kAbort);
+      Report(choice, update);
+    }
   }
 
   void Fail(const std::exception& error) {
@@ -138,8 +157,12 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
     if (next != ChoiceBuilder::Next::kContinue) Withdraw(sequence);
     if (next == ChoiceBuilder::Next::kRestart) Submit(index);
     Measure(choices_[index], update, queue_seconds);
-    listener_->OnUpdate(choices_[index], update);
-    if (next == ChoiceBuilder::Next::kEnd && ++num_finished_ == choices_.size()) {
+    Report(choices_[index], update);
+  }
+
+  void Report(const Choice& choice, const ChoiceUpdate& update) {
+    listener_->OnUpdate(choice, update);
+    if (choice.stop && ++num_finished_ == choices_.size()) {
       End(Outcome::kStop);
       listener_->OnDone(choices_);
     }
@@ -158,7 +181,7 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
     }
     if (!choice.stop) return;
     const Usage& usage = choice.usage;
-    metrics.CountFinish(choice.stop == StopReason::kLength ? Outcome::kLength : Outcome::kStop);
+    metrics.CountFinish(OutcomeOf(*choice.stop));
     metrics.request_latency.Observe(elapsed);
     metrics.prompt_tokens.Observe(usage.prompt_tokens);
     metrics.generation_tokens.Observe(usage.completion_tokens);
@@ -174,6 +197,8 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
   std::shared_ptr<const Grammar> grammar_;
   std::vector<Choice> choices_;
   std::vector<Sequence> sequences_;  // One for each choice.
+  // Those that came before the grammar was ready.
+  std::vector<std::optional<std::string>> early_aborts_;
   size_t num_finished_ = 0;
   bool accepted_ = false;
   bool over_ = false;
@@ -208,6 +233,13 @@ std::function<void()> GenerationRunner::Start(GenerationRequest request,
   const auto post = generation->Poster();
   post([](Generation& self) { self.Prepare(); });
   return [post] { post([](Generation& self) { self.End(Outcome::kAbort); }); };
+}
+
+void GenerationRunner::Abort(const std::optional<std::string>& id) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, generation] : running_) {
+    generation->Poster()([id](Generation& self) { self.Abort(id); });
+  }
 }
 
 void GenerationRunner::FailAll(const Error& error) {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 
 #include "server/choice_builder.h"
 #include "server/generation.h"
@@ -25,6 +26,9 @@ class GenerationRunner {
   // Returns a function that cancels the generation, which may be called at any time.
   std::function<void()> Start(GenerationRequest request,
                               std::unique_ptr<GenerationListener> listener);
+
+  // Ends the choices with this id, or all, with what they have so far.
+  void Abort(const std::optional<std::string>& id);
 
   // Ends every generation that has been started with `error`.
   void FailAll(const Error& error);

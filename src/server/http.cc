@@ -110,6 +110,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     EndReply();
   }
 
+  void SetHeaders(std::string headers) { headers_ = std::move(headers); }
   void SetHeartbeat(std::string heartbeat) { heartbeat_ = std::move(heartbeat); }
   void SetOnDisconnect(std::function<void()> callback) { on_disconnect_ = std::move(callback); }
 
@@ -153,6 +154,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     parser_->header_limit(site_.limits.max_header_bytes);
     parser_->body_limit(site_.limits.max_body_bytes);
     received_bytes_ = 0;
+    headers_.clear();
     streaming_ = head_only_ = false;
   }
 
@@ -222,9 +224,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void QueueHead(const HttpResponse& response, std::string_view framing) {
     keep_alive_ = keep_alive_ && !site_.shutting_down;
     const auto reason = http::obsolete_reason(http::int_to_status(response.status));
-    queued_ += fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\nConnection: {}\r\n{}{}\r\n",
-                           response.status, std::string(reason), response.content_type,
-                           keep_alive_ ? "keep-alive" : "close", response.headers, framing);
+    queued_ +=
+        fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\nConnection: {}\r\n{}{}{}\r\n",
+                    response.status, std::string(reason), response.content_type,
+                    keep_alive_ ? "keep-alive" : "close", headers_, response.headers, framing);
   }
 
   // Whatever is queued during one write leaves together in the next.
@@ -273,6 +276,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool head_only_ = false;
 
   bool streaming_ = false;
+  std::string headers_;
   std::string queued_;
   std::string sending_;
   Clock::time_point last_write_;
@@ -285,6 +289,11 @@ class PostedReply : public HttpReply {
  public:
   PostedReply(asio::io_context& io, std::weak_ptr<Connection> connection, uint64_t request_number)
       : io_(io), connection_(std::move(connection)), request_number_(request_number) {}
+
+  void SetHeaders(std::string headers) override {
+    Post(
+        [headers = std::move(headers)](Connection& connection) { connection.SetHeaders(headers); });
+  }
 
   void Send(HttpResponse response) override {
     Post([response = std::move(response)](Connection& connection) { connection.Send(response); });
@@ -343,6 +352,9 @@ void Connection::Dispatch() {
        .path = std::string(message.target().substr(0, message.target().find('?'))),
        .authorization = std::string(message[http::field::authorization]),
        .x_api_key = std::string(message["x-api-key"]),
+       .origin = std::string(message[http::field::origin]),
+       .access_control_request_headers =
+           std::string(message[http::field::access_control_request_headers]),
        .body = std::move(message.body())},
       std::make_shared<PostedReply>(site_.io, weak_from_this(), ++request_number_));
 }

@@ -28,6 +28,8 @@ struct HttpRequest {
   std::string path;  // Without the query.
   std::string authorization;
   std::string x_api_key;
+  std::string origin;
+  std::string access_control_request_headers;
   std::string body;
 };
 
@@ -43,6 +45,9 @@ struct HttpResponse {
 class HttpReply {
  public:
   virtual ~HttpReply() = default;
+
+  // Lines, each ending in CRLF, for the head of whichever kind of reply follows.
+  virtual void SetHeaders(std::string headers) = 0;
 
   virtual void Send(HttpResponse response) = 0;
 

@@ -8,7 +8,7 @@
 namespace hadal {
 namespace {
 
-constexpr std::array kOutcomeNames = {"stop", "length", "abort", "error"};
+constexpr std::array kOutcomeNames = {"stop", "length", "abort", "error", "repetition"};
 
 std::string EscapeLabel(std::string_view value) {
   std::string escaped;

@@ -33,7 +33,7 @@ class Histogram {
   Snapshot state_;
 };
 
-enum class Outcome { kStop, kLength, kAbort, kError };
+enum class Outcome { kStop, kLength, kAbort, kError, kRepetition };
 
 // Measured for each choice.
 struct RequestMetrics {
@@ -43,7 +43,7 @@ struct RequestMetrics {
   Histogram request_latency{-2, 3};
   Histogram prompt_tokens{0, 6};
   Histogram generation_tokens{0, 5};
-  std::array<std::atomic<int64_t>, 4> finished{};  // Indexed by Outcome.
+  std::array<std::atomic<int64_t>, 5> finished{};  // Indexed by Outcome.
 
   void CountFinish(Outcome outcome) { ++finished[static_cast<int>(outcome)]; }
 };

@@ -6,6 +6,8 @@
 namespace hadal {
 namespace {
 
+constexpr size_t kMaxIdBytes = 256;
+
 class HttpListener : public GenerationListener {
  public:
   HttpListener(GenerationCall& call, ErrorForm form, std::shared_ptr<HttpReply> reply)
@@ -37,6 +39,8 @@ class HttpListener : public GenerationListener {
     reply_->EndStream();
   }
 
+  std::string IdOf(const Choice& choice) const override { return writer_->IdOf(choice); }
+
  private:
   std::unique_ptr<ReplyWriter> writer_;
   bool stream_;
@@ -66,6 +70,12 @@ std::string DataEvent(const Json& data) { return "data: " + Dump(data) + "\n\n";
 
 std::string TypedEvent(const Json& data) {
   return "event: " + data.at("type").get<std::string>() + "\n" + DataEvent(data);
+}
+
+std::string ReadRequestId(const Field& rid) {
+  std::string id = rid.String();
+  if (id.size() > kMaxIdBytes) rid.Reject(fmt::format("over {} bytes", kMaxIdBytes));
+  return id;
 }
 
 std::unique_ptr<GenerationListener> MakeHttpListener(GenerationCall& call, ErrorForm form,

@@ -26,6 +26,9 @@ class ReplyWriter {
   virtual std::string Close(std::span<const Choice> choices) = 0;
   virtual std::string Failure(const ApiError& error);
   virtual std::string Heartbeat() const { return ": keep-alive\n\n"; }
+
+  // The name under which a choice can be aborted, if it has one.
+  virtual std::string IdOf(const Choice& /*choice*/) const { return ""; }
 };
 
 // For protocols that stream one reply as a series of blocks, each opened, extended and closed.
@@ -45,6 +48,9 @@ inline constexpr std::string_view kDoneEvent = "data: [DONE]\n\n";
 std::string DataEvent(const Json& data);
 // An event named after the "type" member of `data`.
 std::string TypedEvent(const Json& data);
+
+// The `rid` by which a client names a request. Empty if it is absent.
+std::string ReadRequestId(const Field& rid);
 
 // What a route makes of a request for text.
 struct GenerationCall {

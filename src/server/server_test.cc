@@ -195,6 +195,13 @@ TEST(CompletionsTest, BiasSteersAndSeedsRepeatButDifferBetweenSamples) {
   EXPECT_EQ(server.Call(kCompletions, seeded)["choices"], choices);
 }
 
+TEST(CompletionsTest, ALoopEndsTheReplyIfAskedTo) {
+  Json reply = RunningServer().Call(kCompletions, R"({"prompt": "a", "logit_bias": {"77": 100},
+      "repetition_detection": {"min_pattern_size": 2, "max_pattern_size": 8, "min_count": 3}})");
+  EXPECT_EQ(reply["choices"][0]["finish_reason"], "repetition");
+  EXPECT_EQ(reply["usage"]["completion_tokens"], 6);
+}
+
 TEST(CompletionsTest, ARepeatedPromptIsCachedUntilAFlush) {
   const RunningServer server;
   const std::string body = Dump({{"prompt", std::vector(300, 9)}, {"max_tokens", 1}});
@@ -297,6 +304,57 @@ TEST(OperationTest, TheKeyGuardsAllButProbes) {
   EXPECT_EQ(server.Fetch("/v1/models/", "", "X-Api-Key: secret\r\n").status, 200);
   EXPECT_EQ(server.Fetch("/health").status, 200);
   EXPECT_EQ(server.Fetch("/metrics").status, 200);
+}
+
+TEST(OperationTest, OnlyListedPagesMayCall) {
+  const CorsPolicy cors(R"(["HTTPS://App.example:443/", "http://[::1]:3000"])");
+  const RunningServer server(Toy(), {.dispatcher = {.api_key = "secret", .cors = cors}});
+  TestClient client(server.port());
+  const auto ask = [&](const char* method, const std::string& origin) {
+    client.Send(method, kChat, "",
+                "Origin: " + origin + "\r\nAccess-Control-Request-Headers: authorization\r\n");
+    return client.Receive();
+  };
+  const ClientResponse preflight = ask("OPTIONS", "https://app.example");
+  EXPECT_EQ(preflight.status, 200);
+  EXPECT_TRUE(Contains(preflight.head, "Allow-Origin: https://app.example\r\n"));
+  EXPECT_TRUE(Contains(preflight.head, "Allow-Headers: authorization\r\n"));
+  // The page can read an error, and still needs the key.
+  const ClientResponse keyless = ask("POST", "http://[::1]:3000");
+  EXPECT_EQ(keyless.status, 401);
+  EXPECT_TRUE(Contains(keyless.head, "Allow-Origin: http://[::1]:3000\r\n"));
+  const ClientResponse stranger = ask("OPTIONS", "https://app.example.test");
+  EXPECT_EQ(stranger.status, 403);
+  EXPECT_FALSE(Contains(stranger.head, "Access-Control"));
+  EXPECT_TRUE(FailsWith("expected * or an origin", [] { return CorsPolicy("localhost:3000"); }));
+}
+
+TEST(OperationTest, AnAbortEndsTheRequestThatItNames) {
+  const RunningServer server;
+  std::optional<StuckEngine> stuck(Toy().engine());
+  const auto named = server.OpenStream(kChat, Question(R"("stream": true, "n": 2, "rid": "a",)"));
+  const auto other = server.OpenStream(kChat, Question(R"("stream": true, "rid": "ab",)"));
+  server.Call("/abort_request", R"({"rid": "a"})");
+  EXPECT_TRUE(Contains(named->Receive().body, R"("finish_reason":"abort")"));
+  stuck.reset();
+  EXPECT_TRUE(Contains(other->Receive().body, R"("finish_reason":"stop")"));
+  EXPECT_EQ(server.Fetch("/abort_request", "{}").status, 400);
+}
+
+TEST(OperationTest, AnAbortOfAllEndsEveryProtocol) {
+  const RunningServer server;
+  const StuckEngine stuck(Toy().engine());
+  const char* body = R"({"stream": true, "prompt": "a b", "text": "a b", "input": "a b",
+      "messages": [{"role": "user", "content": "a b"}]})";
+  std::vector<std::unique_ptr<TestClient>> clients;
+  for (const char* path : {kChat, kCompletions, "/v1/messages", "/generate"}) {
+    clients.push_back(server.OpenStream(path, body));
+  }
+  clients.push_back(server.OpenStream("/v1/responses", R"({"stream": true, "input": "a"})"));
+  clients.push_back(server.OpenStream(
+      kCompletions, R"({"stream": true, "prompt": "a b c", "echo": true, "logprobs": 1})"));
+  server.Call("/abort_request", R"({"abort_all": true})");
+  for (const auto& client : clients) EXPECT_TRUE(Contains(client->Receive().body, R"("abort")"));
 }
 
 TEST(OperationTest, ADisconnectCancelsTheRequestAndFreesItsPages) {

@@ -50,7 +50,8 @@ class TextWriter : public CompletionWriter {
     LogprobColumns columns;
     int64_t& offset = text_offsets_[choice.index];
     for (size_t i = 0; echo_ && update.first && i < choice.prompt.size(); ++i) {
-      AddRow(choice.prompt[i], i == 0 ? nullptr : &choice.prompt_scores.at(i - 1), offset, columns);
+      const bool scored = i > 0 && i <= choice.prompt_scores.size();
+      AddRow(choice.prompt[i], scored ? &choice.prompt_scores[i - 1] : nullptr, offset, columns);
     }
     for (size_t i = update.first_token; i < choice.tokens.size(); ++i) {
       AddRow(choice.tokens[i], &choice.scores[i], offset, columns);

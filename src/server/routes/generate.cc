@@ -18,6 +18,8 @@ Json FinishReasonJson(const Choice& choice) {
   if (choice.stop == StopReason::kLength) {
     return {{"type", "length"}, {"length", choice.tokens.size()}};
   }
+  if (choice.stop == StopReason::kRepetition) return {{"type", "repetition"}};
+  if (choice.stop == StopReason::kAborted) return {{"type", "abort"}};
   const bool by_string = choice.stop == StopReason::kStopString;
   return {{"type", "stop"},
           {"matched", by_string ? Json(choice.matched_stop) : Json(choice.tokens.back())}};
@@ -31,7 +33,7 @@ class GenerateWriter : public ReplyWriter {
         logprob_start_(body["logprob_start_len"].Int(-1).value_or(-1)) {
     const Field rid = body["rid"];
     for (const Field& id : rid.IsArray() ? rid.Items() : std::vector{rid}) {
-      if (id) ids_.push_back(id.String());
+      if (id) ids_.push_back(ReadRequestId(id));
     }
     if (body["return_text_in_logprobs"].Bool() == true) tokenizer_ = &model.tokenizer();
   }
@@ -53,10 +55,14 @@ class GenerateWriter : public ReplyWriter {
 
   std::string Close(std::span<const Choice>) override { return std::string(kDoneEvent); }
 
+  std::string IdOf(const Choice& choice) const override {
+    const bool named = choice.prompt_index < std::ssize(ids_);
+    return named ? ids_[choice.prompt_index] : key_ + std::to_string(choice.index);
+  }
+
  private:
   Json Reply(const Choice& choice) const {
-    const bool named = choice.prompt_index < std::ssize(ids_);
-    Json meta = {{"id", named ? ids_[choice.prompt_index] : key_ + std::to_string(choice.index)},
+    Json meta = {{"id", IdOf(choice)},
                  {"finish_reason", FinishReasonJson(choice)},
                  {"prompt_tokens", choice.usage.prompt_tokens},
                  {"completion_tokens", choice.usage.completion_tokens},
@@ -73,8 +79,8 @@ class GenerateWriter : public ReplyWriter {
     const size_t start = scores_prompt() ? std::min<size_t>(logprob_start_, last) : last;
     Json inputs = Json::array({Entry(nullptr, choice.prompt[start])});
     Json input_tops = Json::array({nullptr});
-    for (size_t i = start; i < last; ++i) {
-      const TokenScore& score = choice.prompt_scores.at(i);
+    for (size_t i = start; i < choice.prompt_scores.size(); ++i) {
+      const TokenScore& score = choice.prompt_scores[i];
       inputs.push_back(Entry(FiniteLogprob(score.logprob), choice.prompt[i + 1]));
       input_tops.push_back(Top(score));
     }

@@ -122,6 +122,8 @@ Json StopJson(const Choice& choice) {
   if (choice.stop == StopReason::kEndOfTurn) stop["stop_reason"] = "end_turn";
   if (choice.stop == StopReason::kLength) stop["stop_reason"] = "max_tokens";
   if (choice.stop == StopReason::kToolCalls) stop["stop_reason"] = "tool_use";
+  if (choice.stop == StopReason::kRepetition) stop["stop_reason"] = "repetition";
+  if (choice.stop == StopReason::kAborted) stop["stop_reason"] = "abort";
   if (choice.stop == StopReason::kStopString) {
     stop = {{"stop_reason", "stop_sequence"}, {"stop_sequence", choice.matched_stop}};
   }

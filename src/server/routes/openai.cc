@@ -13,6 +13,8 @@ namespace {
 Json FinishReasonJson(const Choice& choice) {
   if (!choice.stop) return nullptr;
   if (choice.stop == StopReason::kLength) return "length";
+  if (choice.stop == StopReason::kRepetition) return "repetition";
+  if (choice.stop == StopReason::kAborted) return "abort";
   return choice.stop == StopReason::kToolCalls ? "tool_calls" : "stop";
 }
 
@@ -31,7 +33,7 @@ Json UsageJson(const Usage& usage) {
 CompletionWriter::CompletionWriter(const Field& body, const ServedModel& model, Names names)
     : model_(model),
       names_(names),
-      id_(RandomId(names.id_prefix)),
+      id_(body["rid"].IsBlank() ? RandomId(names.id_prefix) : ReadRequestId(body["rid"])),
       created_(std::time(nullptr)),
       include_usage_(body["stream_options"]["include_usage"].Bool().value_or(false)),
       continuous_usage_(body["stream_options"]["continuous_usage_stats"].Bool().value_or(false)),

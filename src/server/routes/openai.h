@@ -27,6 +27,7 @@ class CompletionWriter : public ReplyWriter {
   Json Whole(std::span<const Choice> choices) final;
   std::string Update(const Choice& choice, const ChoiceUpdate& update) final;
   std::string Close(std::span<const Choice> choices) final;
+  std::string IdOf(const Choice& /*choice*/) const final { return id_; }
 
  protected:
   const ServedModel& model() const { return model_; }

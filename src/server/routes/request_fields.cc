@@ -29,7 +29,7 @@ constexpr std::pair<std::string_view, std::string_view> kUnsupportedFields[] = {
 
 std::vector<std::string> ReadStops(const Field& field, const ServedModel& model) {
   std::vector<std::string> stops;
-  for (const Field& item : field.IsString() ? std::vector{field} : field.Items()) {
+  for (const Field& item : field.IsString() ? std::vector<Field>(1, field) : field.Items()) {
     std::string stop = item.String();
     if (stop.size() > kMaxStopBytes) item.Reject(fmt::format("over {} bytes", kMaxStopBytes));
     if (!stop.empty()) stops.push_back(std::move(stop));
@@ -68,6 +68,16 @@ SamplingParams ReadSamplingParams(const Field& fields, const SamplingParams& def
           .presence_penalty = read("presence_penalty", -2, 2, defaults.presence_penalty),
           .frequency_penalty = read("frequency_penalty", -2, 2, defaults.frequency_penalty),
           .seed = fields["seed"].Or(fields["sampling_seed"]).Bits()};
+}
+
+LoopRule ReadLoopRule(const Field& field) {
+  constexpr int kMaxPatternSize = 1024;
+  if (field.IsBlank()) return {};
+  const int longest = *field["max_pattern_size"].Required().Int(0, kMaxPatternSize);
+  if (longest == 0) return {};
+  return {.min_pattern_size = std::max(field["min_pattern_size"].Int(0, longest).value_or(1), 1),
+          .max_pattern_size = longest,
+          .min_count = *field["min_count"].Required().Int(2)};
 }
 
 // DeepSeek's defaults.
@@ -118,6 +128,7 @@ GenerationRequest ReadSampling(const Field& fields, const ServedModel& model) {
       .min_tokens = fields["min_tokens"].Or(fields["min_new_tokens"]).Int(0).value_or(0),
       .stop_token_ids = fields["stop_token_ids"].TokenIds(),
       .ignore_eos = fields["ignore_eos"].Bool().value_or(false)};
+  request.loop_rule = ReadLoopRule(fields["repetition_detection"]);
   const Field include_stop = fields["include_stop_str_in_output"].Or(fields["no_stop_trim"]);
   const bool skip_special = fields["skip_special_tokens"].Bool().value_or(true);
   request.parser = {.stop = ReadStops(fields["stop"].Or(fields["stop_sequences"]), model),

@@ -151,9 +151,11 @@ class ResponseWriter : public BlockWriter {
     for (int i = 0; i < std::ssize(choice.parts); ++i) {
       response_["output"].push_back(Item(choice, i, Stage::kDone));
     }
-    const bool cut = choice.stop == StopReason::kLength;
-    response_["status"] = cut ? "incomplete" : "completed";
-    if (cut) response_["incomplete_details"] = {{"reason", "max_output_tokens"}};
+    response_["status"] = choice.IsCutOff() ? "incomplete" : "completed";
+    Json& details = response_["incomplete_details"];
+    if (choice.stop == StopReason::kLength) details["reason"] = "max_output_tokens";
+    if (choice.stop == StopReason::kRepetition) details["reason"] = "repetition";
+    if (choice.stop == StopReason::kAborted) details["reason"] = "abort";
     response_["usage"] = UsageJson(choice.usage);
     return response_;
   }
@@ -228,7 +230,7 @@ class ResponseWriter : public BlockWriter {
   Json Item(const Choice& choice, int index, Stage stage) const {
     const Part& part = choice.parts[index];
     const bool done = stage == Stage::kDone;
-    const bool cut = choice.stop == StopReason::kLength && index + 1 == std::ssize(choice.parts);
+    const bool cut = choice.IsCutOff() && index + 1 == std::ssize(choice.parts);
     Json item = {{"id", ItemId(part, index)}, {"status", cut ? "incomplete" : "completed"}};
     if (!done) item["status"] = "in_progress";
     const std::string text = done ? part.text : "";
