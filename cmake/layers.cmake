@@ -5,16 +5,23 @@ if(HADAL_TESTS)
   find_package(GTest REQUIRED)
 endif()
 
-# hadal_library(NAME [PUBLIC libraries...] [PRIVATE libraries...] [FOLDERS subfolders...])
-# Builds hadal_NAME from the current folder and FOLDERS, without tests and main.cc.
-function(hadal_library name)
-  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE;FOLDERS" ${ARGN})
+# hadal_sources(RESULT subfolders...)
+# The sources of the current folder and those, without tests and main.cc.
+function(hadal_sources result)
   set(patterns *.cc *.cu)
-  foreach(folder ${ARG_FOLDERS})
+  foreach(folder ${ARGN})
     list(APPEND patterns ${folder}/*.cc ${folder}/*.cu)
   endforeach()
   file(GLOB sources CONFIGURE_DEPENDS ${patterns})
   list(FILTER sources EXCLUDE REGEX "(_test|/main)\\.cc$")
+  set(${result} ${sources} PARENT_SCOPE)
+endfunction()
+
+# hadal_library(NAME [PUBLIC libraries...] [PRIVATE libraries...] [FOLDERS subfolders...])
+# Builds hadal_NAME from the current folder and FOLDERS.
+function(hadal_library name)
+  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE;FOLDERS" ${ARGN})
+  hadal_sources(sources ${ARG_FOLDERS})
   add_library(hadal_${name} STATIC ${sources})
   target_include_directories(hadal_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(hadal_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})

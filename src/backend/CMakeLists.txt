@@ -5,10 +5,10 @@ hadal_library(backend PUBLIC hadal_checkpoint PRIVATE hwy::hwy FOLDERS host refe
 target_compile_options(hadal_backend PRIVATE $<$<CONFIG:Release>:-O3>)
 
 add_subdirectory(experts)
-if(HADAL_WITH_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/CMakeLists.txt)
+if(HADAL_WITH_CUDA OR HADAL_WITH_HIP)
   add_subdirectory(gpu)
-  target_link_libraries(hadal_backend PRIVATE hadal_gpu)
-  set_source_files_properties(create.cc PROPERTIES COMPILE_DEFINITIONS HADAL_WITH_CUDA)
+  target_link_libraries(hadal_backend INTERFACE hadal_gpu)
+  set_source_files_properties(create.cc PROPERTIES COMPILE_DEFINITIONS HADAL_WITH_GPU)
 endif()
 
 add_subdirectory(suite)

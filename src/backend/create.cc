@@ -5,24 +5,27 @@
 #include "base/error.h"
 #include "base/log.h"
 
-#ifdef HADAL_WITH_CUDA
+#ifdef HADAL_WITH_GPU
 #include "backend/gpu/gpu_backend.h"
 #endif
 
 namespace hadal {
 namespace {
 
-std::unique_ptr<Backend> CreateCudaBackend([[maybe_unused]] const BackendOptions& options) {
-#ifdef HADAL_WITH_CUDA
+std::unique_ptr<Backend> CreateGpuIfBuilt(const BackendOptions& options) {
+#ifdef HADAL_WITH_GPU
   return CreateGpuBackend(options);
 #else
-  Fail(ErrorCode::kUnavailable, "this build of Hadal has no CUDA support");
+  Fail(ErrorCode::kUnavailable, "this build of Hadal has no {} support",
+       options.device == Device::kCuda  ? "CUDA"
+       : options.device == Device::kHip ? "HIP"
+                                        : "CUDA or HIP");
 #endif
 }
 
 std::unique_ptr<Backend> CreateBestBackend(const BackendOptions& options) {
   try {
-    std::unique_ptr<Backend> backend = CreateCudaBackend(options);
+    std::unique_ptr<Backend> backend = CreateGpuIfBuilt(options);
     Log(LogLevel::kInfo, "using the GPU: {}", backend->info().description);
     return backend;
   } catch (const Error& error) {
@@ -35,12 +38,11 @@ std::unique_ptr<Backend> CreateBestBackend(const BackendOptions& options) {
 }  // namespace
 
 std::unique_ptr<Backend> CreateBackend(const BackendOptions& options) {
-  if (options.planned_gpu_bytes > 0) return CreateCudaBackend(options);
+  if (options.planned_gpu_bytes > 0) return CreateGpuIfBuilt(options);
   switch (options.device) {
     case Device::kCuda:
-      return CreateCudaBackend(options);
     case Device::kHip:
-      Fail(ErrorCode::kUnavailable, "this build of Hadal has no HIP support; use --device cpu");
+      return CreateGpuIfBuilt(options);
     case Device::kCpu:
       return CreateCpuBackend(options.num_threads);
     case Device::kReference:

@@ -7,3 +7,11 @@ hadal_tests(cli hadal_cli)
 
 add_executable(hadal main.cc)
 target_link_libraries(hadal PRIVATE hadal_cli)
+
+# With both vendors' compilers, the same host code also makes a program for AMD.
+if(HADAL_WITH_CUDA AND HADAL_WITH_HIP)
+  add_executable(hadal-hip EXCLUDE_FROM_ALL main.cc)
+  set_target_properties(hadal-hip PROPERTIES HADAL_PREFERS_HIP ON)
+  target_link_libraries(hadal-hip PRIVATE hadal_cli)
+  set_target_properties(hadal_hip PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()

@@ -10,6 +10,7 @@
 #include "backend/gpu/offload/host_experts.h"
 #include "backend/gpu/offload/mapped_memory.h"
 #include "backend/gpu/ops.h"
+#include "base/ascii.h"
 #include "base/error.h"
 
 namespace hadal {
@@ -61,7 +62,7 @@ class GpuBackend : public Backend, public KernelProbe {
  public:
   GpuBackend(const cudaDeviceProp& device, bool hopper_kernels)
       : stream_(device, hopper_kernels),
-        info_{.name = "cuda",
+        info_{.name = AsciiLower(gpu::kRuntimeName),
               .description = fmt::format("{}, {} kernels", device.name,
                                          hopper_kernels ? "Hopper" : "portable"),
               .activation_dtype = DType::kBf16,
@@ -207,40 +208,33 @@ class GpuBackend : public Backend, public KernelProbe {
   std::weak_ptr<gpu::HostExperts> host_experts_;
 };
 
-// An H100 or H200 that is not there. It is never opened.
+// A GPU that is not there. It is never opened.
 class PlannedGpuBackend final : public GpuBackend {
  public:
   explicit PlannedGpuBackend(const BackendOptions& options)
-      : GpuBackend(Hopper(), options.kernels == KernelSet::kAuto),
+      : GpuBackend(gpu::PlannedDevice(), gpu::kIsNvidia && options.kernels == KernelSet::kAuto),
         free_bytes_(options.planned_gpu_bytes) {}
 
   size_t FreeBytes() const override { return free_bytes_; }
 
  private:
-  static cudaDeviceProp Hopper() {
-    cudaDeviceProp device = {.name = "a planned GPU"};
-    device.major = 9;
-    device.multiProcessorCount = 132;
-    device.sharedMemPerBlockOptin = size_t{227} << 10;
-    return device;
-  }
-
   size_t free_bytes_;
 };
 
 void RequireUsable(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  if (status == cudaErrorInsufficientDriver) {
-    Fail(ErrorCode::kUnavailable, "no NVIDIA driver for CUDA {} was found", CUDART_VERSION / 1000);
-  }
-  Fail(ErrorCode::kUnavailable, "{}", cudaGetErrorString(status));
+  Fail(ErrorCode::kUnavailable, "{}", gpu::ExplainMissingGpu(status));
 }
 
 }  // namespace
 
 std::unique_ptr<Backend> CreateGpuBackend(const BackendOptions& options) {
   if (options.planned_gpu_bytes > 0) return std::make_unique<PlannedGpuBackend>(options);
+  if (options.device == (gpu::kIsNvidia ? Device::kHip : Device::kCuda)) {
+    Fail(ErrorCode::kUnavailable, "this build of Hadal has no {} support; it was built for {}",
+         gpu::kIsNvidia ? "HIP" : "CUDA", gpu::kRuntimeName);
+  }
   int num_gpus = 0;
   RequireUsable(cudaGetDeviceCount(&num_gpus));
   if (options.gpu_index >= num_gpus) {
@@ -250,13 +244,7 @@ std::unique_ptr<Backend> CreateGpuBackend(const BackendOptions& options) {
   cudaDeviceProp device{};
   RequireUsable(cudaGetDeviceProperties(&device, options.gpu_index));
   RequireUsable(cudaSetDevice(options.gpu_index));
-  const gpu::BuiltKernels built = gpu::FindBuiltKernels();
-  if (built == gpu::BuiltKernels::kNone) {
-    Fail(ErrorCode::kUnavailable,
-         "this build has no kernels for the {0}; configure with -DCMAKE_CUDA_ARCHITECTURES={1}{2} "
-         "(8.0 or later is needed)",
-         device.name, device.major, device.minor);
-  }
+  const gpu::BuiltKernels built = gpu::FindBuiltKernels(device);
   auto backend = std::make_unique<GpuBackend>(
       device, built == gpu::BuiltKernels::kHopper && options.kernels == KernelSet::kAuto);
   backend->Open();

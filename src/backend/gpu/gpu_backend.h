@@ -1,4 +1,4 @@
-// The back end for one NVIDIA GPU.
+// The back end for one GPU. It is built once for each vendor, and a program links one of them.
 #pragma once
 
 #include <memory>

@@ -78,8 +78,9 @@ TEST(HostBackend, FollowsNoPointerWhileMeasuring) {
   EXPECT_GE(bytes, sizeof(float) * 100 * 64);
 }
 
-TEST(CreateBackend, RefusesHipByName) {
-  EXPECT_TRUE(FailsWith("no HIP support", [] { CreateBackend({.device = Device::kHip}); }));
+TEST(CreateBackend, RefusesTheOtherVendorByName) {
+  EXPECT_TRUE(FailsWith("no HIP support", [] { CreateBackend({.device = Device::kHip}); }) ||
+              FailsWith("no CUDA support", [] { CreateBackend({.device = Device::kCuda}); }));
 }
 
 }  // namespace

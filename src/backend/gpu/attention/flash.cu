@@ -1,7 +1,7 @@
 // The portable flash attention kernel.
 //
 // The rows of a sequence are its tokens times the query heads of one KV head. A block takes 64 of
-// them, 16 to a wave, and passes over the keys in tiles of 64 that are copied one tile ahead.
+// them, 16 to a wave, and passes over the keys in tiles that are copied one tile ahead.
 // Tensor cores bound a prefill, and memory a decode step.
 #include "backend/gpu/attention/flash.h"
 #include "backend/gpu/attention/sm90/kernels.h"
@@ -15,7 +15,7 @@ namespace {
 constexpr int kWaves = 4;
 constexpr int kThreads = kWaves * kWaveSize;
 constexpr int kRows = 16 * kWaves;
-constexpr int kTileKeys = 64;
+constexpr int kTileKeys = kMaxSharedBytes > 64 << 10 ? 64 : 32;
 constexpr int kBlocksPerSm = 2;
 static_assert(kPageTokens % kTileKeys == 0);
 

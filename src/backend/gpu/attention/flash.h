@@ -1,8 +1,6 @@
 // Causal flash attention with separate keys and values: GQA, and MLA in its expanded form.
 #pragma once
 
-#include <cuda_bf16.h>
-
 #include <cstdint>
 
 #include "backend/batch.h"
@@ -33,11 +31,11 @@ struct SegmentTable {
 
 // One vector for each row and head.
 struct HeadVectors {
-  const __nv_bfloat16* data = nullptr;
+  const Bf16* data = nullptr;
   int64_t row_stride = 0;
   int head_stride = 0;
 
-  HADAL_HOST_DEVICE const __nv_bfloat16* At(int64_t row, int head) const {
+  HADAL_HOST_DEVICE const Bf16* At(int64_t row, int head) const {
     return data + row * row_stride + head * head_stride;
   }
 };

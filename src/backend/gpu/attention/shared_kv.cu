@@ -9,7 +9,6 @@
 #include "backend/gpu/attention/sm90/kernels.h"
 #include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/splits.cuh"
-#include "backend/gpu/core/transpose.cuh"
 
 namespace hadal::gpu {
 namespace {

@@ -10,12 +10,6 @@ inline constexpr float kLog2E = 1.4426950408889634F;
 // The maximum before any key. It is finite, so a row whose keys are all masked yields no NaN.
 inline constexpr float kNoScore = -1e30F;
 
-__device__ inline float Exp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
-
 // An accumulator is a row of MmaBf16 results: d[4j] to d[4j + 3] are columns 8j to 8j + 7.
 template <int kCount>
 __device__ inline auto& ColumnBlock(float (&d)[kCount], int j) {

@@ -4,8 +4,6 @@
 // many pieces each unit gets follows from the positions, on the device (splits.cuh).
 #pragma once
 
-#include <cuda_bf16.h>
-
 #include "backend/gpu/core/stream.h"
 #include "base/tensor.h"
 
@@ -31,9 +29,9 @@ struct Splits {
   int shared_pieces = 0;
 
   // A unit's rows are its tokens' heads. These are unused if even_pieces is 1.
-  __nv_bfloat16* partials = nullptr;  // [num_pieces, unit_rows(), width], normalised
-  float* log_sums = nullptr;          // [num_pieces, unit_rows()], base 2
-  int2* ranges = nullptr;             // [units]: the first piece and how many did work.
+  Bf16* partials = nullptr;   // [num_pieces, unit_rows(), width], normalised
+  float* log_sums = nullptr;  // [num_pieces, unit_rows()], base 2
+  int2* ranges = nullptr;     // [units]: the first piece and how many did work.
 
   HADAL_HOST_DEVICE int unit_rows() const { return unit_tokens * heads; }
 

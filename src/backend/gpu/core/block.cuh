@@ -8,8 +8,6 @@
 
 namespace hadal::gpu {
 
-inline constexpr int kMaxBlockThreads = 1024;
-
 // An integer that sorts as `value` does. Both zeros give the same one.
 __device__ inline uint32_t OrderedBits(float value) {
   const uint32_t bits = __float_as_uint(__fadd_rn(value, 0.0F));

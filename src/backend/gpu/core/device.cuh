@@ -1,40 +1,26 @@
-// What portable kernels need from the chip: waves, BF16 packing, matrix instructions and ordering.
+// The portability header: all that a portable kernel may ask of the chip. Kernels are written in
+// CUDA's words. nvidia/instructions.cuh describes each named instruction, and amd/ has its twin.
 #pragma once
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
 
 #include <cstdint>
 
+#include "backend/gpu/core/runtime.h"
 #include "base/portable.h"
+
+#ifdef HADAL_HIP
+#include "backend/gpu/amd/instructions.cuh"
+#else
+#include "backend/gpu/nvidia/instructions.cuh"
+#endif
 
 namespace hadal::gpu {
 
-using Bf16 = __nv_bfloat16;
-
-inline constexpr int kWaveSize = 32;
+inline constexpr int kWaveSize = 32;  // On AMD too: see amd/waves.h.
 inline constexpr uint32_t kAllLanes = 0xffffffffU;
 inline constexpr float kInfinity = __builtin_huge_valf();
 
 __device__ inline int LaneIndex() { return threadIdx.x % kWaveSize; }
 __device__ inline int WaveIndex() { return threadIdx.x / kWaveSize; }
-
-// A kernel starts while earlier ones still run. Every thread of every kernel calls this before it
-// returns, writes to global memory, or reads anything from it but weights. What earlier kernels
-// wrote must not be read through __restrict__ or __ldg, since such loads may move above the wait.
-__device__ inline void AwaitInputs() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// Lets the next kernel take free room and fetch its weights, once every block has called this.
-__device__ inline void AdmitNextKernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
 
 // The opening of a kernel that has no weights to fetch first.
 __device__ inline void BeginKernel() {
@@ -82,19 +68,8 @@ __device__ inline float BlockSum(float value) {
   return WaveSum(LaneIndex() < blockDim.x / kWaveSize ? partial[LaneIndex()] : 0.0F);
 }
 
-__device__ inline uint32_t PackBf16(float low, float high) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-  return reinterpret_cast<const uint32_t&>(pair);
-}
-
 __device__ inline float2 UnpackBf16(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
-}
-
-__device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
-  const __nv_bfloat162 product = __hmul2(reinterpret_cast<const __nv_bfloat162&>(a),
-                                         reinterpret_cast<const __nv_bfloat162&>(b));
-  return reinterpret_cast<const uint32_t&>(product);
 }
 
 __device__ inline void Unpack8(uint4 packed, float (&values)[8]) {
@@ -125,70 +100,6 @@ __device__ inline void Store8(Bf16* destination, const float (&values)[8]) {
   *reinterpret_cast<uint4*>(destination) = Pack8(values);
 }
 
-// Four floats to E4M3, the first in the lowest byte. Saturates.
-__device__ inline uint32_t PackE4m3(float a, float b, float c, float d) {
-  return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3) |
-         uint32_t{__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3)} << 16;
-}
-
-// Bytes 2 * kPair and 2 * kPair + 1 of `word`, E4M3, as two BF16 that are 2^120 times too small.
-// One MultiplyBf16 then corrects that and applies a power-of-two scale.
-template <int kPair>
-__device__ inline uint32_t WidenE4m3(uint32_t word) {
-  uint32_t extended;  // Each byte, sign-extended to 16 bits.
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "n"(kPair == 0 ? 0x9180 : 0xb3a2));
-  return extended << 4 & 0x87f087f0U;
-}
-inline constexpr uint32_t kE4m3Correction = 0x7b807b80U;  // 2^120, twice.
-
-// d += a * b on tensor cores: 16 x 16 times 16 x 8. With g = lane / 4 and t = lane % 4, `a` holds
-// rows {g, g + 8, g, g + 8} at columns {2t, 2t, 2t + 8, 2t + 8} and the next; b0 and b1 hold column
-// g at rows 2t and 2t + 8 and the next; `d` holds rows {g, g, g + 8, g + 8} at {2t, 2t + 1}.
-__device__ inline void MmaBf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-__device__ inline void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-__device__ inline uint32_t SharedAddress(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-// Four 8 x 8 matrices of 16-bit values from shared memory. Lane 8i + r points at row r of matrix i.
-__device__ inline void LoadMatrices(uint32_t (&out)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(SharedAddress(row))
-               : "memory");
-}
-
-__device__ inline void LoadMatricesTransposed(uint32_t (&out)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(SharedAddress(row))
-               : "memory");
-}
-
-// Starts a copy of 16 bytes to shared memory, or writes zeros there if not `valid`.
-__device__ inline void CopyAsync16(void* shared, const void* global, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
-               "l"(global), "r"(valid ? 16 : 0)
-               : "memory");
-}
-
-__device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int kStillPending>
-__device__ inline void AwaitCopies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
-}
+inline constexpr uint32_t kE4m3Correction = 0x7b807b80U;  // 2^120, twice: see WidenE4m3().
 
 }  // namespace hadal::gpu

@@ -10,12 +10,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kLoads = 8;  // Of 16 bytes, for each thread.
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-__device__ BuiltKernels built_kernels = BuiltKernels::kHopper;
-#else
-__device__ BuiltKernels built_kernels = BuiltKernels::kPortable;
-#endif
-
 // Random bits, since zeros read faster than real data.
 __global__ void ScrambleKernel(ulonglong2* data) {
   BeginKernel();
@@ -37,13 +31,6 @@ __global__ void ReadKernel(ulonglong2* data) {
 }
 
 }  // namespace
-
-BuiltKernels FindBuiltKernels() {
-  BuiltKernels built = BuiltKernels::kNone;
-  const cudaError_t status = cudaMemcpyFromSymbol(&built, built_kernels, sizeof(built));
-  cudaGetLastError();
-  return status == cudaSuccess ? built : BuiltKernels::kNone;
-}
 
 double MeasureReadBandwidth(Stream& stream, void* buffer, size_t bytes) {
   constexpr size_t kBlockBytes = kThreads * kLoads * sizeof(ulonglong2);

@@ -1,4 +1,4 @@
-// Finds out what the current GPU can do.
+// Measures the current GPU.
 #pragma once
 
 #include <cstddef>
@@ -6,11 +6,6 @@
 #include "backend/gpu/core/stream.h"
 
 namespace hadal::gpu {
-
-enum class BuiltKernels { kNone, kPortable, kHopper };
-
-// Which of this build's kernels the GPU can run.
-BuiltKernels FindBuiltKernels();
 
 // The best bytes per second of a few plain reads of `buffer`, which is overwritten. Waits for them.
 double MeasureReadBandwidth(Stream& stream, void* buffer, size_t bytes);

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "backend/gpu/core/hints.cuh"
+#include "backend/gpu/core/device.cuh"
 
 namespace hadal::gpu {
 

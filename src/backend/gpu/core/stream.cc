@@ -1,7 +1,6 @@
 #include "backend/gpu/core/stream.h"
 
 #include <algorithm>
-#include <array>
 
 #include "backend/backend.h"
 #include "base/error.h"
@@ -12,12 +11,12 @@ void CheckCuda(cudaError_t status, std::source_location where) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
   Fail(status == cudaErrorMemoryAllocation ? ErrorCode::kOutOfMemory : ErrorCode::kInternal,
-       "CUDA: {} ({}:{})", cudaGetErrorString(status), where.file_name(), where.line());
+       "{}: {} ({}:{})", kRuntimeName, cudaGetErrorString(status), where.file_name(), where.line());
 }
 
 Stream::Stream(const cudaDeviceProp& device, bool hopper_kernels)
     : num_sms_(device.multiProcessorCount),
-      max_shared_bytes_(device.sharedMemPerBlockOptin),
+      max_shared_bytes_(MaxSharedBytes(device)),
       early_launch_(device.major >= 9),
       hopper_kernels_(hopper_kernels) {}
 
@@ -64,29 +63,11 @@ void Stream::LaunchKernel(const void* kernel, const LaunchShape& shape, void** p
                                    static_cast<int>(shape.shared_bytes)));
     limit = shape.shared_bytes;
   }
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  cudaLaunchConfig_t config = {.gridDim = shape.grid,
-                               .blockDim = shape.block,
-                               .dynamicSmemBytes = shape.shared_bytes,
-                               .stream = handle_,
-                               .attrs = attributes.data()};
-  if (early_launch_) {
-    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (shape.cluster.x * shape.cluster.y * shape.cluster.z > 1) {
-    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
-    attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {shape.cluster.x, shape.cluster.y, shape.cluster.z};
-  }
-  const cudaError_t status = cudaLaunchKernelExC(&config, kernel, params);
+  const cudaError_t status = EnqueueKernel(kernel, shape, params, handle_, early_launch_);
   if (status == cudaSuccess) return;
-  const char* name = "a kernel";
-  cudaFuncGetName(&name, kernel);
-  Fail(ErrorCode::kInternal, "CUDA: {} when launching {} with {}x{}x{} blocks and {} shared bytes",
-       cudaGetErrorString(status), name, shape.grid.x, shape.grid.y, shape.grid.z,
-       shape.shared_bytes);
+  Fail(ErrorCode::kInternal, "{}: {} when launching {} with {}x{}x{} blocks and {} shared bytes",
+       kRuntimeName, cudaGetErrorString(status), KernelName(kernel), shape.grid.x, shape.grid.y,
+       shape.grid.z, shape.shared_bytes);
 }
 
 void* Scratch::TakeBytes(size_t bytes) {

@@ -2,8 +2,6 @@
 // The GPU back end owns it, and one thread at a time uses it.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -12,6 +10,7 @@
 #include <type_traits>
 #include <unordered_map>
 
+#include "backend/gpu/core/runtime.h"
 #include "backend/kernel_probe.h"
 
 namespace hadal::gpu {

@@ -49,11 +49,6 @@ __device__ inline uint32_t PackF16(float low, float high) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// The low two bytes of `bits`.
-__device__ inline float2 UnpackE4m3(uint32_t bits) {
-  return __half22float2(__nv_cvt_fp8x2_to_halfraw2(bits & 0xffff, __NV_E4M3));
-}
-
 // For every element but kE2m1.
 __device__ inline std::byte* ElementAddress(const PackedMatrix& matrix, int group, int row,
                                             int col) {

@@ -34,14 +34,7 @@ __device__ inline void StoreBf16x4(Bf16* target, float4 values, bool accumulate)
     *reinterpret_cast<uint2*>(target) = packed;
     return;
   }
-#if __CUDA_ARCH__ >= 900
-  asm volatile("red.global.add.noftz.v2.bf16x2 [%0], {%1, %2};" ::"l"(target), "r"(packed.x),
-               "r"(packed.y));
-#else
-  auto* pairs = reinterpret_cast<__nv_bfloat162*>(target);
-  atomicAdd(pairs, reinterpret_cast<const __nv_bfloat162&>(packed.x));
-  atomicAdd(pairs + 1, reinterpret_cast<const __nv_bfloat162&>(packed.y));
-#endif
+  AddBf16x4(target, packed);
 }
 
 // Stores outputs `row` to `row + 3` of a group, or those of them that exist.

@@ -121,11 +121,7 @@ __device__ Assignment Assign(const Job& job, int block, int tile_tokens) {
   if (gemm.routed()) {
     // Admitting the next kernel only after this wait is what settles the tiles for it.
     if (!gemm.routing.settled) AwaitInputs();
-    int4 tile;
-    asm volatile("ld.global.cg.v4.s32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(tile.x), "=r"(tile.y), "=r"(tile.z), "=r"(tile.w)
-                 : "l"(gemm.routing.tiles + outer)
-                 : "memory");
+    const int4 tile = LoadInOrder(gemm.routing.tiles + outer);
     return {.group = tile.x, .row_block = row_block, .first_token = tile.y, .tokens = tile.z};
   }
   const int first_token = block % job.token_tiles * tile_tokens;

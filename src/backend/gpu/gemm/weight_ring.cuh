@@ -2,13 +2,12 @@
 // and the tokens the 8-column one, so up to 8 tokens cost the same as one.
 #pragma once
 
-#include "backend/gpu/core/cache_policy.cuh"
 #include "backend/gpu/gemm/elements.cuh"
 
 namespace hadal::gpu {
 
 inline constexpr int kTokensPerMma = 8;
-inline constexpr int kRingBytes = 8 * UnitBytes(Element::kE2m1);
+inline constexpr int kRingBytes = (kMaxSharedBytes > 64 << 10 ? 8 : 4) * UnitBytes(Element::kE2m1);
 
 // Copies units of kStrips strips into a ring in shared memory, as far ahead as the ring holds.
 // The wave takes `count` units of each strip, `step` apart.
@@ -23,7 +22,7 @@ struct WeightRing {
 
   // A slot of an E4M3 unit has the unit's scale after it.
   __device__ static constexpr int SlotBytes(Element element) {
-    return element == Element::kE2m1 ? kRingBytes / 8 : kRingBytes / 4;
+    return (element == Element::kE2m1 ? 1 : 2) * UnitBytes(Element::kE2m1);
   }
   __device__ static constexpr int Stages(Element element) {
     return kRingBytes / SlotBytes(element) / kStrips;

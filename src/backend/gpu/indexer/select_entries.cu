@@ -9,7 +9,8 @@ namespace hadal::gpu {
 namespace {
 
 constexpr int64_t kMaxScoresAtOnce = int64_t{128} << 20;
-constexpr int kMaxTopK = 16384;  // The chosen groups are listed in shared memory.
+// The chosen groups are listed in shared memory.
+constexpr int kMaxTopK = kMaxSharedBytes > 64 << 10 ? 16384 : 8192;
 constexpr int kMinRowsToGather = 8;
 
 // Some rows of a batch, whose segments are then of no use.

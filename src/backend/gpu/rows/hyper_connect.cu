@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "backend/gpu/core/block.cuh"
-#include "backend/gpu/core/hints.cuh"
 #include "backend/gpu/ops.h"
 #include "base/error.h"
 
@@ -21,6 +20,8 @@ constexpr int kSliceThreads = kSliceWaves * kWaveSize;
 constexpr int kSliceColumns = kSliceWaves * 32;
 constexpr int kTileTokens = 8;
 constexpr int kMixesPerBlock = 4;
+constexpr int kMaxWidth = 8192;
+constexpr int kRuns = kMaxWidth / 8 / kMaxBlockThreads;
 
 // A wave's 32 columns of `fn` in each stream, as A operands. Each value is split into two BF16,
 // which keeps 16 bits of it: rows g and g + 8 of an operand are the two parts of one row.
@@ -249,34 +250,48 @@ __device__ void WriteMix(const HyperConnectArgs& args, const float* slice_sums, 
   for (int i = 0; i < kStreams; ++i) out[1 + i] = {m[i][0], m[i][1], m[i][2], m[i][3]};
 }
 
-// A block collapses and normalises a token's streams, eight columns to a thread.
+// A block collapses and normalises a token's streams, kRuns runs of eight columns to a thread.
 __device__ void Collapse(const HyperConnectArgs& args, const float* slice_sums, int slices,
                          int64_t token) {
   const int width = args.streams.cols / kStreams;
-  const int column = 8 * threadIdx.x;
+  const auto column = [](int run) -> int { return 8 * (run * blockDim.x + threadIdx.x); };
   Logits<0, kStreams> logits(args);
-  float gains[8] = {1, 1, 1, 1, 1, 1, 1, 1};
-  if (column < width && args.norm.gain != nullptr) Load8(args.norm.gain + column, gains);
+  float gains[kRuns][8];
+  for (int run = 0; run < kRuns; ++run) {
+    for (float& gain : gains[run]) gain = 1;
+    if (column(run) < width && args.norm.gain != nullptr) {
+      Load8(args.norm.gain + column(run), gains[run]);
+    }
+  }
   AwaitInputs();
-  uint4 x[kStreams] = {};
-  if (column < width) {
-    const Bf16* streams = args.streams.Row<Bf16>(token) + column;
-    for (int i = 0; i < kStreams; ++i) x[i] = *reinterpret_cast<const uint4*>(streams + i * width);
+  uint4 x[kRuns][kStreams] = {};
+  for (int run = 0; run < kRuns; ++run) {
+    if (column(run) >= width) continue;
+    const Bf16* streams = args.streams.Row<Bf16>(token) + column(run);
+    for (int i = 0; i < kStreams; ++i) {
+      x[run][i] = *reinterpret_cast<const uint4*>(streams + i * width);
+    }
   }
   logits.Add(args, slice_sums + token * slices * kSumsWidth, slices);
-  float collapsed[8] = {};
+  float collapsed[kRuns][8] = {};
 #pragma unroll
   for (int stream = 0; stream < kStreams; ++stream) {
     const float weight = Sigmoid(logits[stream]) + args.hc_eps;
-    float values[8];
-    Unpack8(x[stream], values);
-    for (int i = 0; i < 8; ++i) collapsed[i] += weight * values[i];
+    for (int run = 0; run < kRuns; ++run) {
+      float values[8];
+      Unpack8(x[run][stream], values);
+      for (int i = 0; i < 8; ++i) collapsed[run][i] += weight * values[i];
+    }
   }
   float squares = 0;
-  for (const float value : collapsed) squares += value * value;
+  for (const auto& run : collapsed) {
+    for (const float value : run) squares += value * value;
+  }
   const float factor = rsqrtf(__fdividef(BlockSum(squares), width) + args.norm.eps);
-  for (int i = 0; i < 8; ++i) collapsed[i] *= factor * gains[i];
-  if (column < width) Store8(args.out.Row<Bf16>(token) + column, collapsed);
+  for (int run = 0; run < kRuns; ++run) {
+    for (int i = 0; i < 8; ++i) collapsed[run][i] *= factor * gains[run][i];
+    if (column(run) < width) Store8(args.out.Row<Bf16>(token) + column(run), collapsed[run]);
+  }
 }
 
 // The first `mix_blocks` blocks run Sinkhorn, the longest chain, beside those that collapse. These
@@ -301,9 +316,9 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 void HyperConnect(Stream& stream, const HyperConnectArgs& args) {
   const int num_tokens = args.streams.rows;
   const int width = args.streams.cols / kStreams;
-  if (width > 8 * kMaxBlockThreads) {
+  if (width > kMaxWidth) {
     Fail(ErrorCode::kUnsupported, "mHC on the GPU takes a hidden size of at most {}, not {}",
-         8 * kMaxBlockThreads, width);
+         kMaxWidth, width);
   }
   const int slices = CeilDiv(width, kSliceColumns);
   Scratch scratch(stream);
@@ -314,7 +329,8 @@ void HyperConnect(Stream& stream, const HyperConnectArgs& args) {
   if (args.fn_rows == 0) return;
 
   const int mix_blocks = args.fn_rows == kFnRows ? CeilDiv(num_tokens, kMixesPerBlock) : 0;
-  const int threads = std::max(RoundUp(width / 8, kWaveSize), kMixesPerBlock * kWaveSize);
+  const int threads =
+      std::max(RoundUp(CeilDiv(width / 8, kRuns), kWaveSize), kMixesPerBlock * kWaveSize);
   stream.Launch(FinishKernel, {dim3(mix_blocks + num_tokens), dim3(threads)}, args, slice_sums,
                 slices, mix_blocks);
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backend/gpu/core/device.cuh"
-#include "backend/gpu/core/hints.cuh"
 #include "backend/gpu/ops.h"
 
 namespace hadal::gpu {

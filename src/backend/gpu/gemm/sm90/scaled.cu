@@ -9,7 +9,6 @@
 
 #include <algorithm>
 
-#include "backend/gpu/core/cache_policy.cuh"
 #include "backend/gpu/core/sm90_cluster.cuh"
 #include "backend/gpu/core/sm90_copies.cuh"
 #include "backend/gpu/gemm/elements.cuh"

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "backend/gpu/core/cache_policy.cuh"
 #include "backend/gpu/gemm/elements.cuh"
 #include "backend/gpu/gemm/sm90/tile.cuh"
 #include "backend/gpu/gemm/sm90/tiled.h"

@@ -1,0 +1,101 @@
+// AMD's twins of nvidia/instructions.cuh, which says what each does.
+#pragma once
+
+#include <cstdint>
+
+#include "backend/gpu/amd/intrinsics.cuh"
+
+namespace hadal::gpu {
+
+// Kernels do not overlap.
+__device__ inline void AwaitInputs() {}
+__device__ inline void AdmitNextKernel() {}
+
+__device__ inline uint32_t PackBf16(float low, float high) {
+  return amd::RoundToBf16(low) | amd::RoundToBf16(high) << 16;
+}
+
+__device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
+  return amd::MultiplyExactly(a, b);
+}
+
+__device__ inline uint32_t PackE4m3(float a, float b, float c, float d) {
+  return amd::RoundToE4m3(a) | amd::RoundToE4m3(b) << 8 | amd::RoundToE4m3(c) << 16 |
+         amd::RoundToE4m3(d) << 24;
+}
+
+template <int kPair>
+__device__ inline uint32_t WidenE4m3(uint32_t word) {
+  const uint32_t pair = word >> 16 * kPair;
+  return amd::PlaceE4m3((pair & 0xff) | (pair & 0xff00) << 8);
+}
+
+__device__ inline float2 UnpackE4m3(uint32_t bits) {
+  const uint32_t pair = WidenE4m3<0>(bits);
+  return {amd::LowBf16(pair) * 0x1p120F, amd::HighBf16(pair) * 0x1p120F};
+}
+
+__device__ inline void AddBf16x4(Bf16* target, uint2 packed) {
+  const auto add = [](uint32_t a, uint32_t b) {
+    return PackBf16(amd::LowBf16(a) + amd::LowBf16(b), amd::HighBf16(a) + amd::HighBf16(b));
+  };
+  uint2& stored = *reinterpret_cast<uint2*>(target);
+  stored = {add(stored.x, packed.x), add(stored.y, packed.y)};
+}
+
+__device__ inline float Exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+__device__ inline float FastReciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
+
+__device__ inline int4 LoadInOrder(const void* address) {
+  return *static_cast<const int4*>(address);
+}
+
+__device__ inline void Prefetch(const void*) {}
+
+__device__ inline void MmaBf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  amd::Wave::Mma<amd::MatrixType::kBf16>(d, a, b0, b1);
+}
+
+__device__ inline void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  amd::Wave::Mma<amd::MatrixType::kF16>(d, a, b0, b1);
+}
+
+__device__ inline uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>((uintptr_t)(const __attribute__((address_space(3))) void*)pointer);
+}
+
+__device__ inline void LoadMatrices(uint32_t (&out)[4], const void* row) {
+  amd::Wave::LoadMatrices(out, SharedAddress(row));
+}
+
+__device__ inline void LoadMatricesTransposed(uint32_t (&out)[4], const void* row) {
+  amd::Wave::LoadMatricesTransposed(out, SharedAddress(row));
+}
+
+__device__ inline uint32_t TransposeFragment(uint32_t fragment) {
+  return amd::Wave::TransposeFragment(fragment);
+}
+
+// Copies pass through registers, and are done when they return.
+__device__ inline void CopyAsync16(void* shared, const void* global, bool valid = true) {
+  uint4 bytes = {0, 0, 0, 0};
+  if (valid) bytes = *static_cast<const uint4*>(global);
+  *static_cast<uint4*>(shared) = bytes;
+}
+
+__device__ inline uint64_t CachePolicy(bool) { return 0; }
+
+__device__ inline void CopyAsync16With(uint64_t, void* shared, const void* global) {
+  CopyAsync16(shared, global);
+}
+
+__device__ inline void CopyAsync4(void* shared, const void* global) {
+  *static_cast<uint32_t*>(shared) = *static_cast<const uint32_t*>(global);
+}
+
+__device__ inline void CommitCopies() {}
+
+template <int kStillPending>
+__device__ inline void AwaitCopies() {}
+
+}  // namespace hadal::gpu
