@@ -1,4 +1,4 @@
-// A job is three parallel loops: prepare the tokens, gate and up, down. A task is two strips of one
+// A job is three phases: prepare the tokens, gate and up, down. A task is two strips of one
 // expert, so that even a single expert keeps every thread reading memory.
 #include "backend/experts/cpu_experts.h"
 
@@ -7,6 +7,7 @@
 #include <atomic>
 #include <chrono>
 #include <cmath>
+#include <cstdlib>
 #include <limits>
 
 #include "base/numeric.h"
@@ -31,6 +32,11 @@ int64_t GroupBytes(const gpu::PackedMatrix& matrix) {
   return int64_t{matrix.group_strips} * matrix.units_per_strip * gpu::UnitBytes(matrix.element);
 }
 
+// Null after an expert's last.
+const std::byte* StripAfter(const gpu::PackedMatrix& matrix, int expert, int index) {
+  return index + 1 < matrix.strips() ? matrix.Units(matrix.Strip(expert, index + 1)) : nullptr;
+}
+
 float SwiGlu(float gate, float up, float limit) {
   const float bound = limit > 0 ? limit : std::numeric_limits<float>::infinity();
   gate = std::min(gate, bound);
@@ -52,7 +58,7 @@ void CpuExperts::Inputs::Fit(const gpu::PackedMatrix& matrix, int rows) {
 
 CpuExperts::CpuExperts(std::span<const PackedFfn> layers, int max_tokens, int max_rows,
                        int num_threads, const Products& products)
-    : products_(products), pool_(num_threads, kSpinTime) {
+    : products_(products), phases_(num_threads, kSpinTime) {
   for (const PackedFfn& ffn : layers) {
     tokens_.Fit(ffn.gate, max_tokens);
     hidden_.Fit(ffn.down, max_rows);
@@ -71,29 +77,54 @@ bool CpuExperts::TakesMatrixUnit(const PackedFfn& ffn) const {
 }
 
 void CpuExperts::Run(const ExpertJob& job) {
-  if (CutIntoBlocks(job)) PrepareTokens(job);
-  PrepareMatrixUnitTokens(job);
-  const int strips = job.ffn->gate.strips();
-  pool_.ParallelFor(std::ssize(blocks_) * strips, [&](int64_t task, int /*thread*/) {
-    GateAndUp(job, blocks_[task / strips], static_cast<int>(task % strips));
-  });
-  const int runs = CeilDiv(job.ffn->down.strips(), kDownStrips);
-  pool_.ParallelFor(std::ssize(blocks_) * runs, [&](int64_t task, int /*thread*/) {
-    Down(job, blocks_[task / runs], static_cast<int>(task % runs) * kDownStrips);
-  });
+  if (job.tiles.empty()) return;
+  job_ = job;
+  CutIntoBlocks();
+  phases_.Run(*this);
 }
 
-bool CpuExperts::CutIntoBlocks(const ExpertJob& job) {
-  const int token_units = job.ffn->gate.units_per_strip;
-  const int units = token_units + job.ffn->down.units_per_strip;
+int CpuExperts::TasksPerItem(int phase) const {
+  if (phase == kPrepare) return CeilDiv(PaddedCols(job_.ffn->gate), kPreparedCols);
+  if (phase == kGateAndUp) return job_.ffn->gate.strips();
+  return CeilDiv(job_.ffn->down.strips(), kDownStrips);
+}
+
+int CpuExperts::NumTasks(int phase) const {
+  const int items = phase == kPrepare ? tokens_to_prepare_ + blocks_to_prepare_
+                                      : static_cast<int>(blocks_.size());
+  return items * TasksPerItem(phase);
+}
+
+void CpuExperts::RunTask(int phase, int task) {
+  const auto [item, part] = std::div(task, TasksPerItem(phase));
+  if (phase == kGateAndUp) return GateAndUp(blocks_[item], part);
+  if (phase == kDown) return Down(blocks_[item], part * kDownStrips);
+  if (item < tokens_to_prepare_) return PrepareToken(item, part * kPreparedCols);
+  PrepareBlock(blocks_[item - tokens_to_prepare_], part * kPreparedCols);
+}
+
+std::span<const std::byte> CpuExperts::FirstBytes(int phase, int task) const {
+  constexpr int64_t kMaxBytes = 128 << 10;  // More than a core reads while it waits.
+  const auto [item, part] = std::div(task, TasksPerItem(phase));
+  const gpu::PackedMatrix& matrix = phase == kDown ? job_.ffn->down : job_.ffn->gate;
+  const int expert = blocks_[item].expert;
+  const std::byte* first =
+      matrix.Units(matrix.Strip(expert, phase == kDown ? part * kDownStrips : part));
+  return {first, static_cast<size_t>(
+                     std::min(kMaxBytes, matrix.Units(matrix.Strip(expert + 1, 0)) - first))};
+}
+
+void CpuExperts::CutIntoBlocks() {
+  const int token_units = job_.ffn->gate.units_per_strip;
+  const int units = token_units + job_.ffn->down.units_per_strip;
   size_t units_taken = 0;
   bool takes_vectors = false;
   blocks_.clear();
-  for (const Tile& tile : job.tiles) {
+  for (const Tile& tile : job_.tiles) {
     for (int done = 0; done < tile.rows; done += kMaxStripTokens) {
       Block block = {tile.expert, tile.first_row + done,
                      std::min(kMaxStripTokens, tile.rows - done)};
-      if (block.rows >= job.matrix_unit_rows && TakesMatrixUnit(*job.ffn) &&
+      if (block.rows >= job_.matrix_unit_rows && TakesMatrixUnit(*job_.ffn) &&
           units_taken + units <= num_tile_units_) {
         block.tokens = &tile_units_[units_taken];
         block.hidden = block.tokens + token_units;
@@ -103,40 +134,30 @@ bool CpuExperts::CutIntoBlocks(const ExpertJob& job) {
       blocks_.push_back(block);
     }
   }
-  return takes_vectors;
+  tokens_to_prepare_ = takes_vectors ? job_.num_tokens : 0;
+  blocks_to_prepare_ = units_taken > 0 ? static_cast<int>(blocks_.size()) : 0;
 }
 
-void CpuExperts::PrepareTokens(const ExpertJob& job) {
-  const gpu::PackedMatrix& gate = job.ffn->gate;
-  const int runs = CeilDiv(PaddedCols(gate), kPreparedCols);
-  pool_.ParallelFor(int64_t{job.num_tokens} * runs, [&](int64_t task, int /*thread*/) {
-    const int token = static_cast<int>(task / runs);
-    const int first = static_cast<int>(task % runs) * kPreparedCols;
-    std::array<float, kPreparedCols> values = {};
-    const uint16_t* x = job.x + int64_t{token} * gate.cols + first;
-    std::transform(x, x + std::min(kPreparedCols, gate.cols - first), values.begin(), Bf16ToFloat);
-    PrepareInput(gate.element, values.data(), first,
-                 std::min(kPreparedCols, PaddedCols(gate) - first), tokens_.Row(token));
-  });
+void CpuExperts::PrepareToken(int token, int first_col) {
+  const gpu::PackedMatrix& gate = job_.ffn->gate;
+  std::array<float, kPreparedCols> values = {};
+  const uint16_t* x = job_.x + int64_t{token} * gate.cols + first_col;
+  std::transform(x, x + std::min(kPreparedCols, gate.cols - first_col), values.begin(),
+                 Bf16ToFloat);
+  PrepareInput(gate.element, values.data(), first_col,
+               std::min(kPreparedCols, PaddedCols(gate) - first_col), tokens_.Row(token));
 }
 
-void CpuExperts::PrepareMatrixUnitTokens(const ExpertJob& job) {
-  if (std::ranges::none_of(blocks_, [](const Block& block) { return block.tokens != nullptr; })) {
-    return;
+void CpuExperts::PrepareBlock(const Block& block, int first_col) {
+  if (block.tokens == nullptr) return;
+  const gpu::PackedMatrix& gate = job_.ffn->gate;
+  std::array<uint16_t, kPreparedCols> values = {};
+  for (int i = 0; i < block.rows; ++i) {
+    const uint16_t* x = job_.x + int64_t{job_.row_tokens[block.first_row + i]} * gate.cols;
+    std::copy_n(x + first_col, std::min(kPreparedCols, gate.cols - first_col), values.begin());
+    PrepareTileInput(values.data(), first_col,
+                     std::min(kPreparedCols, PaddedCols(gate) - first_col), i, block.tokens);
   }
-  const gpu::PackedMatrix& gate = job.ffn->gate;
-  const int runs = CeilDiv(PaddedCols(gate), kPreparedCols);
-  pool_.ParallelFor(std::ssize(blocks_) * runs, [&](int64_t task, int /*thread*/) {
-    const Block& block = blocks_[task / runs];
-    const int first = static_cast<int>(task % runs) * kPreparedCols;
-    std::array<uint16_t, kPreparedCols> values = {};
-    for (int i = 0; i < block.rows && block.tokens != nullptr; ++i) {
-      const uint16_t* x = job.x + int64_t{job.row_tokens[block.first_row + i]} * gate.cols + first;
-      std::copy_n(x, std::min(kPreparedCols, gate.cols - first), values.begin());
-      PrepareTileInput(values.data(), first, std::min(kPreparedCols, PaddedCols(gate) - first), i,
-                       block.tokens);
-    }
-  });
 }
 
 void CpuExperts::Multiply(const gpu::PackedMatrix& matrix, int strip, const std::byte* next,
@@ -156,17 +177,17 @@ void CpuExperts::Multiply(const gpu::PackedMatrix& matrix, int strip, const std:
   }
 }
 
-void CpuExperts::GateAndUp(const ExpertJob& job, const Block& block, int strip) {
-  const auto& [gate, up, down] = *job.ffn;
+void CpuExperts::GateAndUp(const Block& block, int strip) {
+  const auto& [gate, up, down] = *job_.ffn;
   BlockInputs inputs = {reinterpret_cast<const std::byte*>(block.tokens)};
   for (int i = 0; i < block.rows && block.tokens == nullptr; ++i) {
-    inputs[i] = tokens_.Row(job.row_tokens[block.first_row + i]);
+    inputs[i] = tokens_.Row(job_.row_tokens[block.first_row + i]);
   }
   const int up_strip = up.Strip(block.expert, strip);
   StripSums gates;
   StripSums ups;
   Multiply(gate, gate.Strip(block.expert, strip), up.Units(up_strip), block, inputs, gates.data());
-  Multiply(up, up_strip, nullptr, block, inputs, ups.data());
+  Multiply(up, up_strip, StripAfter(gate, block.expert, strip), block, inputs, ups.data());
 
   const int first_col = strip * kStripRows;
   const int width = std::min(kStripRows, gate.rows - first_col);
@@ -176,7 +197,7 @@ void CpuExperts::GateAndUp(const ExpertJob& job, const Block& block, int strip) 
   for (int i = 0; i < block.rows; ++i) {
     for (int col = 0; col < width; ++col) {
       hidden[col] =
-          SwiGlu(gates[i * kStripRows + col], ups[i * kStripRows + col], job.swiglu_limit);
+          SwiGlu(gates[i * kStripRows + col], ups[i * kStripRows + col], job_.swiglu_limit);
     }
     if (block.hidden == nullptr) {
       PrepareInput(down.element, hidden.data(), first_col, count, hidden_.Row(block.first_row + i));
@@ -188,8 +209,8 @@ void CpuExperts::GateAndUp(const ExpertJob& job, const Block& block, int strip) 
   }
 }
 
-void CpuExperts::Down(const ExpertJob& job, const Block& block, int first_strip) {
-  const gpu::PackedMatrix& down = job.ffn->down;
+void CpuExperts::Down(const Block& block, int first_strip) {
+  const gpu::PackedMatrix& down = job_.ffn->down;
   BlockInputs inputs = {reinterpret_cast<const std::byte*>(block.hidden)};
   for (int i = 0; i < block.rows && block.hidden == nullptr; ++i) {
     inputs[i] = hidden_.Row(block.first_row + i);
@@ -198,12 +219,11 @@ void CpuExperts::Down(const ExpertJob& job, const Block& block, int first_strip)
   for (int index = first_strip; index < end_strip; ++index) {
     const int strip = down.Strip(block.expert, index);
     StripSums sums;
-    Multiply(down, strip, index + 1 < end_strip ? down.Units(strip + 1) : nullptr, block, inputs,
-             sums.data());
+    Multiply(down, strip, StripAfter(down, block.expert, index), block, inputs, sums.data());
     const int width = std::min(kStripRows, down.rows - index * kStripRows);
     for (int i = 0; i < block.rows; ++i) {
       const float* row = &sums[i * kStripRows];
-      uint16_t* out = job.out + int64_t{block.first_row + i} * down.rows + index * kStripRows;
+      uint16_t* out = job_.out + int64_t{block.first_row + i} * down.rows + index * kStripRows;
       std::transform(row, row + width, out, FloatToBf16);
     }
   }

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "backend/experts/mailbox.h"
+#include "backend/experts/phases.h"
 #include "backend/experts/products.h"
-#include "base/thread_pool.h"
 
 namespace hadal::experts {
 
@@ -37,7 +37,7 @@ struct ExpertJob {
   int matrix_unit_rows = kNoMatrixUnit;  // As in TileCosts.
 };
 
-class CpuExperts {
+class CpuExperts final : private Phases::Work {
  public:
   // Makes room for jobs of these layers and sizes. The caller of Run is one of the threads.
   CpuExperts(std::span<const PackedFfn> layers, int max_tokens, int max_rows, int num_threads,
@@ -75,22 +75,32 @@ class CpuExperts {
   };
   using BlockInputs = std::array<const std::byte*, kMaxStripTokens>;
 
-  // Returns whether any block takes vector instructions.
-  bool CutIntoBlocks(const ExpertJob& job);
-  void PrepareTokens(const ExpertJob& job);
-  void PrepareMatrixUnitTokens(const ExpertJob& job);
-  void GateAndUp(const ExpertJob& job, const Block& block, int strip);
-  void Down(const ExpertJob& job, const Block& block, int first_strip);
+  enum Phase { kPrepare, kGateAndUp, kDown };
+
+  int NumTasks(int phase) const override;
+  void RunTask(int phase, int task) override;
+  std::span<const std::byte> FirstBytes(int phase, int task) const override;
+  int TasksPerItem(int phase) const;
+
+  void CutIntoBlocks();
+  void PrepareToken(int token, int first_col);
+  void PrepareBlock(const Block& block, int first_col);
+  void GateAndUp(const Block& block, int strip);
+  void Down(const Block& block, int first_strip);
   void Multiply(const gpu::PackedMatrix& matrix, int strip, const std::byte* next,
                 const Block& block, const BlockInputs& inputs, float* sums) const;
 
   const Products& products_;
   Inputs tokens_;
   Inputs hidden_;
+  ExpertJob job_;
   std::vector<Block> blocks_;
+  // What the job's first phase prepares: tokens for vectors, then blocks for the matrix unit.
+  int tokens_to_prepare_ = 0;
+  int blocks_to_prepare_ = 0;
   std::unique_ptr<TileUnit[]> tile_units_;  // Blocks that find no room here take vectors.
   size_t num_tile_units_ = 0;
-  ThreadPool pool_;
+  Phases phases_;
 };
 
 // Bytes per second at which these threads read the layers' weights, or up to 4 GiB of them.
