@@ -7,6 +7,7 @@ log-probabilities and the share of best tokens that agree. Standard library only
 
 import argparse
 import functools
+import itertools
 import json
 import re
 import subprocess
@@ -51,11 +52,15 @@ def run_checker(server: Server, minis: Path, name: str, arguments: list[str]) ->
     return shorten(result.stdout)
 
 
-def check_miniature(args: argparse.Namespace, name: str, device: str, chunk: str) -> str:
+def check_miniature(
+    args: argparse.Namespace, name: str, device: str, chunk: str, host_share: float
+) -> str:
     checks = [check for check in CHECKS[name] if check in args.checks]
     flags = ["--device", device]
     if chunk != DEFAULT_CHUNK:
         flags += ["--chunked-prefill-size", chunk]
+    if host_share > 0:
+        flags += ["--host-expert-share", str(host_share), "--expert-swap-interval", "1"]
     if name == "v3-fp8" and "tools" in checks:
         flags += ["--tool-instructions", str(args.minis / "../data/chat/prompts/tools_v3.1.txt")]
     if "drafts" in checks and "--speculative-num-steps" not in args.flags:
@@ -63,6 +68,10 @@ def check_miniature(args: argparse.Namespace, name: str, device: str, chunk: str
     with serve(args.binary, args.minis / name, flags + args.flags) as server:
         exact = ["--exact"] if device == "reference" else []
         figures = run_checker(server, args.minis, name, checks + exact)
+        if device == "cuda" and 0 < host_share < 1:
+            swaps = re.findall(r"(\d+) experts have changed places", server.log.read_text())
+            require(bool(swaps), "no expert changed places")
+            figures += f", {swaps[-1]} or more swaps"
     return f"ready in {server.startup_s:.2f} s, {figures}"
 
 
@@ -94,9 +103,10 @@ def list_checks(args: argparse.Namespace) -> Iterator[Check]:
         for name in args.models:
             if set(CHECKS[name]).isdisjoint(args.checks):
                 continue
-            for chunk in args.chunks:
-                check = functools.partial(check_miniature, args, name, device, chunk)
-                yield f"{name:9} {device} chunk {chunk:7}", check
+            for chunk, share in itertools.product(args.chunks, args.host_shares):
+                check = functools.partial(check_miniature, args, name, device, chunk, share)
+                on_host = f" host {share:3}" if any(args.host_shares) else ""
+                yield f"{name:9} {device} chunk {chunk:7}{on_host}", check
     if "reference" in args.devices and "v32-fp8" in args.models and "drafts" in args.checks:
         yield "v32-fp8 together against alone", functools.partial(check_together, args)
 
@@ -108,6 +118,9 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", choices=CHECKS, default=CHECKS)
     parser.add_argument("--chunks", nargs="+", default=[DEFAULT_CHUNK, "12", "100"])
     parser.add_argument("--checks", nargs="+", choices=ALL_CHECKS, default=ALL_CHECKS)
+    parser.add_argument(
+        "--host-shares", nargs="+", type=float, default=[0], help="of the experts, in host memory"
+    )
     parser.add_argument("--jobs", type=int, default=1, help="servers at a time")
     args = parser.parse_args()
     if not (args.minis / "check.py").exists():
