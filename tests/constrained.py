@@ -35,7 +35,8 @@ PATTERN = r"[A-Z]{2}-\d{3,5}( ok)?"
 
 
 def post(server: Server, path: str, **fields: Any) -> Json:
-    reply: Json = json.loads(server.request(path, fields))
+    # R1 thinks even when told not to, and a small model may never stop.
+    reply: Json = json.loads(server.request(path, {"thinking_token_budget": 40} | fields))
     return reply
 
 
