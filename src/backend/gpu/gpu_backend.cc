@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/communicator.h"
 #include "backend/gpu/core/cublas.h"
 #include "backend/gpu/core/probe.h"
 #include "backend/gpu/gemm/layout.h"
@@ -58,7 +59,7 @@ class GpuGraph : public Graph {
   cudaGraphExec_t graph_ = nullptr;
 };
 
-class GpuBackend : public Backend, public KernelProbe {
+class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
  public:
   GpuBackend(const cudaDeviceProp& device, bool hopper_kernels)
       : stream_(device, hopper_kernels),
@@ -76,7 +77,7 @@ class GpuBackend : public Backend, public KernelProbe {
     transit_ = AllocateOnDevice(gpu::kTransitBytes);
   }
 
-  cudaStream_t stream() const { return stream_.handle(); }
+  void* native_stream() const override { return stream_.handle(); }
 
   const BackendInfo& info() const override { return info_; }
 
@@ -250,7 +251,5 @@ std::unique_ptr<Backend> CreateGpuBackend(const BackendOptions& options) {
   backend->Open();
   return backend;
 }
-
-CUstream_st* CudaStreamOf(Backend& backend) { return dynamic_cast<GpuBackend&>(backend).stream(); }
 
 }  // namespace hadal

@@ -6,14 +6,9 @@
 #include "backend/backend.h"
 #include "backend/create.h"
 
-struct CUstream_st;
-
 namespace hadal {
 
 // Throws kUnavailable, with the reason, when there is no GPU that this build has kernels for.
 std::unique_ptr<Backend> CreateGpuBackend(const BackendOptions& options);
-
-// The cudaStream_t of a back end that CreateGpuBackend made.
-CUstream_st* CudaStreamOf(Backend& backend);
 
 }  // namespace hadal
