@@ -1,5 +1,7 @@
 #include "model/builder.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "model/config/rope.h"
@@ -7,12 +9,13 @@
 namespace hadal {
 
 Builder::Builder(Backend& backend, const ModelConfig& config, const ModelOptions& options,
-                 WeightSource& source, const Memory& memory)
+                 WeightSource& source, const Memory& memory, Communicator* communicator)
     : backend_(backend),
       config_(config),
       options_(options),
       weights_(backend, source, memory.weights, memory.host_weights),
-      activations_(memory.activations) {}
+      activations_(memory.activations),
+      exchange_(*this, communicator) {}
 
 Norm Builder::RmsNorm(const std::string& module, int width) {
   return {.gain = weights_.Floats({module + ".weight", {width}, {.mean = 1, .deviation = 0.02F}}),
@@ -44,11 +47,12 @@ Tensor Builder::Activation(std::string_view name, int cols) {
 
 Tensor Builder::Activation(std::string_view name, int cols, DType dtype) {
   Tensor& tensor = named_activations_[{std::string(name), cols, dtype}];
-  if (tensor.absent()) {
-    const int64_t rows = options_.max_tokens;
-    tensor = Tensor::Dense(activations_.Take(rows * cols * ElementBytes(dtype)), dtype, rows, cols);
-  }
+  if (tensor.absent()) tensor = Rows(options_.max_tokens, cols, dtype);
   return tensor;
+}
+
+Tensor Builder::Rows(int64_t rows, int cols, DType dtype) {
+  return Tensor::Dense(activations_.Take(rows * cols * ElementBytes(dtype)), dtype, rows, cols);
 }
 
 int32_t* Builder::RowValues(std::string_view name) {
@@ -64,6 +68,27 @@ Matrix Builder::AttentionLinear(const std::string& module, int rows, int cols, M
   const Matrix matrix = weights_.Linear(module, rows, cols, role);
   NoteFormat(matrix, layer_plan().attention_formats);
   return matrix;
+}
+
+Matrix Builder::AttentionLinear(const MatrixPart& whole, Slice slice, MatrixRole role) {
+  const Matrix matrix = weights_.Sliced(whole, slice, role);
+  NoteFormat(matrix, layer_plan().attention_formats);
+  return matrix;
+}
+
+HeadCut Builder::CutHeads(std::string_view limit, const std::function<bool(int ways)>& allows) {
+  const int ranks = options_.sharding.group_size();
+  const int ways = MostWays(ranks, allows);
+  if (ways < ranks) {
+    NoteSharding(
+        fmt::format("{} do not allow attention to be cut {} ways, so {} ranks replicate {}", limit,
+                    ranks, ranks / ways, ways == 1 ? "it" : fmt::format("each of {} parts", ways)));
+  }
+  return {ways, options_.sharding.rank_in_group() % ways};
+}
+
+void Builder::NoteSharding(const std::string& note) {
+  if (std::ranges::count(sharding_notes_, note) == 0) sharding_notes_.push_back(note);
 }
 
 int32_t* Builder::ExpertCounters() {

@@ -15,6 +15,7 @@
 #include "model/arena.h"
 #include "model/cache_table.h"
 #include "model/config.h"
+#include "model/exchange.h"
 #include "model/model.h"
 #include "model/weights/weight_table.h"
 
@@ -33,6 +34,7 @@ struct Pass {
   const Batch& batch;
   const int32_t* tokens = nullptr;  // [batch.num_tokens]
   bool count_experts = false;
+  GroupRows groups;
 
   // The part of an activation that this batch uses. An absent one stays absent.
   Tensor Rows(const Tensor& activation) const { return activation.Rows(0, batch.num_tokens); }
@@ -48,13 +50,14 @@ class Builder {
 
   // Borrows all but `memory`.
   Builder(Backend& backend, const ModelConfig& config, const ModelOptions& options,
-          WeightSource& source, const Memory& memory);
+          WeightSource& source, const Memory& memory, Communicator* communicator = nullptr);
 
   const Backend& backend() const { return backend_; }
   const ModelConfig& config() const { return config_; }
   const ModelOptions& options() const { return options_; }
   WeightTable& weights() { return weights_; }
   CacheTable& caches() { return caches_; }
+  const Exchange& exchange() const { return exchange_; }
 
   // `module`.weight as the gain of an RMS norm.
   Norm RmsNorm(const std::string& module, int width);
@@ -70,6 +73,8 @@ class Builder {
   Tensor Activation(std::string_view name, int cols, DType dtype);
   // [max_tokens] of i32, shared likewise.
   int32_t* RowValues(std::string_view name);
+  // Memory that is not shared.
+  Tensor Rows(int64_t rows, int cols, DType dtype);
   int64_t activation_bytes() const { return activations_.used_bytes(); }
 
   // Starts the plan's entry for a layer; its parts fill in layer_plan().
@@ -79,6 +84,16 @@ class Builder {
   // Declares a projection of the current layer's attention, and notes its format in the plan.
   Matrix AttentionLinear(const std::string& module, int rows, int cols,
                          MatrixRole role = MatrixRole::kLinear);
+  // Likewise for one that is cut by heads: by its rows, or by its columns if it is kBranchOutput.
+  Matrix AttentionLinear(const MatrixPart& whole, Slice slice,
+                         MatrixRole role = MatrixRole::kLinear);
+
+  // The finest cut among the ranks of a group that `allows` takes. `limit` names what may forbid
+  // one.
+  HeadCut CutHeads(std::string_view limit, const std::function<bool(int ways)>& allows);
+  // Adds to the plan's sharding_notes, once.
+  void NoteSharding(const std::string& note);
+  const std::vector<std::string>& sharding_notes() const { return sharding_notes_; }
 
   // [n_routed_experts] zeros for the current layer.
   int32_t* ExpertCounters();
@@ -99,6 +114,8 @@ class Builder {
   std::vector<LayerPlan> layer_plans_;
   std::vector<int32_t*> expert_counters_;
   std::vector<SplitExperts> split_experts_;
+  std::vector<std::string> sharding_notes_;
+  Exchange exchange_;  // Last, since it declares activations.
 };
 
 // Adds the matrix's format to a list of distinct ones.

@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "base/error.h"
-#include "model/layers/projections.h"
 #include "model/network.h"
 
 namespace hadal {
@@ -38,7 +37,8 @@ struct Model::State {
   void Build() {
     builder.emplace(
         backend, config, options, *source,
-        Builder::Memory{Arena(weights.get()), Arena(host_weights.get()), Arena(activations.get())});
+        Builder::Memory{Arena(weights.get()), Arena(host_weights.get()), Arena(activations.get())},
+        weights != nullptr ? options.communicator : nullptr);
     network = BuildNetwork(*builder, stored_layers);
   }
 
@@ -46,9 +46,13 @@ struct Model::State {
     HADAL_CHECK(rows <= options.max_tokens, "{} rows, planned for {}", rows, options.max_tokens);
   }
 
-  Pass Begin(const Batch& batch, const int32_t* tokens) const {
+  Pass Begin(const Batch& batch, const int32_t* tokens, std::span<const int> group_rows) const {
     CheckRows(batch.num_tokens);
-    return {.backend = backend, .batch = batch, .tokens = tokens, .count_experts = count_experts};
+    return {.backend = backend,
+            .batch = batch,
+            .tokens = tokens,
+            .count_experts = count_experts,
+            .groups = {group_rows}};
   }
 };
 
@@ -80,6 +84,7 @@ void Model::SetHostExpertShare(double share) {
 
 void Model::Load(const LoadProgress& progress) {
   HADAL_CHECK(state_->weights == nullptr, "the model is already loaded");
+  HADAL_CHECK(state_->options.sharding.tp_size == 1 || state_->options.communicator != nullptr);
   state_->weights = state_->backend.Allocate(plan().weight_bytes, MemoryKind::kDevice);
   state_->activations = state_->backend.Allocate(plan().activation_bytes, MemoryKind::kDevice);
   const bool is_split = plan().host_weight_bytes > 0;
@@ -101,8 +106,8 @@ void Model::BindCache(std::span<void* const> pools, std::span<void* const> rings
   state_->builder->caches().Bind(pools, rings);
 }
 
-void Model::Forward(const Batch& batch, const int32_t* tokens) {
-  const Pass pass = state_->Begin(batch, tokens);
+void Model::Forward(const Batch& batch, const int32_t* tokens, std::span<const int> group_rows) {
+  const Pass pass = state_->Begin(batch, tokens, group_rows);
   const Network& network = state_->network;
   pass.backend.Embed({.table = network.vocabulary.embedding,
                       .tokens = tokens,
@@ -118,19 +123,20 @@ void Model::Logits(const int32_t* rows, const Tensor& out) {
                             .out = gathered,
                             .count = static_cast<int>(out.rows),
                             .x_rows = rows});
-  Project(state_->backend, gathered, {}, {.weight = network.vocabulary.head, .out = out});
+  network.vocabulary.Logits(state_->backend, gathered, out);
 }
 
 void Model::LogitsOfRange(int first_row, const Tensor& out) {
   state_->CheckRows(first_row + out.rows);
   const Network& network = state_->network;
-  Project(state_->backend, network.backbone->hidden().Rows(first_row, out.rows), {},
-          {.weight = network.vocabulary.head, .out = out});
+  network.vocabulary.Logits(state_->backend, network.backbone->hidden().Rows(first_row, out.rows),
+                            out);
 }
 
-void Model::ExtendDrafter(const Batch& batch, const int32_t* next_tokens) {
+void Model::ExtendDrafter(const Batch& batch, const int32_t* next_tokens,
+                          std::span<const int> group_rows) {
   HADAL_CHECK(state_->network.drafter != nullptr);
-  state_->network.drafter->Extend(state_->Begin(batch, next_tokens));
+  state_->network.drafter->Extend(state_->Begin(batch, next_tokens, group_rows));
 }
 
 void Model::Draft(const DraftArgs& args) {

@@ -16,8 +16,11 @@
 #include "backend/backend.h"
 #include "model/config.h"
 #include "model/plan.h"
+#include "model/sharding.h"
 
 namespace hadal {
+
+class Communicator;
 
 enum class LoadFormat {
   kSafetensors,
@@ -40,6 +43,8 @@ struct ModelOptions {
   int max_tokens = 2048;         // The most rows in a batch.
   double host_expert_share = 0;  // Of the routed experts, in host memory.
   PlacementOptions placement;
+  Sharding sharding;
+  Communicator* communicator = nullptr;  // Borrowed. Several ranks need one from Load on.
 };
 
 struct DraftArgs {
@@ -55,6 +60,7 @@ struct DraftArgs {
   // [num_sequences * num_drafts, vocab_size], f32. Row s * num_drafts + i receives the logits whose
   // best token is draft i of sequence s.
   Tensor logits;
+  std::span<const int> group_sequences;  // `num_sequences` of each group, as GroupRows::counts.
 };
 
 using LoadProgress = std::function<void(int64_t loaded_bytes, int64_t total_bytes)>;
@@ -84,7 +90,8 @@ class Model {
   void BindCache(std::span<void* const> pools, std::span<void* const> rings);
 
   // Runs the layers on `tokens`, [batch.num_tokens], and keeps each row's hidden state.
-  void Forward(const Batch& batch, const int32_t* tokens);
+  // `group_rows` is as GroupRows::counts.
+  void Forward(const Batch& batch, const int32_t* tokens, std::span<const int> group_rows = {});
 
   // The logits of some rows of the latest Forward; not valid after ExtendDrafter. `out` is
   // [count <= max_tokens, vocab_size], f32, and `rows` is [count].
@@ -94,7 +101,8 @@ class Model {
   // Brings the drafter's cache up to date with the batch of the latest Forward. `next_tokens`,
   // [batch.num_tokens], holds the token after each row: the prompt's, or the sample. Any valid id
   // will do for a row that was rejected.
-  void ExtendDrafter(const Batch& batch, const int32_t* next_tokens);
+  void ExtendDrafter(const Batch& batch, const int32_t* next_tokens,
+                     std::span<const int> group_rows = {});
 
   // Drafts greedily, once after each ExtendDrafter.
   void Draft(const DraftArgs& args);

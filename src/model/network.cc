@@ -31,6 +31,26 @@ std::string LayerName(const ModelConfig& config, int index) {
   return fmt::format("{}.{}", NamesOf(config).layers, index);
 }
 
+// Groups score different numbers of rows, so with several of them each rank needs the whole head.
+Matrix DeclareHead(Builder& builder) {
+  const ModelConfig& config = builder.config();
+  const Sharding& sharding = builder.options().sharding;
+  const MatrixPart whole = {NamesOf(config).head, config.vocab_size, config.hidden_size};
+  const int granule = builder.weights().Granule(whole, MatrixRole::kUnquantized);
+  Slice rows = {0, config.vocab_size};
+  if (sharding.tp_size > 1 && sharding.dp_size == 1) {
+    if (config.vocab_size % (sharding.tp_size * granule) == 0) {
+      rows = SliceOf(config.vocab_size, sharding.tp_size, sharding.rank);
+    } else {
+      builder.NoteSharding(
+          fmt::format("a vocabulary of {} in blocks of {} cannot be cut {} ways, so the ranks "
+                      "replicate the head",
+                      config.vocab_size, granule, sharding.tp_size));
+    }
+  }
+  return builder.weights().Sliced(whole, rows, MatrixRole::kUnquantized);
+}
+
 Vocabulary DeclareVocabulary(Builder& builder) {
   const ModelConfig& config = builder.config();
   const TopLevelNames& names = NamesOf(config);
@@ -39,10 +59,9 @@ Vocabulary DeclareVocabulary(Builder& builder) {
       weights.Linear(names.embedding, config.vocab_size, config.hidden_size, MatrixRole::kLookup);
   if (config.tie_word_embeddings) {
     weights.source().Skip(fmt::format("{}.", names.head));
-    return {embedding, embedding};
+    return {embedding, embedding, &builder.exchange()};
   }
-  return {embedding, weights.Linear(names.head, config.vocab_size, config.hidden_size,
-                                    MatrixRole::kUnquantized)};
+  return {embedding, DeclareHead(builder), &builder.exchange()};
 }
 
 StackSpec BackboneSpec(Builder& builder, int stored_layers) {
@@ -86,7 +105,7 @@ std::vector<LayerSpec> DraftLayers(Builder& builder, int stored_layers) {
 int64_t StepWeightBytes(Builder& builder, const Vocabulary& vocabulary) {
   int64_t bytes = builder.weights().streamed_bytes();
   for (const LayerPlan& layer : builder.layer_plans()) {
-    bytes -= layer.n_routed_experts * layer.expert_bytes;
+    bytes -= layer.held_experts * layer.expert_bytes;
   }
   if (builder.config().tie_word_embeddings) {
     bytes += builder.backend().MatrixBytes(vocabulary.head.shape);
@@ -104,6 +123,7 @@ Network BuildNetwork(Builder& builder, int stored_layers) {
   network.backbone =
       IsV4(config) ? std::make_unique<HyperStack>(builder, spec) : BuildPreNormStack(builder, spec);
   ModelPlan& plan = network.plan;
+  plan.head_elements = int64_t{network.vocabulary.head.shape.rows} * config.hidden_size;
   plan.step_weight_bytes = StepWeightBytes(builder, network.vocabulary);
 
   if (const std::vector<LayerSpec> layers = DraftLayers(builder, stored_layers); !layers.empty()) {
@@ -122,6 +142,7 @@ Network BuildNetwork(Builder& builder, int stored_layers) {
   plan.pools = builder.caches().pool_plans();
   plan.rings = builder.caches().ring_plans();
   plan.layers = builder.layer_plans();
+  plan.sharding_notes = builder.sharding_notes();
   return network;
 }
 

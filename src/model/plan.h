@@ -66,8 +66,9 @@ struct LayerPlan {
   std::vector<WeightFormat> expert_formats;
   std::vector<WeightFormat> shared_formats;
   int n_routed_experts = 0;
+  int held_experts = 0;      // Of those, the ones that this rank has all or a slice of.
   int num_host_experts = 0;  // Of those, in host memory.
-  int64_t expert_bytes = 0;  // Of one routed expert.
+  int64_t expert_bytes = 0;  // Of one routed expert, or of this rank's slice.
   bool fused = false;        // The shared experts run among the routed ones.
   std::string unfused_reason;
 };
@@ -80,10 +81,12 @@ struct ModelPlan {
   std::vector<RingPlan> rings;
   std::vector<LayerPlan> layers;  // The drafter's come last.
   DrafterPlan drafter;
+  std::vector<std::string> sharding_notes;  // Where ranks divide the model otherwise than asked.
 
   // The weights that every decode step reads: all but routed experts, lookup tables and the
   // drafter.
   int64_t step_weight_bytes = 0;
+  int64_t head_elements = 0;  // Of this rank's part of the output head.
 
   int64_t PageBytes() const;  // Over all pools.
   int64_t SlotBytes() const;  // Over all rings.

@@ -26,7 +26,12 @@ class Drafter {
 
 struct Vocabulary {
   Matrix embedding;
-  Matrix head;
+  Matrix head;  // Or this rank's rows of it.
+  const Exchange* exchange = nullptr;
+
+  void Logits(Backend& backend, const Tensor& hidden, const Tensor& out) const {
+    exchange->Logits(backend, head, hidden, out);
+  }
 };
 
 std::unique_ptr<Drafter> BuildMtp(Builder& builder, const Vocabulary& vocabulary,

@@ -62,7 +62,10 @@ class Dspark final : public Drafter {
   void Draft(Backend& backend, const DraftArgs& args) const override {
     const int count = args.num_sequences;
     const Batch batch = BuildBlocks(backend, args);
-    const Pass pass = {.backend = backend, .batch = batch, .tokens = rows_.tokens()};
+    const Pass pass = {.backend = backend,
+                       .batch = batch,
+                       .tokens = rows_.tokens(),
+                       .groups = {args.group_sequences, block_size_}};
     backend.Embed({.table = vocabulary_.embedding,
                    .tokens = pass.tokens,
                    .out = pass.Rows(stack_.residual())});
@@ -75,8 +78,7 @@ class Dspark final : public Drafter {
         {.x = RowPerSequence(stack_.hidden(), count, block_size_).Cols(0, drafted.cols),
          .out = drafted,
          .count = count});
-    Project(backend, scratch_.Rows(0, num_rows), {},
-            {.weight = vocabulary_.head, .out = args.logits.Rows(0, num_rows)});
+    vocabulary_.Logits(backend, scratch_.Rows(0, num_rows), args.logits.Rows(0, num_rows));
 
     const Tensor markov = markov_rows_.Rows(0, count);
     for (int draft = 0; draft < args.num_drafts; ++draft) {

@@ -106,14 +106,17 @@ class Mtp final : public Drafter {
                         .count = count,
                         .x_rows = draft == 1 ? args.last_rows : nullptr});
       const Batch batch = rows_.Build(backend, args, {.first = draft, .position_shift = -1});
-      Extend({.backend = backend, .batch = batch, .tokens = rows_.tokens()});
+      Extend({.backend = backend,
+              .batch = batch,
+              .tokens = rows_.tokens(),
+              .groups = {args.group_sequences}});
       Pick(backend, args, draft, stack_->hidden().Rows(0, count));
     }
   }
 
  private:
   void Pick(Backend& backend, const DraftArgs& args, int draft, const Tensor& hidden) const {
-    Project(backend, hidden, {}, {.weight = vocabulary_.head, .out = LogitsOf(args, draft)});
+    vocabulary_.Logits(backend, hidden, LogitsOf(args, draft));
     rows_.Pick(backend, args, draft);
   }
 

@@ -1,5 +1,6 @@
 #include "model/layers/feed_forward.h"
 
+#include <algorithm>
 #include <array>
 #include <string>
 #include <tuple>
@@ -40,8 +41,11 @@ class FfnNames {
   std::string Shared(const FfnMatrix& matrix) const {
     return prefix_ + "shared_experts." + Leaf(matrix);
   }
+  std::string ExpertPrefix(int expert) const {
+    return fmt::format("{}experts.{}.", prefix_, expert);
+  }
   std::string Expert(int expert, const FfnMatrix& matrix) const {
-    return fmt::format("{}experts.{}.{}", prefix_, expert, Leaf(matrix));
+    return ExpertPrefix(expert) + Leaf(matrix);
   }
 
  private:
@@ -67,16 +71,17 @@ struct HostPart {
   Ffn ffn;
 };
 
-// `parts_of` lists the groups of one of the matrices; the first is a whole stored matrix.
+// `parts_of` lists the groups of one of the matrices, of `width` channels each.
 template <typename PartsOf>
-Ffn DeclareFfn(Builder& builder, std::vector<WeightFormat>& formats, const PartsOf& parts_of,
-               HostPart* host = nullptr) {
+Ffn DeclareFfn(Builder& builder, std::vector<WeightFormat>& formats, int width,
+               const PartsOf& parts_of, HostPart* host = nullptr) {
   HostPart none;
   if (host == nullptr) host = &none;
   Ffn ffn;
   for (const FfnMatrix& matrix : kFfnMatrices) {
     std::vector<MatrixPart> parts = parts_of(matrix);
-    const MatrixPart first = parts.front();
+    const MatrixPart first =
+        PartOf(matrix, parts.front().module, builder.config().hidden_size, width);
     std::tie(ffn.*matrix.member, host->ffn.*matrix.member) = builder.weights().StackedAndSplit(
         std::move(parts), first.rows, first.cols, matrix.role, host->first, host->count);
     NoteFormat(ffn.*matrix.member, formats);
@@ -86,6 +91,85 @@ Ffn DeclareFfn(Builder& builder, std::vector<WeightFormat>& formats, const Parts
     }
   }
   return ffn;
+}
+
+// The channels at which all three matrices of an FFN can be cut are the multiples of this.
+template <typename ModuleOf>
+int GranuleOf(Builder& builder, int width, const ModuleOf& module_of) {
+  int granule = 1;
+  for (const FfnMatrix& matrix : kFfnMatrices) {
+    const MatrixPart whole = PartOf(matrix, module_of(matrix), builder.config().hidden_size, width);
+    granule = std::max(granule, builder.weights().Granule(whole, matrix.role));
+  }
+  return granule;
+}
+
+// This rank's channels of an FFN that every token takes. It is absent if the blocks run out first.
+template <typename ModuleOf>
+Ffn DeclareDense(Builder& builder, int width, const ModuleOf& module_of) {
+  const Sharding& sharding = builder.options().sharding;
+  const int granule = GranuleOf(builder, width, module_of);
+  if (const int blocks = CeilDiv(width, granule); blocks < sharding.tp_size) {
+    builder.NoteSharding(fmt::format(
+        "a dense or shared FFN of {} channels in blocks of {} is held by {} of the {} ranks", width,
+        granule, blocks, sharding.tp_size));
+  }
+  const Slice own = SliceOf(width, sharding.tp_size, sharding.rank, granule);
+  if (own.count == 0) {
+    for (const FfnMatrix& matrix : kFfnMatrices)
+      builder.weights().source().Skip(module_of(matrix) + ".");
+    return {};
+  }
+  return DeclareFfn(
+      builder, builder.layer_plan().shared_formats, own.count, [&](const FfnMatrix& matrix) {
+        return std::vector{
+            PartOf(matrix, module_of(matrix), builder.config().hidden_size, width, own.first)};
+      });
+}
+
+// The routed experts are dealt out `ways` ways, and the ranks that get the same ones cut them.
+struct ExpertShare {
+  int ways = 1;
+  int part = 0;
+  Slice experts;
+  Slice channels;
+};
+
+ExpertShare ShareOfExperts(Builder& builder, const FfnNames& names) {
+  const MoeConfig& moe = builder.config().moe;
+  const Sharding& sharding = builder.options().sharding;
+  const int width = moe.moe_intermediate_size;
+  const int granule =
+      GranuleOf(builder, width, [&](const FfnMatrix& matrix) { return names.Expert(0, matrix); });
+  const int wanted_cuts = sharding.tp_size / sharding.ep_size;
+  const int cuts = MostWays(wanted_cuts, [&](int ways) { return width % (ways * granule) == 0; });
+  const int ways = sharding.tp_size / cuts;
+  if (ways > moe.n_routed_experts) {
+    Fail(ErrorCode::kUnsupported,
+         "{} experts of {} channels are too few for {} ranks; lower --tp or --ep",
+         moe.n_routed_experts, width, sharding.tp_size);
+  }
+  if (cuts < wanted_cuts) {
+    builder.NoteSharding(fmt::format(
+        "experts of {} channels in blocks of {} cannot be cut {} ways, so {} are dealt out {} ways",
+        width, granule, wanted_cuts, cuts == 1 ? "whole experts" : "they", ways));
+  }
+  const int part = sharding.rank / cuts;
+  return {ways, part, SliceOf(moe.n_routed_experts, ways, part),
+          SliceOf(width, cuts, sharding.rank % cuts)};
+}
+
+// As FeedForwardArgs::expert_groups.
+const int32_t* DeclareExpertGroups(Builder& builder, const FfnNames& names, const Slice& held) {
+  std::vector<int32_t> groups(builder.config().moe.n_routed_experts, kElsewhere);
+  for (int expert = 0; expert < std::ssize(groups); ++expert) {
+    if (held.Contains(expert)) {
+      groups[expert] = expert - held.first;
+    } else {
+      builder.weights().source().Skip(names.ExpertPrefix(expert));
+    }
+  }
+  return builder.weights().Constant(std::move(groups));
 }
 
 Router DeclareRouter(Builder& builder, const LayerSpec& layer, const FfnNames& names) {
@@ -115,7 +199,7 @@ Router DeclareRouter(Builder& builder, const LayerSpec& layer, const FfnNames& n
 }
 
 // Why the layer's shared experts cannot run as further routed ones; empty if they can.
-std::string ReasonNotToFuse(Builder& builder, const FfnNames& names) {
+std::string ReasonNotToFuse(Builder& builder, const FfnNames& names, const ExpertShare& share) {
   const MoeConfig& moe = builder.config().moe;
   if (moe.n_shared_experts == 0) return "there is no shared expert";
   if (!builder.options().fuse_shared_experts) return "fusion is turned off";
@@ -140,26 +224,42 @@ std::string ReasonNotToFuse(Builder& builder, const FfnNames& names) {
                          TraitsOf(shared).name);
     }
   }
+  // Fused, it would give the ranks of one part far more rows than the others.
+  const int shared_width = moe.n_shared_experts * width;
+  const int granule = GranuleOf(builder, shared_width,
+                                [&](const FfnMatrix& matrix) { return names.Shared(matrix); });
+  if (share.ways > 1 && shared_width % (builder.options().sharding.tp_size * granule) == 0) {
+    return "cut among all ranks, they load the ranks evenly";
+  }
   return "";
 }
 
 // The routed experts, followed by the shared FFN in slices of their width if `num_fused` is not 0.
-Ffn DeclareExperts(Builder& builder, const FfnNames& names, int num_fused, HostPart& host) {
+// Each of those goes to one part of the ranks, which changes from layer to layer.
+Ffn DeclareExperts(Builder& builder, const LayerSpec& layer, const ExpertShare& share,
+                   int num_fused, HostPart& host) {
   const ModelConfig& config = builder.config();
+  const FfnNames names(config, layer);
   const int width = config.moe.moe_intermediate_size;
   const auto parts_of = [&](const FfnMatrix& matrix) {
     std::vector<MatrixPart> parts;
-    parts.reserve(config.moe.n_routed_experts + num_fused);
-    for (int expert = 0; expert < config.moe.n_routed_experts; ++expert) {
-      parts.push_back(PartOf(matrix, names.Expert(expert, matrix), config.hidden_size, width));
+    parts.reserve(share.experts.count + num_fused);
+    for (int expert = share.experts.first; share.experts.Contains(expert); ++expert) {
+      parts.push_back(PartOf(matrix, names.Expert(expert, matrix), config.hidden_size, width,
+                             share.channels.first));
     }
     for (int slice = 0; slice < num_fused; ++slice) {
+      if ((layer.index + slice) % share.ways != share.part) {
+        builder.weights().source().Skip(names.Shared(matrix) + ".");
+        continue;
+      }
       parts.push_back(PartOf(matrix, names.Shared(matrix), config.hidden_size, num_fused * width,
-                             slice * width));
+                             slice * width + share.channels.first));
     }
     return parts;
   };
-  return DeclareFfn(builder, builder.layer_plan().expert_formats, parts_of, &host);
+  return DeclareFfn(builder, builder.layer_plan().expert_formats, share.channels.count, parts_of,
+                    &host);
 }
 
 // A layer passes what it rounds off to the next, so the share is met to within a few experts.
@@ -185,24 +285,25 @@ int64_t BytesPerExpert(const Backend& backend, const Ffn& experts, int num_host_
 }  // namespace
 
 FeedForward::FeedForward(Builder& builder, const LayerSpec& layer)
-    : swiglu_limit_(builder.config().swiglu_limit) {
+    : exchange_(&builder.exchange()), swiglu_limit_(builder.config().swiglu_limit) {
   const ModelConfig& config = builder.config();
   const MoeConfig& moe = config.moe;
   const FfnNames names(config, layer);
   LayerPlan& plan = builder.layer_plan();
   if (moe.n_routed_experts == 0 || layer.index < moe.first_k_dense_replace) {
-    shared_ = DeclareFfn(builder, plan.shared_formats, [&](const FfnMatrix& matrix) {
-      return std::vector{
-          PartOf(matrix, names.Dense(matrix), config.hidden_size, config.intermediate_size)};
-    });
+    shared_ = DeclareDense(builder, config.intermediate_size,
+                           [&](const FfnMatrix& matrix) { return names.Dense(matrix); });
     return;
   }
 
   router_ = DeclareRouter(builder, layer, names);
-  plan.unfused_reason = ReasonNotToFuse(builder, names);
+  const ExpertShare share = ShareOfExperts(builder, names);
+  num_elsewhere_ = moe.n_routed_experts - share.experts.count;
+  if (num_elsewhere_ > 0) expert_groups_ = DeclareExpertGroups(builder, names, share.experts);
+  plan.unfused_reason = ReasonNotToFuse(builder, names, share);
   plan.fused = plan.unfused_reason.empty();
   HostPart host = HostPartOf(builder, layer);
-  experts_ = DeclareExperts(builder, names, plan.fused ? moe.n_shared_experts : 0, host);
+  experts_ = DeclareExperts(builder, layer, share, plan.fused ? moe.n_shared_experts : 0, host);
   host_experts_ = host.ffn;
   if (host.count > 0) {
     builder.split_experts().push_back({moe.n_routed_experts, router_.top_k, experts_, host.ffn});
@@ -210,12 +311,11 @@ FeedForward::FeedForward(Builder& builder, const LayerSpec& layer)
   if (plan.fused) {
     plan.shared_formats = plan.expert_formats;
   } else if (moe.n_shared_experts > 0) {
-    shared_ = DeclareFfn(builder, plan.shared_formats, [&](const FfnMatrix& matrix) {
-      return std::vector{PartOf(matrix, names.Shared(matrix), config.hidden_size,
-                                moe.n_shared_experts * moe.moe_intermediate_size)};
-    });
+    shared_ = DeclareDense(builder, moe.n_shared_experts * moe.moe_intermediate_size,
+                           [&](const FfnMatrix& matrix) { return names.Shared(matrix); });
   }
   plan.n_routed_experts = moe.n_routed_experts;
+  plan.held_experts = share.experts.count;
   plan.num_host_experts = host.count;
   plan.expert_bytes = BytesPerExpert(builder.backend(), experts_, host.count);
   expert_counts_ = builder.ExpertCounters();
@@ -225,11 +325,11 @@ void FeedForward::AddTo(const Pass& pass, const Tensor& x, const Norm& norm) con
   FeedForwardArgs args = Arguments(pass, x);
   args.norm = norm;
   args.accumulate = true;
-  pass.backend.FeedForward(args);
+  exchange_->FeedForward(pass, args);
 }
 
 void FeedForward::Apply(const Pass& pass, const Tensor& x) const {
-  pass.backend.FeedForward(Arguments(pass, x));
+  exchange_->FeedForward(pass, Arguments(pass, x));
 }
 
 FeedForwardArgs FeedForward::Arguments(const Pass& pass, const Tensor& x) const {
@@ -241,7 +341,9 @@ FeedForwardArgs FeedForward::Arguments(const Pass& pass, const Tensor& x) const 
           .swiglu_limit = swiglu_limit_,
           .tokens = pass.tokens,
           .out = x,
-          .expert_counts = pass.count_experts ? expert_counts_ : nullptr};
+          .expert_counts = pass.count_experts ? expert_counts_ : nullptr,
+          .expert_groups = expert_groups_,
+          .num_elsewhere = num_elsewhere_};
 }
 
 }  // namespace hadal

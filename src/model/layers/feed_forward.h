@@ -16,12 +16,15 @@ class FeedForward {
  private:
   FeedForwardArgs Arguments(const Pass& pass, const Tensor& x) const;
 
+  const Exchange* exchange_;
   Router router_;
   Ffn experts_;
   Ffn host_experts_;
   Ffn shared_;
   float swiglu_limit_;
   int32_t* expert_counts_ = nullptr;
+  const int32_t* expert_groups_ = nullptr;
+  int num_elsewhere_ = 0;
 };
 
 }  // namespace hadal

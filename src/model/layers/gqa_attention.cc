@@ -1,5 +1,6 @@
 #include "model/layers/gqa_attention.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <string>
@@ -10,7 +11,8 @@
 namespace hadal {
 
 GqaAttention::GqaAttention(Builder& builder, const LayerSpec& layer)
-    : head_dim_(builder.config().head_dim),
+    : exchange_(&builder.exchange()),
+      head_dim_(builder.config().head_dim),
       rope_(builder.Rotary(builder.config().rope, head_dim_)) {
   const ModelConfig& config = builder.config();
   if (builder.options().kv_cache_dtype == KvCacheDtype::kFp8E4m3) {
@@ -18,22 +20,49 @@ GqaAttention::GqaAttention(Builder& builder, const LayerSpec& layer)
          NameOf(config.architecture));
   }
   builder.layer_plan().attention = "GQA";
-  const auto declare = [&](const char* name, int rows, int cols, MatrixRole role, bool has_bias) {
-    const std::string module = layer.name + ".self_attn." + name;
-    BiasedLinear linear = {builder.AttentionLinear(module, rows, cols, role)};
+  const int d = config.hidden_size;
+  const int heads = config.num_attention_heads;
+  const int kv_heads = config.num_key_value_heads;
+  const auto part = [&](const char* name, int rows, int cols) {
+    return MatrixPart{layer.name + ".self_attn." + name, rows, cols};
+  };
+  const MatrixPart q = part("q_proj", heads * head_dim_, d);
+  const MatrixPart k = part("k_proj", kv_heads * head_dim_, d);
+  const MatrixPart v = part("v_proj", kv_heads * head_dim_, d);
+  const MatrixPart o = part("o_proj", d, heads * head_dim_);
+  const WeightTable& weights = builder.weights();
+  const int granule = std::max({weights.Granule(q), weights.Granule(k), weights.Granule(v),
+                                weights.Granule(o, MatrixRole::kBranchOutput)});
+  // With more ways than key heads, neighbouring parts hold the same one.
+  cut_ = builder.CutHeads(fmt::format("{} heads and {} key heads of {} in blocks of {}", heads,
+                                      kv_heads, head_dim_, granule),
+                          [&](int ways) {
+                            return heads % ways == 0 &&
+                                   (kv_heads % ways == 0 || ways % kv_heads == 0) &&
+                                   q.rows / ways % granule == 0 &&
+                                   k.rows / std::min(ways, kv_heads) % granule == 0;
+                          });
+  const int kv_ways = std::min(cut_.ways, kv_heads);
+  const Slice q_rows = cut_.Of(heads).Times(head_dim_);
+  const Slice kv_rows =
+      SliceOf(kv_heads, kv_ways, cut_.part * kv_ways / cut_.ways).Times(head_dim_);
+
+  const auto declare = [&](const MatrixPart& whole, Slice slice, MatrixRole role, bool has_bias) {
+    BiasedLinear linear = {builder.AttentionLinear(whole, slice, role)};
     if (has_bias) {
-      linear.bias = builder.weights().Floats({module + ".bias", {rows}, {.deviation = 0.02F}});
+      linear.bias =
+          builder.weights().Floats({whole.module + ".bias", {whole.rows}, {.deviation = 0.02F}}) +
+          (role == MatrixRole::kBranchOutput ? 0 : slice.first);
     }
     return linear;
   };
-  const int d = config.hidden_size;
-  const int q_width = config.num_attention_heads * head_dim_;
-  const int kv_width = config.num_key_value_heads * head_dim_;
-  q_proj_ = declare("q_proj", q_width, d, MatrixRole::kLinear, config.qkv_bias);
-  k_proj_ = declare("k_proj", kv_width, d, MatrixRole::kLinear, config.qkv_bias);
-  v_proj_ = declare("v_proj", kv_width, d, MatrixRole::kLinear, config.qkv_bias);
-  o_proj_ = declare("o_proj", d, q_width, MatrixRole::kBranchOutput, config.o_bias);
+  q_proj_ = declare(q, q_rows, MatrixRole::kLinear, config.qkv_bias);
+  k_proj_ = declare(k, kv_rows, MatrixRole::kLinear, config.qkv_bias);
+  v_proj_ = declare(v, kv_rows, MatrixRole::kLinear, config.qkv_bias);
+  o_proj_ = declare(o, q_rows, MatrixRole::kBranchOutput, config.o_bias);
 
+  const int q_width = q_rows.count;
+  const int kv_width = kv_rows.count;
   cache_ = builder.caches().Pool(
       {.name = layer.name + ".kv", .format = builder.PlainCacheFormat(), .width = 2 * kv_width});
   q_ = builder.Activation("q", q_width);
@@ -56,8 +85,9 @@ void GqaAttention::AddTo(const Pass& pass, const Tensor& x, const Norm& norm) co
                                          .scale = 1 / std::sqrt(static_cast<float>(head_dim_)),
                                          .cache = *cache_,
                                          .out = heads});
-  Project(pass.backend, heads, {},
-          {.weight = o_proj_.weight, .out = x, .bias = o_proj_.bias, .accumulate = true});
+  exchange_->ProjectHeads(
+      pass, cut_, heads,
+      {.weight = o_proj_.weight, .out = x, .bias = o_proj_.bias, .accumulate = true});
 }
 
 }  // namespace hadal

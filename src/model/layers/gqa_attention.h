@@ -18,6 +18,8 @@ class GqaAttention {
     const float* bias = nullptr;
   };
 
+  const Exchange* exchange_;
+  HeadCut cut_;
   int head_dim_;
   Rope rope_;
   BiasedLinear q_proj_, k_proj_, v_proj_, o_proj_;

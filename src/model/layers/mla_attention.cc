@@ -1,5 +1,7 @@
 #include "model/layers/mla_attention.h"
 
+#include <fmt/core.h>
+
 #include <cmath>
 #include <string>
 
@@ -13,33 +15,40 @@ constexpr float kIndexNormEps = 1e-6F;
 }  // namespace
 
 MlaAttention::MlaAttention(Builder& builder, const LayerSpec& layer)
-    : rope_(builder.Rotary(builder.config().rope, kRopeDim)),
+    : exchange_(&builder.exchange()),
+      rope_(builder.Rotary(builder.config().rope, kRopeDim)),
       scale_(static_cast<float>(builder.config().rope.softmax_boost / std::sqrt(kQueryDim))) {
   const ModelConfig& config = builder.config();
   const std::string prefix = layer.name + ".self_attn.";
   const int d = config.hidden_size;
-  const int heads = config.num_attention_heads;
+  const int all_heads = config.num_attention_heads;
   const int rank = config.q_lora_rank;
   builder.layer_plan().attention = config.index_topk > 0 ? "sparse MLA" : "MLA";
+
+  const MatrixPart q = {prefix + (rank > 0 ? "q_b_proj" : "q_proj"), all_heads * kQueryDim,
+                        rank > 0 ? rank : d};
+  const int granule = builder.weights().Granule(q);
+  cut_ = builder.CutHeads(
+      fmt::format("{} heads and query rows in blocks of {}", all_heads, granule),
+      [&](int ways) { return all_heads % ways == 0 && q.rows / ways % granule == 0; });
+  const Slice heads = cut_.Of(all_heads);
 
   if (rank > 0) {
     q_a_ = {builder.AttentionLinear(prefix + "q_a_proj", rank, d),
             builder.Activation("q latent", rank)};
     q_norm_ = builder.RmsNorm(prefix + "q_a_layernorm", rank);
-    q_.weight = builder.AttentionLinear(prefix + "q_b_proj", heads * kQueryDim, rank);
-  } else {
-    q_.weight = builder.AttentionLinear(prefix + "q_proj", heads * kQueryDim, d);
   }
-  q_.out = builder.Activation("q", heads * kQueryDim);
+  q_ = {builder.AttentionLinear(q, heads.Times(kQueryDim)),
+        builder.Activation("q", heads.count * kQueryDim)};
   kv_a_ = {builder.AttentionLinear(prefix + "kv_a_proj_with_mqa", kEntryDim, d),
            builder.Activation("kv", kEntryDim)};
   kv_norm_ = builder.RmsNorm(prefix + "kv_a_layernorm", kLatentDim);
-  kv_b_ = builder.weights().Grouped(prefix + "kv_b_proj", heads, 2 * kNopeDim, kLatentDim,
-                                    MatrixUse::kLatentUp);
+  kv_b_ = builder.weights().Grouped(prefix + "kv_b_proj", all_heads, heads, 2 * kNopeDim,
+                                    kLatentDim, MatrixUse::kLatentUp);
   NoteFormat(kv_b_, builder.layer_plan().attention_formats);
-  o_proj_ =
-      builder.AttentionLinear(prefix + "o_proj", d, heads * kNopeDim, MatrixRole::kBranchOutput);
-  heads_ = builder.Activation("heads", heads * kNopeDim);
+  o_proj_ = builder.AttentionLinear({prefix + "o_proj", d, all_heads * kNopeDim},
+                                    heads.Times(kNopeDim), MatrixRole::kBranchOutput);
+  heads_ = builder.Activation("heads", heads.count * kNopeDim);
   cache_ = builder.caches().Pool({.name = layer.name + ".latent",
                                   .format = builder.ChooseCacheFormat(CacheFormat::kLatentFp8),
                                   .width = kEntryDim,
@@ -75,7 +84,7 @@ void MlaAttention::AddTo(const Pass& pass, const Tensor& x, const Norm& norm) co
                                          .cache = *cache_,
                                          .selection = selection,
                                          .out = heads});
-  Project(pass.backend, heads, {}, {.weight = o_proj_, .out = x, .accumulate = true});
+  exchange_->ProjectHeads(pass, cut_, heads, {.weight = o_proj_, .out = x, .accumulate = true});
 }
 
 void MlaAttention::ProjectInput(const Pass& pass, const Tensor& x, const Norm& norm) const {

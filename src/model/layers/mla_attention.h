@@ -28,6 +28,8 @@ class MlaAttention {
   void ProjectInput(const Pass& pass, const Tensor& x, const Norm& norm) const;
   Tensor Select(const Pass& pass) const;
 
+  const Exchange* exchange_;
+  HeadCut cut_;
   Rope rope_;
   float scale_;
   LinearLayer q_a_;  // Absent where `q_` takes the input itself.

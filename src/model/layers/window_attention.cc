@@ -1,11 +1,13 @@
 #include "model/layers/window_attention.h"
 
+#include <fmt/core.h>
+
 #include <string>
 
 namespace hadal {
 
 WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer)
-    : window_(builder.config().v4.sliding_window) {
+    : exchange_(&builder.exchange()), window_(builder.config().v4.sliding_window) {
   const ModelConfig& config = builder.config();
   const V4Config& v4 = config.v4;
   const std::string prefix = layer.name + ".attn.";
@@ -16,22 +18,31 @@ WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer)
   const int ratio = layer.drafter ? 0 : v4.compress_ratios[layer.index];
   builder.layer_plan().attention = ratio == 0 ? "window" : ratio == kCsaRatio ? "CSA" : "HCA";
 
+  const MatrixPart wo_b = {prefix + "wo_b", d, groups_width};
+  const int granule = builder.weights().Granule(wo_b, MatrixRole::kBranchOutput);
+  cut_ = builder.CutHeads(
+      fmt::format("{} output groups of {} in blocks of {}", v4.o_groups, v4.o_lora_rank, granule),
+      [&](int ways) { return v4.o_groups % ways == 0 && groups_width / ways % granule == 0; });
+  const Slice heads = cut_.Of(config.num_attention_heads);
+  const Slice groups = cut_.Of(v4.o_groups);
+
   rope_ = builder.Rotary(ratio == 0 ? config.rope : v4.compress_rope, kRopeDim);
   wq_a_ = {builder.AttentionLinear(prefix + "wq_a", rank, d), builder.Activation("q latent", rank)};
   q_norm_ = builder.RmsNorm(prefix + "q_norm", rank);
-  wq_b_ = {builder.AttentionLinear(prefix + "wq_b", heads_width, rank),
-           builder.Activation("q", heads_width)};
+  wq_b_ = {builder.AttentionLinear({prefix + "wq_b", heads_width, rank}, heads.Times(kLatentDim)),
+           builder.Activation("q", heads.count * kLatentDim)};
   wkv_ = {builder.AttentionLinear(prefix + "wkv", kLatentDim, d),
           builder.Activation("kv", kLatentDim)};
   kv_norm_ = builder.RmsNorm(prefix + "kv_norm", kLatentDim);
   sinks_ = builder.weights().Floats(
-      {prefix + "attn_sink", {config.num_attention_heads}, {.deviation = 1}});
-  heads_ = builder.Activation("heads", heads_width);
-  wo_a_ = {builder.weights().Grouped(prefix + "wo_a", v4.o_groups, v4.o_lora_rank,
+               {prefix + "attn_sink", {config.num_attention_heads}, {.deviation = 1}}) +
+           heads.first;
+  heads_ = builder.Activation("heads", heads.count * kLatentDim);
+  wo_a_ = {builder.weights().Grouped(prefix + "wo_a", v4.o_groups, groups, v4.o_lora_rank,
                                      heads_width / v4.o_groups, MatrixUse::kPlain),
-           builder.Activation("output groups", groups_width)};
+           builder.Activation("output groups", groups.count * v4.o_lora_rank)};
   NoteFormat(wo_a_.weight, builder.layer_plan().attention_formats);
-  wo_b_ = builder.AttentionLinear(prefix + "wo_b", d, groups_width, MatrixRole::kBranchOutput);
+  wo_b_ = builder.AttentionLinear(wo_b, groups.Times(v4.o_lora_rank), MatrixRole::kBranchOutput);
   recent_ = builder.caches().Ring({.name = prefix + "window",
                                    .format = builder.ChooseCacheFormat(CacheFormat::kEntryFp8),
                                    .width = kLatentDim,
@@ -76,7 +87,7 @@ void WindowAttention::Apply(const Pass& pass, const Tensor& x, WindowMode mode) 
 
   const Tensor groups = pass.Rows(wo_a_.out);
   Project(pass.backend, args.out, {}, {.weight = wo_a_.weight, .out = groups});
-  Project(pass.backend, groups, {}, {.weight = wo_b_, .out = x});
+  exchange_->ProjectHeads(pass, cut_, groups, {.weight = wo_b_, .out = x});
 }
 
 void WindowAttention::StoreContext(const Pass& pass, const Tensor& x, const Norm& norm) const {

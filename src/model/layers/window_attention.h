@@ -25,6 +25,8 @@ class WindowAttention {
   void ProjectInput(const Pass& pass, const Tensor& x) const;
   WindowAttentionArgs StoreArguments(const Pass& pass, WindowMode mode) const;
 
+  const Exchange* exchange_;
+  HeadCut cut_;
   int window_;
   Rope rope_;
   LinearLayer wq_a_, wq_b_, wkv_, wo_a_;

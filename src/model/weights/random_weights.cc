@@ -25,7 +25,7 @@ uint64_t SeedOf(const std::string& name) {
 float DeviationOf(const MatrixWeight& weight) {
   if (weight.role == MatrixRole::kLookup) return 1;
   const float gain = weight.role == MatrixRole::kBranchOutput ? kBranchGain : 1;
-  return gain / std::sqrt(static_cast<float>(weight.matrix.shape.cols));
+  return gain / std::sqrt(static_cast<float>(weight.parts.front().cols));
 }
 
 class RandomWeights final : public WeightSource {
@@ -54,7 +54,10 @@ class RandomWeights final : public WeightSource {
   void CheckAllClaimed() const override {}
 
   void Load(const MatrixWeight& weight, Backend& backend) override {
-    backend.FillMatrix(weight.matrix, SeedOf(weight.parts.front().module), DeviationOf(weight));
+    // Ranks that hold other slices of the tensor get other values.
+    const MatrixPart& part = weight.parts.front();
+    const uint64_t seed = SeedOf(part.module) + part.first_row + part.first_col;
+    backend.FillMatrix(weight.matrix, seed, DeviationOf(weight));
   }
 
   std::vector<float> Read(const FloatWeight& weight) override {

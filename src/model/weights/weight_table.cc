@@ -44,10 +44,18 @@ Matrix WeightTable::Linear(const std::string& module, int rows, int cols, Matrix
   return Stacked({{.module = module, .rows = rows, .cols = cols}}, rows, cols, role);
 }
 
-Matrix WeightTable::Grouped(const std::string& module, int groups, int rows, int cols,
+Matrix WeightTable::Sliced(MatrixPart whole, Slice slice, MatrixRole role) {
+  const bool by_columns = role == MatrixRole::kBranchOutput;
+  (by_columns ? whole.first_col : whole.first_row) = slice.first;
+  const int rows = by_columns ? whole.rows : slice.count;
+  const int cols = by_columns ? slice.count : whole.cols;
+  return Stacked({std::move(whole)}, rows, cols, role);
+}
+
+Matrix WeightTable::Grouped(const std::string& module, int groups, Slice held, int rows, int cols,
                             MatrixUse use) {
-  std::vector<MatrixPart> parts(groups, {module, int64_t{groups} * rows, cols});
-  for (int group = 0; group < groups; ++group) parts[group].first_row = int64_t{group} * rows;
+  std::vector<MatrixPart> parts(held.count, {module, int64_t{groups} * rows, cols});
+  for (int i = 0; i < held.count; ++i) parts[i].first_row = int64_t{held.first + i} * rows;
   return Stacked(std::move(parts), rows, cols, MatrixRole::kLinear, use);
 }
 

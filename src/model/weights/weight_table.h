@@ -24,8 +24,11 @@ class WeightTable {
   // `module`.weight, [rows, cols].
   Matrix Linear(const std::string& module, int rows, int cols,
                 MatrixRole role = MatrixRole::kLinear);
-  // `module`.weight, [groups * rows, cols], cut by rows.
-  Matrix Grouped(const std::string& module, int groups, int rows, int cols, MatrixUse use);
+  // Some rows of a stored matrix, or some columns if it is kBranchOutput.
+  Matrix Sliced(MatrixPart whole, Slice slice, MatrixRole role);
+  // The `held` groups of `module`.weight, [groups * rows, cols], cut by rows.
+  Matrix Grouped(const std::string& module, int groups, Slice held, int rows, int cols,
+                 MatrixUse use);
   // One group of [rows, cols] from each part. They must be stored in one format.
   Matrix Stacked(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
                  MatrixUse use = MatrixUse::kPlain);
@@ -33,6 +36,11 @@ class WeightTable {
   // matrix may have no groups, and the second is absent if `count` is 0.
   std::pair<Matrix, Matrix> StackedAndSplit(std::vector<MatrixPart> parts, int rows, int cols,
                                             MatrixRole role, int first, int count);
+
+  // The CutGranule of a stored matrix.
+  int Granule(const MatrixPart& whole, MatrixRole role = MatrixRole::kLinear) const {
+    return CutGranule(source_.FormatOf(whole, role));
+  }
 
   const float* Floats(FloatWeight weight);
   const int32_t* Indices(IndexWeight weight);
