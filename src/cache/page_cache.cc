@@ -138,6 +138,10 @@ std::vector<PageCache::Node*> PageCache::Match(std::span<const int32_t> tokens, 
   return path;
 }
 
+int PageCache::MatchedTokens(std::span<const int32_t> tokens) {
+  return static_cast<int>(Match(tokens, std::ssize(tokens)).size()) * kPageTokens;
+}
+
 void PageCache::Pin(Node& node) {
   if (node.num_leases++ == 0 && node.on_device()) --num_cached_;
   Requeue(node);

@@ -66,6 +66,8 @@ class PageCache {
 
   PageCache(const PageCacheOptions& options, CacheMover& mover);
 
+  // How many of the first tokens the tree has, on the device or the host.
+  int MatchedTokens(std::span<const int32_t> tokens);
   // Fills an empty lease. Changes nothing if there are too few pages.
   std::optional<Hit> Acquire(Lease& lease, const Claim& claim);
   // Makes the lease hold at least `num_pages`, or else changes nothing.

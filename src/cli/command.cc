@@ -2,6 +2,7 @@
 
 #include "checkpoint/hub.h"
 #include "cli/inspect.h"
+#include "engine/ranks/follower.h"
 #include "model/config.h"
 
 namespace hadal {
@@ -39,7 +40,15 @@ ServedModelOptions FetchModel(const Command& command) {
 
 void RunCommand(const Command& command) {
   SetLogLevel(command.log_level);
-  for (const std::string& note : command.notes) Log(LogLevel::kInfo, "{}", note);
+  // Its parent has logged the notes, and has found the model.
+  const bool is_child = command.model.engine.parallel.local_rank > 0;
+  for (const std::string& note : command.notes) {
+    if (!is_child) Log(LogLevel::kInfo, "{}", note);
+  }
+  const EngineOptions& engine = command.model.engine;
+  if (IsFollowerProcess(engine.parallel) && command.subcommand != Subcommand::kInspect) {
+    return RunFollowerProcess(is_child ? engine : FetchModel(command).engine);
+  }
   switch (command.subcommand) {
     case Subcommand::kServe:
       return RunServe(command);

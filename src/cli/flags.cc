@@ -10,8 +10,10 @@
 #include <utility>
 
 #include "base/ascii.h"
+#include "base/socket.h"
 #include "cli/command.h"
 #include "cli/foreign_flags.h"
+#include "cli/parallel_flags.h"
 #include "server/routes/request_fields.h"
 
 namespace hadal {
@@ -19,6 +21,8 @@ namespace {
 
 constexpr double kMaxCount = 2e9;
 constexpr double kMaxSeconds = 1e7;
+// A rank whose GPU hangs still answers its peers, and shows only as a step that never ends.
+constexpr std::chrono::seconds kWatchdogTimeoutOfRanks{20};
 
 double ParseNumber(const std::string& text, double min, double max) {
   char* end = nullptr;
@@ -202,6 +206,38 @@ void AddHostExpertFlags(CLI::App& app, EngineOptions& engine) {
               engine.placement.swap_interval, 0);
 }
 
+void AddParallelFlags(CLI::App& app, EngineOptions& engine, ParallelSwitches& switches) {
+  ParallelOptions& parallel = engine.parallel;
+  FlagGroup flags(app, "Several GPUs and machines");
+  flags.Count("--tp", "GPUs on all machines, which divide each layer", parallel.tp_size);
+  flags.Count("--dp", "Groups of them that attend for their own requests", parallel.dp_size);
+  flags.Switch("--enable-dp-attention", "Needed with --dp", switches.dp_attention, true);
+  flags.Count("--ep", "Ways in which whole experts are dealt out", parallel.ep_size);
+  flags.Count("--nnodes", "Machines", parallel.nnodes);
+  flags.Count("--node-rank", "This machine; 0 takes the requests", parallel.node_rank, 0);
+  flags.Value("--dist-init-addr", "HOST:PORT", "Where machine 0 listens for the others",
+              [&](const std::string& text) {
+                parallel.dist_init_addr = SocketAddress::Parse(text).ToString();
+              });
+  flags.Seconds("--dist-timeout", "For all machines to arrive (default: 1800)",
+                parallel.dist_timeout);
+
+  FlagGroup hidden(app, "");
+  hidden.Switch("--enable-ep-moe", "", switches.ep_moe, true);
+  hidden.Switch("--enable-expert-parallel", "", switches.expert_parallel, true);
+  hidden.Count("--local-rank", "", parallel.local_rank, 0);
+  hidden.Text("--local-model-path", "", "", engine.model_path);
+}
+
+void AddInspectFlags(CLI::App& app, BackendOptions& backend) {
+  FlagGroup(app, "Device")
+      .Value("--gpu-memory", "GIB",
+             "Plan for GPUs with this much free memory, which need not be here",
+             [&](const std::string& text) {
+               backend.planned_gpu_bytes = std::llround(0x1p30 * ParseNumber(text, 1, 1e5));
+             });
+}
+
 void AddPromptFlags(CLI::App& app, ServedModelOptions& model) {
   FlagGroup flags(app, "Prompts");
   flags.Value("--chat-format", "NAME", "In place of the one recognised from the checkpoint",
@@ -241,7 +277,7 @@ void AddServeFlags(CLI::App& app, Command& command) {
   flags.Count("--max-queued-requests", "Beyond which the answer is 429 (default: 4096)",
               command.model.engine.max_queued_requests);
   flags.Count("--max-body-bytes", "Of one request (default: 32M)", serve.limits.max_body_bytes);
-  flags.Seconds("--watchdog-timeout", "Exit if a step takes longer (default: 300)",
+  flags.Seconds("--watchdog-timeout", "Exit if a step takes longer (default: 300; 20 with --tp)",
                 serve.server.watchdog_timeout);
   flags.Seconds("--drain-timeout", "For open requests after SIGTERM (default: 25)",
                 serve.server.drain_timeout);
@@ -275,7 +311,7 @@ void AddKernelBenchFlags(CLI::App& app, KernelBenchOptions& bench) {
   flags.Switch("--json", "Print JSON in place of a table", bench.json, true);
 }
 
-void AddSubcommands(CLI::App& app, Command& command) {
+void AddSubcommands(CLI::App& app, Command& command, ParallelSwitches& switches) {
   const auto add = [&](CLI::App& parent, Subcommand which, const char* name, const char* help) {
     return parent.add_subcommand(name, help)->preparse_callback([&command, which](size_t) {
       command.subcommand = which;
@@ -291,9 +327,11 @@ void AddSubcommands(CLI::App& app, Command& command) {
     AddDeviceFlags(*subcommand, command.model.engine);
     AddEngineFlags(*subcommand, command.model.engine);
     AddHostExpertFlags(*subcommand, command.model.engine);
+    AddParallelFlags(*subcommand, command.model.engine, switches);
     if (subcommand != bench) AddPromptFlags(*subcommand, command.model);
   }
   AddServeFlags(*serve, command);
+  AddInspectFlags(*inspect, command.model.engine.backend);
   AddTerminalFlags(*chat, command.terminal);
   AddBenchFlags(*bench, command.bench);
   AddKernelBenchFlags(
@@ -315,7 +353,8 @@ std::optional<Command> ParseCommandLine(const std::vector<std::string>& argument
   CLI::App app("Hadal, an inference server for DeepSeek models", "hadal");
   app.set_version_flag("--version", "hadal " HADAL_VERSION);
   app.require_subcommand(0, 1);
-  AddSubcommands(app, command);
+  ParallelSwitches switches;
+  AddSubcommands(app, command, switches);
   if (line.arguments.empty()) line.arguments = {"--help"};
   std::ranges::reverse(line.arguments);  // CLI11 takes them from the back.
   try {
@@ -331,6 +370,17 @@ std::optional<Command> ParseCommandLine(const std::vector<std::string>& argument
       command.subcommand != Subcommand::kKernelBench && command.subcommand != Subcommand::kSelftest;
   if (takes_model && command.source.name.empty()) {
     Fail(ErrorCode::kInvalidArgument, "no model is given; name a folder or a Hugging Face Hub id");
+  }
+  ParallelOptions& parallel = command.model.engine.parallel;
+  SettleParallelOptions(switches, parallel);
+  if (parallel.tp_size == 1) return command;
+  if (command.subcommand == Subcommand::kBench) {
+    Fail(ErrorCode::kUnsupported,
+         "hadal bench measures one device; with --tp, measure hadal serve from a client");
+  }
+  parallel.command_line = arguments;
+  if (app.get_subcommand("serve")->count("--watchdog-timeout") == 0) {
+    command.serve.server.watchdog_timeout = kWatchdogTimeoutOfRanks;
   }
   return command;
 }

@@ -28,7 +28,7 @@ TEST(FlagsTest, TakesAnSglangLaunchLine) {
   EXPECT_FALSE(engine.chunked_prefill_size);
   EXPECT_EQ(engine.kv_cache_dtype, KvCacheDtype::kFp8E4m3);
   EXPECT_FALSE(engine.radix_cache);
-  EXPECT_EQ(command.notes.size(), 4);
+  EXPECT_EQ(command.notes.size(), 3);
 }
 
 TEST(FlagsTest, TakesAVllmLaunchLine) {
@@ -48,6 +48,25 @@ TEST(FlagsTest, TakesAVllmLaunchLine) {
   EXPECT_EQ(command.model.default_thinking.enabled, false);
 }
 
+TEST(FlagsTest, CountsGpusAsTheServerWhoseLineItIs) {
+  const auto sizes = [](const std::string& flags) {
+    const ParallelOptions parallel = Parse("serve m " + flags).model.engine.parallel;
+    return std::vector{parallel.tp_size, parallel.dp_size, parallel.ep_size};
+  };
+  EXPECT_EQ(sizes("--tp-size 8"), (std::vector{8, 1, 1}));
+  EXPECT_EQ(sizes("--tp 8 --dp 4 --ep 2 --enable-dp-attention"), (std::vector{8, 4, 2}));
+  EXPECT_EQ(sizes("-tp 2 --data-parallel-size 4 --enable-expert-parallel"), (std::vector{8, 4, 8}));
+}
+
+TEST(FlagsTest, SeveralRanksShortenTheWatchdogUnlessItIsSet) {
+  const auto seconds = [](const std::string& flags) {
+    return Parse("serve m " + flags).serve.server.watchdog_timeout.count() / 1000;
+  };
+  EXPECT_EQ(seconds("--tp 1"), 300);
+  EXPECT_EQ(seconds("--tp 2"), 20);
+  EXPECT_EQ(seconds("--tp 2 --watchdog-timeout 300"), 300);
+}
+
 TEST(FlagsTest, ReadsListsAndLetsALaterValueWin) {
   const Command command = Parse("bench m --batch-size 1,32 --device cpu --device reference --json");
   EXPECT_EQ(command.subcommand, Subcommand::kBench);
@@ -64,8 +83,17 @@ TEST(FlagsTest, KernelsAreMeasuredWithoutAModel) {
 
 TEST(FlagsTest, RefusesByName) {
   const std::pair<std::string, const char*> cases[] = {
-      {"serve m --tp 8", "--tp 8 is not supported"},
-      {"serve m --tp", "--tp needs a value"},
+      {"serve m --pp-size 2", "--pp-size 2 is not supported"},
+      {"serve m --pp-size", "--pp-size needs a value"},
+      {"serve m --tp 0", "--tp: expected an integer"},
+      {"serve m --tp 1000", "at most 256 ranks"},
+      {"serve m --dp 2", "behind a router"},
+      {"serve m --tp 4 --dp 3 --enable-dp-attention", "--dp 3 must divide --tp 4"},
+      {"serve m --ep 8", "--ep 8 must divide --tp 1"},
+      {"serve m --tp 2 --nnodes 2", "needs --dist-init-addr"},
+      {"serve m --tp 2 --nnodes 2 --dist-init-addr host", "--dist-init-addr: expected HOST:PORT"},
+      {"serve m --tp 2 --node-rank 1", "--node-rank 1 must be below --nnodes 1"},
+      {"bench m --tp 2", "measures one device"},
       {"serve m --enable-lora", "--enable-lora is not supported"},
       {"serve m --kt-method=AMXINT4", "--kt-method AMXINT4 is not supported"},
       {"serve m --speculative-algorithm NGRAM", "NGRAM is not supported"},

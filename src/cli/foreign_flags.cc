@@ -37,12 +37,16 @@ constexpr std::string_view kFromCheckpoint = "Hadal works this out from the chec
 constexpr std::string_view kFromMachine = "Hadal chooses its kernels and memory layout itself";
 constexpr std::string_view kAlwaysOn = "Hadal does this by default";
 constexpr std::string_view kNoPython = "Hadal runs no Python";
-constexpr std::string_view kOneDevice = "Hadal runs on one device";
+constexpr std::string_view kOwnExchange = "Hadal chooses how its ranks exchange data";
 constexpr std::string_view kOwnLog = "Hadal's log has only --log-level";
 constexpr std::string_view kOwnDrafter = "Hadal drafts one chain, with the checkpoint's own head";
 
 constexpr ForeignFlags kForeignFlags[] = {
     {"--model", kValue, kAlias, "--model-path"},
+    {"--tp-size --tensor-parallel-size -tp", kValue, kAlias, "--tp"},
+    {"--dp-size --data-parallel-size -dp", kValue, kAlias, "--dp"},
+    {"--ep-size --expert-parallel-size", kValue, kAlias, "--ep"},
+    {"--nccl-init-addr", kValue, kAlias, "--dist-init-addr"},
     {"--max-model-len", kValue, kAlias, "--context-length"},
     {"--gpu-memory-utilization", kValue, kAlias, "--mem-fraction-static"},
     {"--max-num-seqs", kValue, kAlias, "--max-running-requests"},
@@ -71,12 +75,11 @@ constexpr ForeignFlags kForeignFlags[] = {
      "--enable-auto-tool-choice --enable-reasoning --enable-prefix-caching --enable-mixed-chunk "
      "--enable-chunked-prefill --enable-hierarchical-cache --async-scheduling",
      kNothing, kIgnored, kAlwaysOn},
-    {"--enable-dp-attention --enable-dp-lm-head --enable-expert-parallel --enable-ep-moe "
-     "--disable-custom-all-reduce --enable-p2p-check --enable-symm-mem",
-     kNothing, kIgnored, kOneDevice},
-    {"--moe-a2a-backend --all2all-backend --deepep-mode --deepep-config --dist-init-addr "
-     "--dist-timeout --distributed-executor-backend --moe-dense-tp-size",
-     kValue, kIgnored, kOneDevice},
+    {"--enable-dp-lm-head --disable-custom-all-reduce --enable-p2p-check --enable-symm-mem",
+     kNothing, kIgnored, kOwnExchange},
+    {"--moe-a2a-backend --all2all-backend --deepep-mode --deepep-config "
+     "--distributed-executor-backend --moe-dense-tp-size --load-balance-method",
+     kValue, kIgnored, kOwnExchange},
     {"--disable-log-requests --disable-log-stats --enable-log-requests --log-requests "
      "--disable-uvicorn-access-log --show-time-cost",
      kNothing, kIgnored, kOwnLog},
@@ -84,11 +87,9 @@ constexpr ForeignFlags kForeignFlags[] = {
     {"--speculative-num-draft-tokens", kValue, kIgnored, "--speculative-num-steps sets the depth"},
     {"--seed --random-seed", kValue, kIgnored, "each request can carry a seed"},
 
-    {"--tp --tp-size --tensor-parallel-size -tp --dp --dp-size --data-parallel-size -dp --ep "
-     "--ep-size --expert-parallel-size --pp-size --pipeline-parallel-size -pp --nnodes",
-     kValue, kRefused, kOneDevice, "1"},
-    {"--node-rank", kValue, kRefused, kOneDevice, "0"},
-    {"--base-gpu-id", kValue, kRefused, "choose the GPU with CUDA_VISIBLE_DEVICES", "0"},
+    {"--pp-size --pipeline-parallel-size -pp", kValue, kRefused,
+     "ranks divide each layer; use --tp", "1"},
+    {"--base-gpu-id", kValue, kRefused, "choose the GPUs with CUDA_VISIBLE_DEVICES", "0"},
     {"--dtype", kValue, kRefused, "weights keep their stored format", "auto bfloat16 bf16"},
     {"--speculative-algorithm --speculative-algo", kValue, kRefused, kOwnDrafter,
      "eagle nextn mtp dspark"},

@@ -10,6 +10,7 @@
 
 #include "backend/create.h"
 #include "base/error.h"
+#include "checkpoint/shards.h"
 #include "engine/memory_plan.h"
 #include "model/model.h"
 
@@ -121,11 +122,16 @@ void PrintMemory(const MemoryPlan& plan, const ModelPlan& model) {
   PrintFact("  activations",
             fmt::format("{}, for {} prompt tokens a step", FormatBytes(plan.activation_bytes),
                         plan.limits.max_prefill_tokens));
-  PrintFact("  scratch", FormatBytes(plan.scratch_bytes));
+  PrintFact("  scratch", FormatBytes(plan.scratch_bytes + plan.staging_bytes));
   PrintFact("  cache",
             fmt::format("{}, for {} tokens ({})", FormatBytes(plan.page_bytes),
                         int64_t{plan.cache.num_pages} * kPageTokens, CacheFormatsOf(model)));
   if (plan.ring_bytes > 0) PrintFact("  windows", FormatBytes(plan.ring_bytes));
+  if (plan.host_weight_bytes > 0) {
+    PrintFact("host experts",
+              fmt::format("{}, {:.1f}% of the routed experts", FormatBytes(plan.host_weight_bytes),
+                          100 * plan.host_expert_share));
+  }
   if (plan.HostBytes() > 0) {
     PrintFact(
         "host cache",
@@ -136,16 +142,61 @@ void PrintMemory(const MemoryPlan& plan, const ModelPlan& model) {
   PrintFact("longest context", fmt::format("{} tokens", plan.limits.context_length));
 }
 
+// Such as a lone config, or a Hub model that has not been downloaded.
+bool LacksWeights(const std::filesystem::path& model) {
+  if (!std::filesystem::is_directory(model)) return true;
+  const std::vector<std::string> files = ListFolder(model);
+  RefuseOtherContainers(model.string(), files);
+  return std::ranges::none_of(
+      files, [](const std::string& file) { return file.ends_with(".safetensors"); });
+}
+
+// The rank with the most weights sets the limits of all.
+ModelOptions FullestRank(Backend& backend, ModelOptions options) {
+  if (options.sharding.tp_size == 1) return options;
+  std::vector<int64_t> bytes;
+  for (int& rank = options.sharding.rank; rank < options.sharding.tp_size; ++rank) {
+    bytes.push_back(Model(backend, options).plan().weight_bytes);
+  }
+  options.sharding.rank = std::ranges::max_element(bytes) - bytes.begin();
+  return options;
+}
+
+void PrintRanks(const Sharding& sharding, const Model& model) {
+  const ModelPlan& plan = model.plan();
+  PrintFact(
+      "ranks",
+      fmt::format(
+          "{}{}; the figures below are for one of the fullest", sharding.tp_size,
+          sharding.dp_size > 1 ? fmt::format(" in {} attention groups", sharding.dp_size) : ""));
+  for (const std::string& note : plan.sharding_notes) PrintFact("", note);
+  // A token's experts are taken to be spread evenly over the ranks.
+  double bytes = plan.step_weight_bytes;
+  for (const LayerPlan& layer : plan.layers) {
+    if (layer.drafter || layer.n_routed_experts == 0) continue;
+    bytes += 1.0 * layer.expert_bytes * layer.held_experts / layer.n_routed_experts *
+             model.config().moe.num_experts_per_tok;
+  }
+  PrintFact("one token reads",
+            fmt::format("{} of weights", FormatBytes(static_cast<int64_t>(bytes))));
+}
+
 }  // namespace
 
 void RunInspect(const InspectOptions& options) {
   const std::unique_ptr<Backend> backend = CreateBackend(options.engine.backend);
-  Model model(*backend, ModelOptionsFor(options.engine, backend->info()));
+  ModelOptions model_options = ModelOptionsFor(options.engine, backend->info());
+  if (LacksWeights(model_options.path)) model_options.load_format = LoadFormat::kDummy;
+  const ModelOptions fullest = FullestRank(*backend, model_options);
+  Model model(*backend, fullest);
   PrintModel(model, options.chat_format);
+  if (fullest.load_format == LoadFormat::kDummy)
+    PrintFact("weight formats", "as the config announces");
   fmt::print("\n");
   PrintLayers(model.plan().layers);
   fmt::print("\n");
   PrintFact("device", backend->info().description);
+  if (fullest.sharding.tp_size > 1) PrintRanks(fullest.sharding, model);
   try {
     PrintMemory(PlanMemory(options.engine, *backend, model), model.plan());
   } catch (const Error& error) {

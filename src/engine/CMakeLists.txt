@@ -1,4 +1,6 @@
-hadal_library(engine PUBLIC hadal_model hadal_cache hadal_backend)
+hadal_library(engine PUBLIC hadal_model hadal_cache hadal_backend FOLDERS ranks)
+set_source_files_properties(ranks/rank.cc PROPERTIES
+  COMPILE_DEFINITIONS HADAL_VERSION="${PROJECT_VERSION}")
 hadal_tests(engine hadal_engine)
 if(TARGET engine_test)
   target_sources(engine_test PRIVATE ../model/testing/tiny_config.cc)

@@ -24,6 +24,8 @@ struct EngineInfo {
   int page_tokens = 0;
   int64_t num_pages = 0;
   int64_t num_host_pages = 0;
+  int tp_size = 1;
+  int dp_size = 1;
 };
 
 struct EngineStats {
@@ -45,7 +47,7 @@ struct EngineStats {
 };
 
 struct EngineHealth {
-  bool failed = false;  // The device failed, and every request gets kUnavailable.
+  bool failed = false;  // The device or a rank failed, and every request gets kUnavailable.
   // How long there has been work without a step finishing. Zero when idle.
   std::chrono::milliseconds stalled{0};
 };

@@ -1,66 +1,9 @@
 #include "engine/generator.h"
 
-#include <algorithm>
-#include <chrono>
-
 #include "base/log.h"
+#include "engine/start_up.h"
 
 namespace hadal {
-namespace {
-
-constexpr std::chrono::seconds kProgressInterval{5};
-
-EngineInfo InfoOf(const Backend& backend, const ModelConfig& config, const MemoryPlan& plan) {
-  return {.model_type = std::string(NameOf(config.architecture)),
-          .device = backend.info().name,
-          .vocab_size = config.vocab_size,
-          .context_length = plan.limits.context_length,
-          .eos_token_ids = config.eos_token_ids,
-          .max_running_requests = plan.limits.max_sequences,
-          .max_draft_tokens = plan.limits.max_drafts,
-          .page_tokens = kPageTokens,
-          .num_pages = plan.cache.num_pages,
-          .num_host_pages = plan.cache.num_host_pages};
-}
-
-StepCost StepCostOf(const Model& model, const BackendInfo& backend) {
-  // A GPU's arithmetic is about 300 times its bandwidth at best, and a CPU's about 10 times.
-  constexpr double kGpuBalanceRows = 128;
-  constexpr double kCpuBalanceRows = 8;
-
-  const ModelConfig& config = model.config();
-  const ModelPlan& plan = model.plan();
-  StepCost cost{.dense_bytes = static_cast<double>(plan.step_weight_bytes),
-                .balance_rows = backend.asynchronous ? kGpuBalanceRows : kCpuBalanceRows};
-  int drafter_layers = 0;
-  for (const LayerPlan& layer : plan.layers) {
-    if (layer.drafter) {
-      ++drafter_layers;
-    } else {
-      cost.expert_bytes += static_cast<double>(layer.expert_bytes) * layer.n_routed_experts;
-    }
-  }
-  cost.expert_share = static_cast<double>(config.moe.num_experts_per_tok) /
-                      std::max(config.moe.n_routed_experts, 1);
-
-  const double step_bytes = cost.dense_bytes + cost.expert_bytes * cost.expert_share;
-  const double head = std::min(2.0 * config.vocab_size * config.hidden_size / step_bytes, 1.0);
-  const double layers = (1 - head) * drafter_layers / config.num_hidden_layers;
-  // MTP's layer runs in every step, for its cache, and again for each draft after the first. DSpark
-  // drafts a whole block in one pass.
-  const bool is_mtp = plan.drafter.kind == DrafterKind::kMtp;
-  cost.first_draft = is_mtp ? head : head + layers;
-  cost.further_draft = is_mtp ? head + layers : 0;
-  return cost;
-}
-
-int MaxGraphSequences(const EngineOptions& options, const BackendInfo& backend,
-                      const StepLimits& limits) {
-  if (!backend.asynchronous || !options.cuda_graph) return 0;
-  return options.cuda_graph_max_bs.value_or(limits.max_sequences);
-}
-
-}  // namespace
 
 Generator::Generator(Backend& backend, const EngineOptions& options)
     : backend_(backend),
@@ -78,11 +21,7 @@ Generator::Generator(Backend& backend, const EngineOptions& options)
       DescribeMemory(plan_), info_.context_length, info_.num_pages * kPageTokens,
       info_.max_running_requests);
   backend.ReserveScratch(plan_.scratch_bytes);
-  model_.Load([reported = Clock::now()](int64_t loaded_bytes, int64_t total_bytes) mutable {
-    if (Clock::now() - reported < kProgressInterval) return;
-    reported = Clock::now();
-    Log(LogLevel::kInfo, "loaded {} of {}", FormatBytes(loaded_bytes), FormatBytes(total_bytes));
-  });
+  model_.Load(LogLoadProgress());
   if (const ExpertPlacement* placement = model_.placement()) {
     Log(LogLevel::kInfo, "host experts: {}", placement->Describe());
   }

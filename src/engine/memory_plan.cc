@@ -74,15 +74,25 @@ void CheckOptions(const EngineOptions& options) {
          *fraction);
   }
   CheckRange("--host-expert-share", options.host_expert_share, 0, 1);
+  if (options.host_expert_share.value_or(0) > 0 && options.parallel.tp_size > 1) {
+    Fail(ErrorCode::kUnsupported, "--host-expert-share needs --tp 1");
+  }
+}
+
+// As in SGLang, the flags for requests and prompt tokens count all attention groups together.
+std::optional<int> RequestsOfGroup(const EngineOptions& options) {
+  if (!options.max_running_requests) return std::nullopt;
+  return CeilDiv(*options.max_running_requests, options.parallel.dp_size);
 }
 
 // All but the context length.
 StepLimits LimitsFor(const EngineOptions& options, const BackendInfo& backend, int max_sequences,
                      int max_drafts) {
   const int all_rows = max_sequences * (max_drafts + 1);
+  const int chunk =
+      options.chunked_prefill_size.value_or(DefaultsFor(backend).chunked_prefill_size);
   return {.max_sequences = max_sequences,
-          .max_prefill_tokens =
-              options.chunked_prefill_size.value_or(DefaultsFor(backend).chunked_prefill_size),
+          .max_prefill_tokens = CeilDiv(chunk, options.parallel.dp_size),
           .max_decode_rows = options.speculative_num_steps
                                  ? all_rows
                                  : std::clamp(kRowsWorthDrafting, max_sequences, all_rows),
@@ -107,7 +117,7 @@ int MaxDrafts(const EngineOptions& options, const DrafterPlan& drafter) {
 // Each slot has its own rings, and by default they take at most a quarter of the spare memory.
 int MaxSequences(const EngineOptions& options, const BackendInfo& backend, const ModelPlan& model,
                  int64_t budget_bytes) {
-  if (options.max_running_requests) return *options.max_running_requests;
+  if (const std::optional<int> requests = RequestsOfGroup(options)) return *requests;
   const int64_t spare_bytes = budget_bytes - model.weight_bytes - model.activation_bytes;
   return std::clamp<int64_t>(spare_bytes / 4 / std::max<int64_t>(model.SlotBytes(), 1), 1,
                              DefaultsFor(backend).max_running_requests);
@@ -159,7 +169,8 @@ bool TryContext(MemoryPlan& plan, int context_length, const EngineOptions& optio
 [[noreturn]] void FailToFit(const MemoryPlan& plan, const BackendInfo& backend) {
   const std::string_view advice =
       plan.weight_bytes > plan.budget_bytes
-          ? "The weights alone do not fit; use a smaller checkpoint or a larger device"
+          ? "The weights alone do not fit; use a smaller checkpoint, a larger device or more GPUs "
+            "with --tp"
           : "Lower --context-length, --max-total-tokens, --chunked-prefill-size or "
             "--max-running-requests, or raise --mem-fraction-static";
   Fail(ErrorCode::kOutOfMemory,
@@ -216,7 +227,7 @@ bool NeedsHostExperts(MemoryPlan plan, const EngineOptions& options, Backend& ba
                       Model& model) {
   const BackendInfo& info = backend.info();
   if (options.host_expert_share || !info.takes_host_experts || !info.asynchronous ||
-      RoutedExpertBytes(model.plan()) == 0) {
+      options.parallel.tp_size > 1 || RoutedExpertBytes(model.plan()) == 0) {
     return false;
   }
   const int context = options.context_length.value_or(
@@ -289,7 +300,8 @@ int SnapshotInterval(const ModelConfig& config, const StepLimits& limits) {
 // Host memory is taken only as it is needed, so these are limits.
 void PlanHostCache(MemoryPlan& plan, const EngineOptions& options, const BackendInfo& backend) {
   const int64_t host_bytes =
-      std::max<int64_t>(static_cast<int64_t>(AvailableMemoryBytes()) - plan.host_weight_bytes, 0);
+      std::max<int64_t>(static_cast<int64_t>(AvailableMemoryBytes()) - plan.host_weight_bytes, 0) /
+      options.parallel.ranks_per_node();
   const int64_t default_spill_bytes =
       backend.asynchronous ? std::min({2 * plan.page_bytes, host_bytes / 8, 16 * kGib}) : 0;
   const int64_t page_bytes = std::max<int64_t>(plan.layout.PageBytes(), 1);
@@ -315,7 +327,7 @@ ModelOptions ModelOptionsFor(const EngineOptions& options, const BackendInfo& ba
   // The checkpoint has not been read yet, so these assume the deepest drafter.
   const StepLimits limits =
       LimitsFor(options, backend,
-                options.max_running_requests.value_or(DefaultsFor(backend).max_running_requests),
+                RequestsOfGroup(options).value_or(DefaultsFor(backend).max_running_requests),
                 options.speculative_num_steps.value_or(kMaxDecodeRows - 1));
   const int drafter_rows = limits.max_drafts == 0 ? 0 : limits.max_sequences * kMaxDecodeRows;
   if (options.host_expert_share.value_or(0) > 0 && !backend.takes_host_experts) {
@@ -334,7 +346,10 @@ ModelOptions ModelOptionsFor(const EngineOptions& options, const BackendInfo& ba
           .fuse_shared_experts = options.shared_experts_fusion,
           .max_tokens = std::max(limits.max_prefill_tokens + limits.max_decode_rows, drafter_rows),
           .host_expert_share = options.host_expert_share.value_or(0),
-          .placement = placement};
+          .placement = placement,
+          .sharding = {.tp_size = options.parallel.tp_size,
+                       .dp_size = options.parallel.dp_size,
+                       .ep_size = options.parallel.ep_size}};
 }
 
 MemoryPlan PlanMemory(const EngineOptions& options, Backend& backend, Model& model) {
@@ -345,6 +360,7 @@ MemoryPlan PlanMemory(const EngineOptions& options, Backend& backend, Model& mod
   MemoryPlan plan{.layout = LayoutOf(needs)};
   SetWeights(plan, needs);
   plan.free_bytes = static_cast<int64_t>(backend.FreeBytes());
+  if (!info.asynchronous) plan.free_bytes /= options.parallel.ranks_per_node();
   plan.budget_bytes = static_cast<int64_t>(
       plan.free_bytes * options.mem_fraction_static.value_or(kDefaultMemoryFraction));
   SetSequences(plan, MaxSequences(options, info, needs, plan.budget_bytes), options, info, needs);

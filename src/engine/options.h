@@ -2,18 +2,39 @@
 // is worked out from the checkpoint and the machine.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "backend/create.h"
 #include "model/model.h"
 
 namespace hadal {
 
+struct ParallelOptions {
+  int tp_size = 1;  // Ranks on all machines together. The other sizes divide it.
+  int dp_size = 1;  // Groups of ranks that attend for their own requests.
+  int ep_size = 1;
+  int nnodes = 1;
+  int node_rank = 0;
+  std::string dist_init_addr;  // HOST:PORT, where the first machine listens for the others.
+  std::chrono::milliseconds dist_timeout = std::chrono::minutes(30);  // For all to arrive.
+  // A rank that gives no sign of life for this long is taken to hang.
+  std::chrono::milliseconds silence_limit = std::chrono::seconds(15);
+  // This program's arguments, with which it starts a process for each further GPU.
+  std::vector<std::string> command_line;
+  int local_rank = 0;  // Not 0 in such a process.
+
+  int ranks_per_node() const { return tp_size / nnodes; }
+};
+
 struct EngineOptions {
   std::filesystem::path model_path;  // A local folder.
   BackendOptions backend;
+  ParallelOptions parallel;
   LoadFormat load_format = LoadFormat::kSafetensors;
   std::optional<int> num_layers;  // Run only the first layers, for measurements.
 

@@ -53,11 +53,15 @@ void Scheduler::Cancel(RequestId id) {
   events_.push_back({id, sequence->TakeEvent()});
 }
 
-Step Scheduler::Schedule() {
+std::optional<int> Scheduler::ChooseDepth() {
   const int load = std::min<int>(running_.size() + waiting_.size(), limits_.max_sequences);
-  if (load == 0) return {};
+  if (load == 0) return std::nullopt;
   const int max_depth = std::min(limits_.max_drafts, limits_.max_decode_rows / load - 1);
-  Step step{.depth = draft_policy_.ChooseDepth(std::max<int>(running_.size(), 1), max_depth)};
+  return draft_policy_.ChooseDepth(std::max<int>(running_.size(), 1), max_depth);
+}
+
+Step Scheduler::Schedule(int depth) {
+  Step step{.depth = depth};
   Flight flight{.depth = step.depth};
 
   const int64_t preemptions = totals_.preemptions;

@@ -13,6 +13,7 @@
 #include <array>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "cache/index_pool.h"
@@ -39,7 +40,11 @@ class Scheduler {
   void Cancel(RequestId id);
 
   // A step that is not empty must be launched next.
-  Step Schedule();
+  Step Schedule() { return Schedule(ChooseDepth().value_or(0)); }
+  // The two halves of that, for schedulers that must agree on a depth. It may be lower than the one
+  // chosen, which is nothing if there is no request.
+  std::optional<int> ChooseDepth();
+  Step Schedule(int depth);
   void MaskSamples(SampleMasks& masks);
   void Launched();
   // Takes the output of the oldest step in flight.

@@ -54,6 +54,13 @@ struct PrefillChunk {
   bool is_last() const { return first_position + num_tokens == std::ssize(tokens); }
 };
 
+// One attention group's part in a step of several ranks.
+struct GroupLoad {
+  int num_decoding = 0;
+  int num_prefill_tokens = 0;
+  int num_last_chunks = 0;
+};
+
 // It borrows from the scheduler, until the scheduler is next called.
 struct Step {
   std::vector<SlotStart> starts;
@@ -64,7 +71,8 @@ struct Step {
   int position_limit = 0;
   std::optional<int> logprobs;  // The most that any sample asks for.
   int prompt_logprobs = 0;
-  bool constrained = false;  // It must have SampleMasks before it draws its samples.
+  bool constrained = false;       // It must have SampleMasks before it draws its samples.
+  std::vector<GroupLoad> groups;  // With data-parallel attention: all of them, its own included.
 
   bool empty() const { return decode_slots.empty() && chunks.empty(); }
 };

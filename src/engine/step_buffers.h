@@ -28,6 +28,9 @@ struct StepShape {
   std::optional<int> logprobs;
   int prompt_logprobs = 0;
   bool constrained = false;
+  // num_rows() and num_sampling() of each attention group. Empty if all have this shape.
+  std::vector<int> group_rows;
+  std::vector<int> group_sequences;
 
   int num_decode_rows() const { return num_decoding * (depth + 1); }
   int num_rows() const;

@@ -27,7 +27,7 @@ class StepProgram {
 
   void EnqueueLogits() {
     if (shape_.num_decoding > 0) BuildDecodeRows();
-    model_.Forward(batch_, in_.tokens);
+    model_.Forward(batch_, in_.tokens, shape_.group_rows);
     ScorePrompts();
     if (shape_.num_samples() > 0) ComputeLogits();
   }
@@ -36,7 +36,7 @@ class StepProgram {
     if (shape_.num_samples() > 0) DrawSamples();
     if (model_.plan().drafter.kind == DrafterKind::kNone) return;
     // The drafter's cache follows every step, so that drafting can start again at any time.
-    model_.ExtendDrafter(batch_, NextTokens());
+    model_.ExtendDrafter(batch_, NextTokens(), shape_.group_rows);
     if (shape_.depth > 0 && shape_.num_sampling() > 0) Draft();
   }
 
@@ -142,7 +142,8 @@ class StepProgram {
                   .progress = memory_.progress,
                   .page_table = memory_.page_table,
                   .position_limit = shape_.position_limit,
-                  .logits = memory_.logits.Rows(0, shape_.num_sampling() * shape_.depth)});
+                  .logits = memory_.logits.Rows(0, shape_.num_sampling() * shape_.depth),
+                  .group_sequences = shape_.group_sequences});
   }
 
   Backend& backend_;

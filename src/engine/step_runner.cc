@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <numeric>
 
@@ -22,6 +23,13 @@ int PaddedSequences(int count) {
   if (count <= 8) return count;
   if (count <= 32) return RoundUp(count, 4);
   return RoundUp(count, count <= 128 ? 8 : 16);
+}
+
+// In a graph, every attention group is padded to the size of the largest.
+int MostDecoding(const Step& step) {
+  int most = static_cast<int>(step.decode_slots.size());
+  for (const GroupLoad& group : step.groups) most = std::max(most, group.num_decoding);
+  return most;
 }
 
 size_t BytesOf(const Tensor& tensor) {
@@ -188,7 +196,8 @@ void StepRunner::DropGraphs() {
 }
 
 bool StepRunner::UsesGraph(const Step& step) const {
-  return step.chunks.empty() && std::ssize(step.decode_slots) <= max_graph_sequences_;
+  return step.chunks.empty() && MostDecoding(step) <= max_graph_sequences_ &&
+         std::ranges::all_of(step.groups, std::logical_not(), &GroupLoad::num_prefill_tokens);
 }
 
 StepShape StepRunner::ShapeOf(const Step& step) const {
@@ -200,9 +209,14 @@ StepShape StepRunner::ShapeOf(const Step& step) const {
                   .constrained = step.constrained};
   if (UsesGraph(step)) {
     shape.num_decoding =
-        std::min(PaddedSequences(shape.num_decoding), limits_.MaxSampling(step.depth));
+        std::min(PaddedSequences(MostDecoding(step)), limits_.MaxSampling(step.depth));
     const unsigned context = std::max<unsigned>(step.position_limit, kSmallestGraphContext);
     shape.position_limit = std::min<int>(std::bit_ceil(context), MaxPositions(limits_));
+  } else {
+    for (const auto& [num_decoding, num_prefill_tokens, num_last_chunks] : step.groups) {
+      shape.group_rows.push_back(num_decoding * (step.depth + 1) + num_prefill_tokens);
+      shape.group_sequences.push_back(num_decoding + num_last_chunks);
+    }
   }
   int row = shape.num_decode_rows();
   for (const PrefillChunk& chunk : step.chunks) {

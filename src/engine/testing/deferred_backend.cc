@@ -129,6 +129,8 @@ class DeferredBackend final : public Backend {
   }
 
  private:
+  friend void hadal::EnqueueDeferred(Backend& backend, Work work);
+
   struct QueueEvent final : Event {
     explicit QueueEvent(DeferredBackend& owner) : backend(owner) {}
     void Record() override { position = backend.num_enqueued_; }
@@ -178,7 +180,12 @@ class DeferredBackend final : public Backend {
 
   void RunUntil(size_t position) {
     HADAL_CHECK(recording_ == nullptr, "a capture waits");
-    for (; num_enqueued_ - queue_.size() < position; queue_.pop_front()) queue_.front()();
+    try {
+      for (; num_enqueued_ - queue_.size() < position; queue_.pop_front()) queue_.front()();
+    } catch (...) {
+      queue_.clear();
+      throw;
+    }
   }
 
   bool IsAllocated(const void* address, size_t bytes) const {
@@ -204,6 +211,10 @@ class DeferredBackend final : public Backend {
 
 std::unique_ptr<Backend> CreateDeferredBackend(DeferredCounts& counts, size_t free_bytes) {
   return std::make_unique<DeferredBackend>(counts, free_bytes);
+}
+
+void EnqueueDeferred(Backend& backend, Work work) {
+  dynamic_cast<DeferredBackend&>(backend).Enqueue(std::move(work));
 }
 
 }  // namespace hadal

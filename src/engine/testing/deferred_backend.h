@@ -3,6 +3,7 @@
 // staging buffer too soon or bakes a changing value into a graph gives wrong tokens here.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "backend/backend.h"
@@ -19,5 +20,8 @@ struct DeferredCounts {
 // `counts` must outlive the back end.
 std::unique_ptr<Backend> CreateDeferredBackend(DeferredCounts& counts,
                                                size_t free_bytes = size_t{1} << 30);
+
+// Puts other work, such as a collective, in the queue of such a back end.
+void EnqueueDeferred(Backend& backend, std::function<void()> work);
 
 }  // namespace hadal

@@ -3,9 +3,11 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <random>
 #include <vector>
 
+#include "engine/driver.h"
 #include "engine/request.h"
 #include "engine/scheduler.h"
 
@@ -17,8 +19,9 @@ std::vector<int32_t> Concatenate(std::vector<int32_t> first, const std::vector<i
 // Drives a scheduler, audits it after each step, and gathers each request's events into one.
 class Harness {
  public:
-  Harness(Scheduler& scheduler, std::function<void()> advance)
-      : scheduler_(scheduler), advance_(std::move(advance)) {}
+  Harness(Scheduler& scheduler, std::function<void()> advance);
+  // Without the audit.
+  explicit Harness(Driver& driver) : driver_(driver) {}
 
   // Returns the request's index. It must have a seed and max_tokens.
   int Add(const Request& request);
@@ -34,8 +37,8 @@ class Harness {
  private:
   void Gather();
 
-  Scheduler& scheduler_;
-  std::function<void()> advance_;
+  std::unique_ptr<Driver> own_driver_;
+  Driver& driver_;
   std::vector<Request> requests_;
   std::vector<RequestEvent> outcomes_;
 };

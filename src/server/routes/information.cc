@@ -85,8 +85,8 @@ Json ServerInfo(const ServedModel& model) {
                 {"max_running_requests", info.max_running_requests},
                 {"page_size", info.page_tokens},
                 {"speculative_num_steps", info.max_draft_tokens},
-                {"tp_size", 1},
-                {"dp_size", 1},
+                {"tp_size", info.tp_size},
+                {"dp_size", info.dp_size},
                 {"internal_states", Json::array({state})}});
   return reply;
 }

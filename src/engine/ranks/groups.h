@@ -1,0 +1,38 @@
+// Data-parallel attention. Each group of ranks has its own requests, pages and prefix tree, but all
+// meet in every feed-forward layer, so their steps must match. The leader's thread owns this.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "cache/page_cache.h"
+#include "engine/memory_plan.h"
+#include "engine/ranks/orders.h"
+#include "engine/scheduler.h"
+
+namespace hadal {
+
+struct AttentionGroup {
+  AttentionGroup(const MemoryPlan& plan, const DraftPolicy& draft_policy)
+      : cache(plan.cache, moves), scheduler(plan.limits, cache, draft_policy) {}
+
+  MoveRecorder moves;
+  PageCache cache;
+  Scheduler scheduler;
+};
+
+// Of the groups that are not much busier than the others, the one that has most of the prompt.
+int ChooseGroup(std::deque<AttentionGroup>& groups, std::span<const int32_t> prompt,
+                int max_sequences);
+
+// A step for each group, all of one depth. Some may be empty.
+std::vector<Step> ScheduleTogether(std::deque<AttentionGroup>& groups);
+
+// Makes the steps run the same passes, and tells each the size of the others.
+void AlignSteps(std::vector<Step>& steps);
+
+EngineStats SumOfStats(const std::deque<AttentionGroup>& groups);
+
+}  // namespace hadal

@@ -1,0 +1,184 @@
+#include "engine/ranks/links.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <iterator>
+#include <string_view>
+
+#include "base/log.h"
+#include "engine/ranks/wire.h"
+
+namespace hadal {
+namespace {
+
+using std::chrono::milliseconds;
+using std::chrono::steady_clock;
+
+constexpr int kPulsesPerLimit = 15;
+constexpr size_t kMaxCauseBytes = 2048;
+constexpr uint64_t kMaxMessageBytes = uint64_t{1} << 32;
+// A rank sends its cause before it closes any channel, but channels may overtake each other.
+constexpr milliseconds kTimeForCause{1000};
+
+// A full buffer means that the peer has stopped reading, which its silence will show.
+void SendWithoutWaiting(const Socket& socket, std::string_view bytes) {
+  send(socket.descriptor(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+struct Pulse {
+  steady_clock::duration silence{};
+  bool heard = false;
+  std::string cause;
+
+  // Returns false at the end of the connection.
+  bool Read(int descriptor) {
+    std::array<char, kMaxCauseBytes> bytes{};
+    const ssize_t count = recv(descriptor, bytes.data(), bytes.size(), MSG_DONTWAIT);
+    if (count <= 0) return count < 0 && (errno == EAGAIN || errno == EINTR);
+    std::remove_copy(bytes.begin(), bytes.begin() + count, std::back_inserter(cause), '\0');
+    cause.resize(std::min(cause.size(), kMaxCauseBytes));
+    silence = {};
+    heard = true;
+    return true;
+  }
+};
+
+}  // namespace
+
+RankLinks::RankLinks(int rank, std::vector<RankLink> links, const ParallelOptions& options,
+                     std::optional<std::chrono::seconds> exit_delay)
+    : rank_(rank),
+      links_(std::move(links)),
+      options_(options),
+      exit_delay_(exit_delay),
+      watcher_([this] { Watch(); }) {}
+
+RankLinks::~RankLinks() { StopWatching(); }
+
+void RankLinks::StopWatching() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  alarm_.first.Shutdown();
+  if (watcher_.joinable()) watcher_.join();
+}
+
+std::vector<const Socket*> RankLinks::Sockets(LinkChannel channel) const {
+  std::vector<const Socket*> sockets;
+  sockets.reserve(links_.size());
+  for (const RankLink& link : links_) sockets.push_back(&link[channel]);
+  return sockets;
+}
+
+void RankLinks::Send(int peer, const std::string& message) const {
+  WireWriter framed;
+  framed.PutArray(message);
+  OrdersOf(peer).Send(framed.bytes().data(), framed.bytes().size());
+}
+
+std::string RankLinks::Receive(int peer) const {
+  uint64_t size = 0;
+  OrdersOf(peer).Receive(&size, sizeof(size));
+  if (size > kMaxMessageBytes) {
+    Fail(ErrorCode::kInternal, "rank {} announced a message of {} bytes", peer, size);
+  }
+  std::string message(size, '\0');
+  OrdersOf(peer).Receive(message.data(), size);
+  return message;
+}
+
+std::vector<std::string> RankLinks::Share(const std::string& message) const {
+  std::vector<std::string> all(num_ranks(), message);
+  if (rank_ != 0) {
+    Send(0, message);
+    for (std::string& part : all) part = Receive(0);
+    return all;
+  }
+  for (int peer = 1; peer < num_ranks(); ++peer) all[peer] = Receive(peer);
+  for (int peer = 1; peer < num_ranks(); ++peer) {
+    for (const std::string& part : all) Send(peer, part);
+  }
+  return all;
+}
+
+Error RankLinks::Explain(const std::exception& cause) {
+  if (dynamic_cast<const ConnectionLost*>(&cause) != nullptr) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, kTimeForCause, [&] { return failure_ || stopping_; });
+  }
+  const auto* error = dynamic_cast<const Error*>(&cause);
+  End(error != nullptr ? *error : Error(ErrorCode::kInternal, cause.what()),
+      fmt::format("rank {}: {}", rank_, cause.what()));
+  const std::lock_guard lock(mutex_);
+  return *failure_;
+}
+
+void RankLinks::End(const Error& error, const std::string& for_others) {
+  const std::lock_guard lock(mutex_);
+  if (failure_) return;
+  failure_ = error;
+  if (log_failures_) LogLine(LogLevel::kError, error.what());
+  failed_ = true;
+  for (const RankLink& link : links_) {
+    SendWithoutWaiting(link[kPulseChannel], std::string_view(for_others).substr(0, kMaxCauseBytes));
+    for (const Socket& socket : link) socket.Shutdown();
+  }
+  changed_.notify_all();
+}
+
+void RankLinks::Watch() {
+  if (const std::optional<std::string> trouble = WaitForTrouble()) {
+    End(Error(ErrorCode::kUnavailable, *trouble), *trouble);
+  }
+  std::unique_lock lock(mutex_);
+  if (!exit_delay_ || changed_.wait_for(lock, *exit_delay_, [&] { return stopping_; })) return;
+  if (!log_failures_) LogLine(LogLevel::kError, failure_->what());
+  std::_Exit(EXIT_FAILURE);
+}
+
+// Nothing if it is told to stop first.
+std::optional<std::string> RankLinks::WaitForTrouble() {
+  const milliseconds interval = std::max(options_.silence_limit / kPulsesPerLimit, milliseconds(1));
+  std::vector<Pulse> pulses(links_.size());
+  std::vector<pollfd> watched;
+  watched.reserve(links_.size() + 1);
+  for (const RankLink& link : links_) watched.push_back({link[kPulseChannel].descriptor(), POLLIN});
+  watched.push_back({alarm_.second.descriptor(), POLLIN});
+
+  for (steady_clock::time_point next_pulse = {};;) {
+    const steady_clock::time_point start = steady_clock::now();
+    if (start >= next_pulse) {
+      for (const RankLink& link : links_) SendWithoutWaiting(link[kPulseChannel], {"", 1});
+      next_pulse = start + interval;
+    }
+    const int wait_ms = std::chrono::ceil<milliseconds>(next_pulse - start).count();
+    if (poll(watched.data(), watched.size(), wait_ms) < 0) continue;
+    if (watched.back().revents != 0) return std::nullopt;
+    // Time for which this process was itself suspended says nothing about the others.
+    const auto waited = std::min<steady_clock::duration>(steady_clock::now() - start, interval);
+
+    for (size_t i = 0; i < pulses.size(); ++i) {
+      Pulse& pulse = pulses[i];
+      pulse.silence += waited;
+      if (watched[i].revents != 0 && !pulse.Read(watched[i].fd)) {
+        return pulse.cause.empty() ? fmt::format("rank {} has died", PeerAt(i)) : pulse.cause;
+      }
+      // Rank 0 sends no pulse until all machines have arrived.
+      const milliseconds limit =
+          options_.silence_limit +
+          (pulse.heard || rank_ == 0 ? milliseconds(0) : options_.dist_timeout);
+      if (pulse.silence > limit) {
+        return fmt::format("rank {} has given no sign of life for {} s", PeerAt(i),
+                           limit.count() / 1000.0);
+      }
+    }
+  }
+}
+
+}  // namespace hadal

@@ -1,0 +1,188 @@
+#include "engine/ranks/orders.h"
+
+#include <algorithm>
+#include <span>
+
+#include "backend/batch.h"
+
+namespace hadal {
+namespace {
+
+// Null stands for an array that the step does not have.
+template <typename T>
+void PutValues(const T* values, int count, WireWriter& writer) {
+  writer.PutArray(std::span(values, values == nullptr ? 0 : count));
+}
+
+void PutScores(const ScoreTable& table, int rows, WireWriter& writer) {
+  writer.Put(table.num_top);
+  PutValues(table.logprobs, rows, writer);
+  PutValues(table.top_logprobs, rows * table.num_top, writer);
+  PutValues(table.top_tokens, rows * table.num_top, writer);
+}
+
+}  // namespace
+
+bool MoveRecorder::SpillPage(int32_t page, int32_t host_page) {
+  moves_.push_back({Move::kSpill, page, host_page});
+  return true;
+}
+
+void MoveRecorder::RestorePage(int32_t host_page, int32_t page) {
+  moves_.push_back({Move::kRestore, page, host_page});
+}
+
+bool MoveRecorder::SaveSnapshot(int slot, int length, int32_t snapshot) {
+  moves_.push_back({Move::kSave, slot, snapshot, length});
+  return true;
+}
+
+void MoveRecorder::RestoreSnapshot(int32_t snapshot, int length, int slot) {
+  moves_.push_back({Move::kRestoreSnapshot, slot, snapshot, length});
+}
+
+WireWriter MoveRecorder::BeginOrder(OrderKind kind) {
+  WireWriter order;
+  order.Put(kind);
+  order.PutArray(moves_);
+  moves_.clear();
+  return order;
+}
+
+void MoveRecorder::Replay(WireReader& order, CacheMover& mover) {
+  std::vector<Move> moves;
+  order.GetArray(moves);
+  for (const auto& [kind, on_device, on_host, length] : moves) {
+    if (kind == Move::kRestore) {
+      mover.RestorePage(on_host, on_device);
+    } else if (kind == Move::kRestoreSnapshot) {
+      mover.RestoreSnapshot(on_host, length, on_device);
+    } else if (kind == Move::kSpill ? !mover.SpillPage(on_device, on_host)
+                                    : !mover.SaveSnapshot(on_device, length, on_host)) {
+      Fail(ErrorCode::kOutOfMemory,
+           "the host has no memory left for the prefix cache; lower --hicache-size");
+    }
+  }
+}
+
+void WriteStep(const Step& step, WireWriter& order) {
+  order.Put(step.depth, step.position_limit, step.logprobs, step.prompt_logprobs, step.constrained);
+  order.PutArray(step.decode_slots);
+  order.PutArray(step.groups);
+  order.Put(step.starts.size(), step.page_updates.size(), step.chunks.size());
+  for (const auto& [slot, request, tokens] : step.starts) {
+    order.Put(slot, request->sampling, request->min_tokens, request->prompt.size());
+    order.PutArray(request->logit_bias);
+    order.PutArray(request->stop_token_ids);
+    order.PutArray(tokens);
+  }
+  for (const auto& [slot, first, pages] : step.page_updates) {
+    order.Put(slot, first);
+    order.PutArray(pages);
+  }
+  for (const PrefillChunk& chunk : step.chunks) {
+    order.Put(chunk.slot, chunk.first_position, chunk.num_tokens, chunk.first_scored,
+              chunk.num_scored);
+  }
+}
+
+Step StepReader::Read(WireReader& order) {
+  requests_.clear();
+  pages_.clear();
+  Step step;
+  order.Get(step.depth, step.position_limit, step.logprobs, step.prompt_logprobs, step.constrained);
+  order.GetArray(step.decode_slots);
+  order.GetArray(step.groups);
+  step.starts.resize(order.Next<size_t>());
+  step.page_updates.resize(order.Next<size_t>());
+  step.chunks.resize(order.Next<size_t>());
+  for (SlotStart& start : step.starts) {
+    Request& request = requests_.emplace_back();
+    size_t prompt_length = 0;
+    order.Get(start.slot, request.sampling, request.min_tokens, prompt_length);
+    order.GetArray(request.logit_bias);
+    order.GetArray(request.stop_token_ids);
+    std::vector<int32_t>& tokens = tokens_by_slot_[start.slot];
+    order.GetArray(tokens);
+    HADAL_CHECK(prompt_length <= tokens.size());
+    request.prompt.assign(tokens.begin(), tokens.begin() + prompt_length);
+    start.request = &request;
+    start.tokens = tokens;
+  }
+  for (PageUpdate& update : step.page_updates) {
+    order.Get(update.slot, update.first);
+    order.GetArray(pages_.emplace_back());
+    update.pages = pages_.back();
+  }
+  for (PrefillChunk& chunk : step.chunks) {
+    order.Get(chunk.slot, chunk.first_position, chunk.num_tokens, chunk.first_scored,
+              chunk.num_scored);
+    chunk.tokens = tokens_by_slot_.at(chunk.slot);
+  }
+  return step;
+}
+
+void WriteMasks(const SampleMasks& masks, WireWriter& order) {
+  order.PutArray(masks.words.first(masks.num_masks * masks.words_per_mask));
+  order.PutArray(masks.indices);
+}
+
+void ReadMasks(WireReader& order, SampleMasks& blank) {
+  std::vector<uint32_t> words;
+  std::vector<int32_t> indices;
+  order.GetArray(words);
+  order.GetArray(indices);
+  HADAL_CHECK(words.size() <= blank.words.size() && indices.size() <= blank.indices.size());
+  std::ranges::copy(words, blank.words.begin());
+  std::ranges::copy(indices, blank.indices.begin());
+  blank.num_masks = static_cast<int>(words.size()) / blank.words_per_mask;
+}
+
+OutputSizes OutputSizes::Of(const Step& step) {
+  OutputSizes sizes;
+  sizes.num_decoding =
+      std::ssize(step.decode_slots) - std::ranges::count(step.decode_slots, kIdleSlot);
+  sizes.num_samples = sizes.num_decoding * (step.depth + 1);
+  for (const PrefillChunk& chunk : step.chunks) {
+    if (chunk.is_last()) ++sizes.num_samples;
+    sizes.num_scored += chunk.num_scored;
+  }
+  return sizes;
+}
+
+void WriteSamples(const StepOutput& output, const OutputSizes& sizes, WireWriter& reply) {
+  PutValues(output.samples, sizes.num_samples, reply);
+  PutValues(output.num_kept, sizes.num_decoding, reply);
+}
+
+void WriteOutput(const StepOutput& output, const OutputSizes& sizes, int num_slots,
+                 WireWriter& reply) {
+  WriteSamples(output, sizes, reply);
+  PutValues(output.pending, num_slots * kMaxDecodeRows, reply);
+  PutScores(output.sample_scores, sizes.num_samples, reply);
+  PutScores(output.prompt_scores, sizes.num_scored, reply);
+}
+
+ReceivedOutput::ReceivedOutput(const std::string& reply) {
+  WireReader reader(reply);
+  reader.GetArray(samples_);
+  reader.GetArray(num_kept_);
+  reader.GetArray(pending_);
+  for (Scores* scores : {&sample_scores_, &prompt_scores_}) {
+    reader.Get(scores->num_top);
+    reader.GetArray(scores->logprobs);
+    reader.GetArray(scores->top_logprobs);
+    reader.GetArray(scores->top_tokens);
+  }
+}
+
+StepOutput ReceivedOutput::View() const {
+  const auto view = [](const Scores& scores) {
+    return ScoreTable{scores.num_top, scores.logprobs.data(), scores.top_tokens.data(),
+                      scores.top_logprobs.data()};
+  };
+  return {samples_.data(), num_kept_.data(), view(sample_scores_), view(prompt_scores_),
+          pending_.empty() ? nullptr : pending_.data()};
+}
+
+}  // namespace hadal

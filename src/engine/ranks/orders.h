@@ -1,0 +1,89 @@
+// What the leader tells a rank to do, and what comes back. An order is its kind, the cache's moves
+// since the previous one, and then what the kind needs.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "cache/cache_mover.h"
+#include "engine/ranks/wire.h"
+#include "engine/step.h"
+
+namespace hadal {
+
+// The first three are StepRunner's methods, and only kWait has a reply.
+enum class OrderKind : int32_t { kLaunch, kResume, kWait, kStop };
+
+// Keeps a page cache's moves, for the ranks that have its memory.
+class MoveRecorder final : public CacheMover {
+ public:
+  bool SpillPage(int32_t page, int32_t host_page) override;
+  void RestorePage(int32_t host_page, int32_t page) override;
+  bool SaveSnapshot(int slot, int length, int32_t snapshot) override;
+  void RestoreSnapshot(int32_t snapshot, int length, int slot) override;
+
+  WireWriter BeginOrder(OrderKind kind);
+  // Reads what follows the kind. The cache counts on every move, so a refusal is kOutOfMemory.
+  static void Replay(WireReader& order, CacheMover& mover);
+
+ private:
+  struct Move {
+    enum Kind : int32_t { kSpill, kRestore, kSave, kRestoreSnapshot } kind = kSpill;
+    int32_t on_device = 0;  // A page or a slot.
+    int32_t on_host = 0;
+    int32_t length = 0;
+  };
+
+  std::vector<Move> moves_;
+};
+
+void WriteStep(const Step& step, WireWriter& order);
+
+// Reads a rank's steps, which borrow from it until the next is read.
+class StepReader {
+ public:
+  Step Read(WireReader& order);
+
+ private:
+  std::unordered_map<int, std::vector<int32_t>> tokens_by_slot_;  // Sent once, when it starts.
+  std::deque<Request> requests_;
+  std::deque<std::vector<int32_t>> pages_;
+};
+
+void WriteMasks(const SampleMasks& masks, WireWriter& order);
+void ReadMasks(WireReader& order, SampleMasks& blank);
+
+// How much of a step's output belongs to real sequences.
+struct OutputSizes {
+  int num_decoding = 0;
+  int num_samples = 0;
+  int num_scored = 0;
+
+  static OutputSizes Of(const Step& step);
+};
+
+// The part of an output on which the ranks of a group must agree. It opens the whole.
+void WriteSamples(const StepOutput& output, const OutputSizes& sizes, WireWriter& reply);
+void WriteOutput(const StepOutput& output, const OutputSizes& sizes, int num_slots,
+                 WireWriter& reply);
+
+class ReceivedOutput {
+ public:
+  explicit ReceivedOutput(const std::string& reply);
+  StepOutput View() const;
+
+ private:
+  struct Scores {
+    int num_top = 0;
+    std::vector<float> logprobs, top_logprobs;
+    std::vector<int32_t> top_tokens;
+  };
+
+  std::vector<int32_t> samples_, num_kept_, pending_;
+  Scores sample_scores_, prompt_scores_;
+};
+
+}  // namespace hadal
