@@ -7,6 +7,7 @@
 
 #include "base/ascii.h"
 #include "server/api_error.h"
+#include "server/chat_page.h"
 #include "server/routes/routes.h"
 
 namespace hadal {
@@ -50,6 +51,7 @@ Json AbortRequest(const Field& body, GenerationRunner& runner) {
 struct Dispatcher::Route {
   // Probes need no key, and are answered on the socket thread however busy the workers are.
   using Probe = HttpResponse (Dispatcher::*)() const;
+  using Page = HttpResponse (*)();  // Likewise.
   using Report = Json (*)(const ServedModel&);
   using Command = Json (*)(ServedModel&);
   using Query = Json (*)(const Field& body, const ServedModel&);
@@ -58,12 +60,13 @@ struct Dispatcher::Route {
 
   std::string_view path;
   std::string_view methods;
-  std::variant<Probe, Report, Command, Query, Control, Generate> action;
+  std::variant<Probe, Page, Report, Command, Query, Control, Generate> action;
   ErrorForm form = ErrorForm::kOpenAi;
 };
 
 const Dispatcher::Route* Dispatcher::FindRoute(std::string_view path) {
   static constexpr Route kRoutes[] = {
+      {"", "GET", ChatPage},
       {"/chat/completions", "POST", ReadChatCompletion},
       {"/completions", "POST", ReadCompletion},
       {"/responses", "POST", ReadResponse},
@@ -119,6 +122,7 @@ void Dispatcher::Handle(HttpRequest request, std::shared_ptr<HttpReply> reply) {
   if (const auto* probe = std::get_if<Route::Probe>(&route->action)) {
     return reply->Send((this->**probe)());
   }
+  if (const auto* page = std::get_if<Route::Page>(&route->action)) return reply->Send((*page)());
   if (!IsAuthorized(request)) {
     const ApiError error = {
         .status = 401,

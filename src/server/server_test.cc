@@ -357,6 +357,15 @@ TEST(OperationTest, AnAbortOfAllEndsEveryProtocol) {
   for (const auto& client : clients) EXPECT_TRUE(Contains(client->Receive().body, R"("abort")"));
 }
 
+TEST(OperationTest, TheChatPageIsWholeAndNeedsNoKey) {
+  const RunningServer server(Toy(), {.dispatcher = {.api_key = "secret"}});
+  const ClientResponse page = server.Fetch("/");
+  EXPECT_TRUE(Contains(page.head, "text/html"));
+  EXPECT_TRUE(Contains(page.head, "default-src 'none'"));
+  EXPECT_TRUE(Contains(page.body, "color-scheme"));
+  EXPECT_TRUE(Contains(page.body, R"(.split("\n"))"));
+}
+
 TEST(OperationTest, ADisconnectCancelsTheRequestAndFreesItsPages) {
   const RunningServer server;
   const Engine& engine = Toy().engine();

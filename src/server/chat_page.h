@@ -1,0 +1,10 @@
+// The chat page at /. The build joins the files of page/ into one document inside the program.
+#pragma once
+
+#include "server/http.h"
+
+namespace hadal {
+
+HttpResponse ChatPage();
+
+}  // namespace hadal
