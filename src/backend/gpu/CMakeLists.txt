@@ -2,16 +2,25 @@ set(portable core rows gemm attention indexer sampling offload)
 
 if(HADAL_WITH_CUDA)
   find_package(CUDAToolkit REQUIRED)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
   # The static runtime opens the driver on first use, so the program starts without one.
   hadal_library(cuda
-    PUBLIC hadal_checkpoint
-    PRIVATE hadal_experts CUDA::cudart_static
-    FOLDERS ${portable} nvidia gemm/sm90 attention/sm90 indexer/sm90)
-  target_compile_options(hadal_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+    PUBLIC hadal_checkpoint PRIVATE hadal_experts CUDA::cudart_static FOLDERS ${portable} nvidia)
+  if(90a-real IN_LIST CMAKE_CUDA_ARCHITECTURES)
+    # Hopper's own kernels are compiled for no other chip.
+    file(GLOB sources CONFIGURE_DEPENDS */sm90/*.cc */sm90/*.cu)
+    add_library(hadal_sm90 OBJECT ${sources})
+    set_target_properties(hadal_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+    target_link_libraries(hadal_sm90 PRIVATE hadal_checkpoint hadal_experts CUDA::cudart_static)
+    target_sources(hadal_cuda PRIVATE $<TARGET_OBJECTS:hadal_sm90>)
+    target_compile_definitions(hadal_cuda PRIVATE $<$<COMPILE_LANGUAGE:CXX>:HADAL_WITH_SM90>)
+  else()
+    target_sources(hadal_cuda PRIVATE absent/sm90.cu)
+  endif()
 endif()
 
 if(HADAL_WITH_HIP)
-  hadal_sources(sources ${portable} amd)
+  hadal_sources(sources ${portable} amd absent)
   hadal_hip_library(hadal_hip ${sources})
   target_link_libraries(hadal_hip PUBLIC hadal_checkpoint PRIVATE hadal_experts)
 endif()
@@ -19,8 +28,8 @@ endif()
 # A program gets CUDA if that is built, unless its property HADAL_PREFERS_HIP is set.
 add_library(hadal_gpu INTERFACE)
 if(HADAL_WITH_CUDA)
-  target_link_libraries(hadal_gpu INTERFACE
-    $<IF:$<BOOL:$<TARGET_PROPERTY:HADAL_PREFERS_HIP>>,hadal_hip,hadal_cuda>)
+  target_link_libraries(hadal_gpu INTERFACE $<INSTALL_INTERFACE:hadal_cuda>
+    $<BUILD_INTERFACE:$<IF:$<BOOL:$<TARGET_PROPERTY:HADAL_PREFERS_HIP>>,hadal_hip,hadal_cuda>>)
 else()
   target_link_libraries(hadal_gpu INTERFACE hadal_hip)
 endif()

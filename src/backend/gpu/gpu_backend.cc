@@ -19,6 +19,12 @@ namespace {
 
 using gpu::CheckCuda;
 
+#ifdef HADAL_WITH_SM90
+constexpr bool kHasHopperKernels = true;
+#else
+constexpr bool kHasHopperKernels = false;
+#endif
+
 class GpuEvent : public Event {
  public:
   explicit GpuEvent(cudaStream_t stream) : stream_(stream) {
@@ -213,7 +219,7 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
 class PlannedGpuBackend final : public GpuBackend {
  public:
   explicit PlannedGpuBackend(const BackendOptions& options)
-      : GpuBackend(gpu::PlannedDevice(), gpu::kIsNvidia && options.kernels == KernelSet::kAuto),
+      : GpuBackend(gpu::PlannedDevice(), kHasHopperKernels && options.kernels == KernelSet::kAuto),
         free_bytes_(options.planned_gpu_bytes) {}
 
   size_t FreeBytes() const override { return free_bytes_; }

@@ -49,6 +49,7 @@
 #define cudaStreamIsCapturing hipStreamIsCapturing
 #define cudaStreamNonBlocking hipStreamNonBlocking
 #define cudaStreamSynchronize hipStreamSynchronize
+#define cudaStreamWaitEvent hipStreamWaitEvent
 #define cudaStream_t hipStream_t
 #define cudaSuccess hipSuccess
 
@@ -57,7 +58,6 @@
 #define cudaFreeHost hipHostFree
 #define cudaGraphInstantiate(exec, graph) hipGraphInstantiate(exec, graph, nullptr, nullptr, 0)
 #define cudaMallocHost(memory, bytes) hipHostMalloc(memory, bytes, hipHostMallocCoherent)
-#define cudaStreamWaitEvent(stream, event) hipStreamWaitEvent(stream, event, 0)
 
 namespace hadal::gpu {
 

@@ -1,5 +1,5 @@
-// Stands in for the sm90/ folders, which only nvcc can compile. Stream::hopper_kernels() is false
-// on AMD, so their kernels are never asked for.
+// Stands in for the sm90/ folders, in a build that is not for Hopper. Stream::hopper_kernels() is
+// then false, so their kernels are never asked for.
 #include "backend/gpu/attention/sm90/kernels.h"
 #include "backend/gpu/gemm/sm90/fp8.h"
 #include "backend/gpu/gemm/sm90/tiled.h"
@@ -9,7 +9,7 @@
 namespace hadal::gpu::sm90 {
 namespace {
 
-[[noreturn]] void Absent() { Fail(ErrorCode::kInternal, "a Hopper kernel was chosen on AMD"); }
+[[noreturn]] void Absent() { Fail(ErrorCode::kInternal, "this build has no Hopper kernels"); }
 
 }  // namespace
 
