@@ -20,6 +20,11 @@ std::string DescribeChatFormat(const ServedModelOptions& options) {
 }  // namespace
 
 ServedModelOptions FetchModel(const Command& command) {
+  // Refuses a missing GPU before anything is downloaded.
+  const BackendOptions& backend = command.model.engine.backend;
+  const bool names_gpu = backend.device == Device::kCuda || backend.device == Device::kHip;
+  if (names_gpu && command.subcommand != Subcommand::kInspect) CreateBackend(backend);
+
   const ModelSource& source = command.source;
   HubOptions hub = HubOptions::FromEnvironment();
   if (!source.revision.empty()) hub.revision = source.revision;
