@@ -9,3 +9,6 @@ foreach(layer base checkpoint backend cache model engine text server cli)
     add_subdirectory(src/${layer})
   endif()
 endforeach()
+add_subdirectory(src/library)
+
+include(cmake/install.cmake)

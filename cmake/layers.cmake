@@ -23,7 +23,7 @@ function(hadal_library name)
   cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE;FOLDERS" ${ARGN})
   hadal_sources(sources ${ARG_FOLDERS})
   add_library(hadal_${name} STATIC ${sources})
-  target_include_directories(hadal_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(hadal_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
   target_link_libraries(hadal_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
 endfunction()
 

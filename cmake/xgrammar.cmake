@@ -32,10 +32,11 @@ xgrammar_unit(automata -O1 fsm fsm_builder grammar_builder grammar_functor gramm
   suffix_automata tokenizer_info)
 xgrammar_unit(rest -O0 compiled_grammar config converter_ext/* grammar grammar_printer
   lark_converter regex_converter structural_tag support/* testing)
-set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF)
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF
+  HADAL_SOURCES ${xgrammar_dir})
 target_compile_options(xgrammar PRIVATE -w)
 target_compile_definitions(xgrammar PRIVATE
   XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 target_include_directories(xgrammar SYSTEM
-  PUBLIC ${xgrammar_dir}/include ${xgrammar_dir}/3rdparty/dlpack/include
+  PUBLIC "$<BUILD_INTERFACE:${xgrammar_dir}/include;${xgrammar_dir}/3rdparty/dlpack/include>"
   PRIVATE ${xgrammar_dir}/3rdparty/picojson)

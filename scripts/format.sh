@@ -3,5 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-find src \( -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu' \) \
+find examples include src \( -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu' \) \
   -exec clang-format-19 "$@" {} +

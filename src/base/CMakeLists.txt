@@ -4,5 +4,6 @@ find_package(spdlog REQUIRED)
 find_package(Threads REQUIRED)
 
 hadal_library(base
-  PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads PRIVATE spdlog::spdlog)
+  PUBLIC fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> Threads::Threads
+  PRIVATE spdlog::spdlog)
 hadal_tests(base hadal_base)

@@ -1,6 +1,7 @@
 find_package(CLI11 2.1 REQUIRED)
 
-hadal_library(cli PUBLIC hadal_server PRIVATE hadal_checkpoint hadal_model hadal_suite CLI11::CLI11)
+hadal_library(cli PUBLIC hadal_server
+  PRIVATE hadal_checkpoint hadal_model hadal_suite $<BUILD_INTERFACE:CLI11::CLI11>)
 # Flags are parsed once, so optimising CLI11 would only slow the build.
 set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)
 hadal_tests(cli hadal_cli)

@@ -1,6 +1,7 @@
 find_package(Boost 1.74 REQUIRED CONFIG)
 
-hadal_library(server PUBLIC hadal_engine hadal_text PRIVATE Boost::headers FOLDERS routes)
+hadal_library(server PUBLIC hadal_engine hadal_text PRIVATE $<BUILD_INTERFACE:Boost::headers>
+  FOLDERS routes)
 target_compile_definitions(hadal_server PUBLIC HADAL_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(http.cc PROPERTIES COMPILE_DEFINITIONS BOOST_ASIO_NO_DEPRECATED)
 include(page/embed.cmake)
