@@ -1,0 +1,21 @@
+# Untested: this image has never been built. From the root of the repository:
+#   docker build -f deploy/cuda.Dockerfile -t hadal:cuda .
+ARG CUDA=13.0.0
+
+FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04 AS build
+ARG CHIPS=all
+RUN apt-get update && apt-get install --yes --no-install-recommends make
+WORKDIR /src
+COPY . .
+RUN make package CMAKE_FLAGS="-DHADAL_CUDA=ON -DHADAL_TESTS=OFF '-DCMAKE_CUDA_ARCHITECTURES=${CHIPS}'"
+
+# The runtime image has NCCL, which only a model on several GPUs needs.
+FROM nvidia/cuda:${CUDA}-runtime-ubuntu24.04
+RUN --mount=from=build,source=/src/build/packages,target=/packages \
+    apt-get update && apt-get install --yes ca-certificates /packages/hadal_*.deb && \
+    rm -rf /var/lib/apt/lists/* && install --directory --owner 1000 /models
+USER 1000
+ENV HF_HOME=/models
+EXPOSE 30000
+ENTRYPOINT ["hadal", "serve", "--host", "0.0.0.0"]
+CMD ["/usr/share/hadal/examples/toy-v4"]

@@ -1,0 +1,21 @@
+# Untested: this image has never been built, and the HIP back end has never run. From the root of
+# the repository:
+#   docker build -f deploy/rocm.Dockerfile -t hadal:rocm .
+ARG ROCM=6.4.3
+
+FROM rocm/dev-ubuntu-24.04:${ROCM} AS build
+RUN apt-get update && apt-get install --yes --no-install-recommends make
+WORKDIR /src
+COPY . .
+RUN make package CMAKE_FLAGS="-DHADAL_HIP=ON -DHADAL_TESTS=OFF"
+
+# Only a model on several GPUs needs RCCL.
+FROM rocm/dev-ubuntu-24.04:${ROCM}
+RUN --mount=from=build,source=/src/build/packages,target=/packages \
+    apt-get update && apt-get install --yes ca-certificates rccl /packages/hadal_*.deb && \
+    rm -rf /var/lib/apt/lists/* && install --directory --owner 1000 /models
+USER 1000
+ENV HF_HOME=/models
+EXPOSE 30000
+ENTRYPOINT ["hadal", "serve", "--host", "0.0.0.0"]
+CMD ["/usr/share/hadal/examples/toy-v4"]
