@@ -23,10 +23,35 @@ build: configure
 run: build
 	build/hadal serve "$(MODEL)" $(ARGS)
 
+.PHONY: install package check-packages check-page check-hip check-chips browser
+
+install: configure
+	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
+	cmake --install build $(if $(PREFIX),--prefix "$(PREFIX)")
+
+package: configure
+	@scripts/install-packages.sh package
+	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
+	rm -rf build/packages
+	cpack --config build/CPackConfig.cmake
+
+check-packages: package
+	python3 tests/packages.py
+
+check-page: build browser
+	$(HADAL_CACHE)/browser/bin/python tests/chat_page.py $(ARGS)
+
+check-hip: configure
+	scripts/check-hip.sh $(JOBS)
+
+check-chips: configure
+	scripts/check-chips.sh $(JOBS)
+
 test: configure
 	@cmake --build build --parallel $(JOBS)
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure
 	python3 tests/smoke.py
+	python3 tests/without_gpu.py
 	python3 tests/constrained.py
 
 lint: configure tools
@@ -61,6 +86,6 @@ configure:
 		cmake -S . -B build -G Ninja $(CMAKE_FLAGS); \
 	fi
 
-tools oracles:
+tools oracles browser:
 	@scripts/install-packages.sh $@
 	@scripts/make-venv.sh "$(HADAL_CACHE)/$@" tests/requirements-$@.txt

@@ -1,17 +1,20 @@
 #!/usr/bin/env bash
 # Installs the Debian or Ubuntu packages of one group that are missing.
-# Usage: install-packages.sh build|tools|oracles|sanitizers. HADAL_NO_INSTALL=1 turns it off.
+# Usage: install-packages.sh GROUP. HADAL_NO_INSTALL=1 turns it off.
 set -euo pipefail
 
 case "${1:-}" in
   build)
     packages=(ca-certificates cmake g++ ninja-build pkg-config python3 python3-venv
       libboost-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgmock-dev libgtest-dev libhwy-dev
-      libpcre2-dev libspdlog-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev) ;;
+      libpcre2-dev libspdlog-dev libutf8proc-dev nlohmann-json3-dev) ;;
   tools) packages=(clang-format-19 clang-tidy-19 python3-venv) ;;
+  package) packages=(dpkg-dev file) ;;
+  browser) packages=(chromium fonts-dejavu-core python3-venv) ;;
+  hip) packages=(clang-19 clang-tools-19 libamdhip64-dev lld-19) ;;
   oracles) packages=(hey python3-venv) ;;
   sanitizers) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;
-  *) echo "usage: $0 build|tools|oracles|sanitizers" >&2; exit 2 ;;
+  *) echo "usage: $0 GROUP" >&2; exit 2 ;;
 esac
 
 [[ -z "${HADAL_NO_INSTALL:-}" ]] || exit 0

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The chat page in headless Chromium, against the toy model. Screenshots go to build/screenshots."""
+"""The chat page in headless Chromium, with the toy. Screenshots go to build/screenshots."""
 
 import argparse
 import functools

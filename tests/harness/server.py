@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[2]
 TIMEOUT_S = 900  # Starting may include a download.
 STOP_TIMEOUT_S = 30
 LOG_TAIL_LINES = 100  # Enough for a sanitizer's report.
-DEVICES = ("auto", "reference", "cpu", "cuda")
+DEVICES = ("auto", "reference", "cpu", "cuda", "hip")
 PRETRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Json = dict[str, Any]
