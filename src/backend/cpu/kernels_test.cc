@@ -101,7 +101,7 @@ TEST_P(CpuKernels, Mxfp4GivesATokenTheSameBitsInAnyBatch) {
   const TestPanel panel(shape, weights.Group(0));
   const Values x = RandomValues(kTokenBlock, shape.cols);
   const std::vector<float> whole = panel.Multiply(*GetParam(), x).data;
-  for (int tokens = 1; tokens <= 16; ++tokens) {
+  for (int tokens = 1; tokens < 20; ++tokens) {
     const Values first = {tokens, x.cols, {x.data.begin(), x.data.begin() + tokens * x.cols}};
     EXPECT_EQ(panel.Multiply(*GetParam(), first).data,
               std::vector(whole.begin(), whole.begin() + tokens * kPanelRows))

@@ -206,7 +206,7 @@ HWY_NOINLINE void MultiplyBlocks(const Panel& panel, const Int8Block* const* x, 
   }
 }
 
-inline constexpr int kMinTokensForStrips = 8;
+inline constexpr int kMinTokensForStrips = kLanes == 16 ? 16 : 8;  // Measured on a Xeon and Zen 3.
 inline constexpr int kStripBlocks = 8;
 inline constexpr int kTileTokens = 4;
 inline constexpr int kTileVectors = 2;
