@@ -1,5 +1,5 @@
 // The products, for vectors of any width. products.cc includes this once for each instruction set,
-// in a namespace that has HADAL_TARGET, kBytes, the vector types and five primitives.
+// in a namespace that has HADAL_TARGET, kBytes, the vector types and its primitives.
 //
 // A vector holds part of one row, so a strip is read in order, and lanes are added up only at its
 // end. Sums live in the L1 cache, which leaves the registers to decoded weights that all tokens
@@ -32,14 +32,9 @@ HADAL_TARGET inline float SumOfLanes(Floats values) {
   return values[0];
 }
 
-// Part `part` of kRowsAtOnce rows of an E2M1 unit. See InterleaveE2m1 for the bits.
+// Part `part` of kRowsAtOnce rows of an E2M1 unit.
 HADAL_TARGET inline void AddE2m1(const StripProduct& product, const std::byte* unit, int index,
                                  int first_row, int part, Sums& sums) {
-  static constexpr uint32_t kTable[16] = {
-      0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608, 0x0f0e0d0c, 0x18141210,
-      0x090a0b0c, 0x00040608, 0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608,
-      0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608};  // Twice each value, plus 12.
-  const auto table = Load<Words>(kTable);
   // Takes each lane's scale to its top byte.
   const Words pick_scale = (LaneIndices() + part * kLanes) / 4 << 24 | 0x808080;
   Words first[kRowsAtOnce];
@@ -49,10 +44,8 @@ HADAL_TARGET inline void AddE2m1(const StripProduct& product, const std::byte* u
   for (int i = 0; i < kRowsAtOnce; ++i) {
     const int row = first_row + i;
     const auto w = Load<Words>(unit + row * gpu::kE2m1RowBytes + part * kBytes);
-    first[i] = LookUp(table, (w & 0x00070007) | (w >> 6 & 0x00080008) | (w << 2 & 0x07000700) |
-                                 (w >> 4 & 0x08000800));
-    second[i] =
-        LookUp(table, (w >> 3 & 0x0c070c07) | (w >> 9 & 0x00080008) | (w >> 2 & 0x03000300));
+    first[i] = DecodeE2m1(w, kE2m1Fields[0]);
+    second[i] = DecodeE2m1(w, kE2m1Fields[1]);
     uint32_t exponents;
     __builtin_memcpy(&exponents, unit + gpu::kE2m1ScalesOffset + 4 * row, 4);
     scales[i] = Floats(LookUp(Words{} + exponents, pick_scale) >> 1);
@@ -148,12 +141,12 @@ HADAL_TARGET void MultiplyAs(const StripProduct& given) {
   for (int index = 0; index < product.num_units; ++index) {
     const std::byte* unit = product.units + index * kUnitBytes;
     const std::byte* wanted = UnitToPrefetch<kElement>(product, index);
-    if constexpr (kNarrow) __builtin_prefetch(wanted + gpu::kE2m1ScalesOffset, 0, 2);
+    if constexpr (kNarrow) __builtin_prefetch(wanted + gpu::kE2m1ScalesOffset);
 #pragma GCC unroll 1
     for (int row = 0; row < kStripRows; row += kRowsAtOnce) {
 #pragma GCC unroll 8
       for (int line = 0; line < kRowsAtOnce * kRowBytes; line += kLineBytes) {
-        __builtin_prefetch(wanted + row * kRowBytes + line, 0, 2);
+        __builtin_prefetch(wanted + row * kRowBytes + line);
       }
 #pragma GCC unroll 4
       for (int part = 0; part < kRowBytes / kBytes; ++part) {

@@ -1,5 +1,6 @@
 // Each instruction set gives products-inl.h these primitives:
 //   LookUp       byte i is byte indices[i] of the same 16 bytes of `table`, or 0 if bit 7 is set
+//   DecodeE2m1   two of each 16 bits' four weights, as entries of kE2m1Table
 //   Permute      lane i is lane indices[i]
 //   AddDots      each lane adds its products of unsigned weight bytes and signed input bytes
 //   WidenHalves  F16 values to two vectors of floats
@@ -35,6 +36,24 @@ constexpr bool SplitsEvenAndOdd(Element element) {
   return element == Element::kBf16 || element == Element::kE4m3;
 }
 
+// Twice each value, plus Int8Unit::kWeightOffset.
+constexpr uint32_t kE2m1Table[4] = {0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608};
+
+// Where the codes for the two bytes of a 16-bit lane lie in it (see InterleaveE2m1). A code has the
+// bits of `mask` from the byte that starts at bit `low`, and the others from that at bit `high`.
+struct E2m1Fields {
+  int low[2];
+  int high[2];
+  uint32_t mask[2];
+
+  constexpr uint32_t Masks() const { return (mask[0] | mask[1] << 8) * 0x00010001; }
+  // For each byte of 64 bits.
+  static constexpr uint64_t Starts(const int (&starts)[2]) {
+    return (starts[0] | starts[1] << 8) * 0x0001000100010001ULL + 0x3030202010100000ULL;
+  }
+};
+constexpr E2m1Fields kE2m1Fields[2] = {{{0, 6}, {6, 12}, {7, 7}}, {{3, 10}, {9, 11}, {7, 3}}};
+
 #define HADAL_VECTOR_TYPES(bytes)                      \
   constexpr int kBytes = bytes;                        \
   using Words [[gnu::vector_size(kBytes)]] = uint32_t; \
@@ -55,6 +74,19 @@ inline Words LookUp(Words table, Words indices) {
   for (int i = 0; i < kBytes; ++i) {
     const int index = Bytes(indices)[i];
     if (index < 128) found[i] = Bytes(table)[i / 16 * 16 + index % 16];
+  }
+  return Words(found);
+}
+inline Words DecodeE2m1(Words w, const E2m1Fields& fields) {
+  Bytes found = {};
+  for (int i = 0; i < kBytes; ++i) {
+    const uint64_t bits = w[i / 8 * 2] | uint64_t{w[i / 8 * 2 + 1]} << 32;
+    const auto field = [&](const int(&starts)[2]) {
+      return bits >> (E2m1Fields::Starts(starts) >> (i % 8 * 8) & 63);
+    };
+    const uint32_t mask = fields.Masks() >> (i % 4 * 8);
+    const uint64_t code = ((field(fields.low) & mask) | (field(fields.high) & ~mask)) & 15;
+    found[i] = kE2m1Table[code / 4] >> (code % 4 * 8);
   }
   return Words(found);
 }
@@ -121,6 +153,19 @@ HADAL_VECTOR_TYPES(32);
 HADAL_TARGET inline Words LookUp(Words table, Words indices) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }
+HADAL_TARGET inline Words MoveBits(Words w, int from, int to, uint32_t mask) {
+  return (from > to ? w >> (from - to) : w << (to - from)) & (mask << to) * 0x00010001;
+}
+HADAL_TARGET inline Words DecodeE2m1(Words w, const E2m1Fields& fields) {
+  Words codes = {};
+#pragma GCC unroll 2
+  for (int i = 0; i < 2; ++i) {
+    codes |= MoveBits(w, fields.low[i], 8 * i, fields.mask[i]) |
+             MoveBits(w, fields.high[i], 8 * i, 15 & ~fields.mask[i]);
+  }
+  const __m128i table = _mm_loadu_si128(reinterpret_cast<const __m128i*>(kE2m1Table));
+  return LookUp(Words(_mm256_broadcastsi128_si256(table)), codes);
+}
 HADAL_TARGET inline Words Permute(Words values, Words indices) {
   return Words(_mm256_permutevar8x32_epi32(__m256i(values), __m256i(indices)));
 }
@@ -145,11 +190,23 @@ constexpr Products kProducts = {"AVX2", Multiply, nullptr, Checksum};
 
 namespace avx512 {
 
-#define HADAL_TARGET [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]]
+#define HADAL_TARGET [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni")]]
 HADAL_VECTOR_TYPES(64);
 
 HADAL_TARGET inline Words LookUp(Words table, Words indices) {
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+// The table repeats, so the bits above a code do not matter.
+HADAL_TARGET inline Words DecodeE2m1(Words w, const E2m1Fields& fields) {
+  const auto low = Words(
+      _mm512_multishift_epi64_epi8(_mm512_set1_epi64(E2m1Fields::Starts(fields.low)), __m512i(w)));
+  const auto high = Words(
+      _mm512_multishift_epi64_epi8(_mm512_set1_epi64(E2m1Fields::Starts(fields.high)), __m512i(w)));
+  constexpr int kFirstElseSecond = 0xe4;  // Where the third has a 1.
+  const __m512i codes = _mm512_ternarylogic_epi32(
+      __m512i(low), __m512i(high), _mm512_set1_epi32(fields.Masks()), kFirstElseSecond);
+  const __m128i table = _mm_loadu_si128(reinterpret_cast<const __m128i*>(kE2m1Table));
+  return Words(_mm512_permutexvar_epi8(codes, _mm512_broadcast_i32x4(table)));
 }
 HADAL_TARGET inline Words Permute(Words values, Words indices) {
   return Words(_mm512_permutexvar_epi32(__m512i(indices), __m512i(values)));
@@ -168,7 +225,7 @@ HADAL_TARGET inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm512_
 #undef HADAL_TARGET
 
 #define HADAL_TARGET \
-  [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,amx-tile,amx-bf16")]]
+  [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni,amx-tile,amx-bf16")]]
 using Halves [[gnu::vector_size(kBytes)]] = uint16_t;
 
 HADAL_TARGET inline Halves PermuteShorts(Halves values, Halves indices) {
@@ -284,7 +341,8 @@ std::vector<const Products*> SupportedProducts() {
   std::vector<const Products*> supported;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
     supported.push_back(avx512::CanUseAmx() ? &avx512::kWithAmx : &avx512::kProducts);
   }
   // Every processor with both also has F16C.
