@@ -133,8 +133,8 @@ class Bench {
   }
 
  private:
-  std::vector<Workload> Workloads() const {
-    std::vector<Workload> workloads;
+  std::vector<BatchWorkload> Workloads() const {
+    std::vector<BatchWorkload> workloads;
     for (const int input_length : options_.input_lengths) {
       if (options_.mode == BenchMode::kPrefix) {
         workloads.push_back({1, input_length, 0});
@@ -154,7 +154,7 @@ class Bench {
     engine.speculative_num_steps = num_drafts;
     int context = 0;
     int batch_size = 0;
-    for (const Workload& workload : Workloads()) {
+    for (const BatchWorkload& workload : Workloads()) {
       context = std::max(context, ContextFor(workload, engine));
       batch_size = std::max(batch_size, workload.batch_size);
     }
@@ -172,7 +172,7 @@ class Bench {
     host_bandwidth_ = placement != nullptr ? placement->MeasureHostBandwidth(UsableCores()) : 0;
     host_description_ = placement != nullptr ? placement->Describe() : "";
     BenchDriver driver(generator);
-    for (const Workload& workload : Workloads()) {
+    for (const BatchWorkload& workload : Workloads()) {
       if (driver.Fits(workload, engine)) {
         results_.push_back(measure(driver, workload));
       } else {
@@ -187,7 +187,7 @@ class Bench {
 
   void MeasureThroughput() {
     const int num_drafts = options_.engine.speculative_num_steps.value_or(0);
-    ForEachWorkload(num_drafts, [&](BenchDriver& driver, const Workload& workload) {
+    ForEachWorkload(num_drafts, [&](BenchDriver& driver, const BatchWorkload& workload) {
       const BatchTiming timing = driver.TimeBatch(workload);
       const double step_seconds = timing.decode_seconds / workload.decode_steps;
       const double tokens = static_cast<double>(timing.decoded_tokens);
@@ -229,7 +229,7 @@ class Bench {
     depths.insert(depths.begin(), 0);
     std::map<std::pair<int, int>, double> plain_seconds;
     for (const int depth : depths) {
-      ForEachWorkload(depth, [&](BenchDriver& driver, const Workload& workload) {
+      ForEachWorkload(depth, [&](BenchDriver& driver, const BatchWorkload& workload) {
         const BatchTiming timing = driver.TimeBatch(workload);
         const double seconds = timing.decode_seconds / workload.decode_steps;
         const std::pair key(workload.batch_size, workload.input_length);
@@ -247,7 +247,7 @@ class Bench {
 
   void MeasurePrefixReuse() {
     const int num_drafts = options_.engine.speculative_num_steps.value_or(0);
-    ForEachWorkload(num_drafts, [](BenchDriver& driver, const Workload& workload) {
+    ForEachWorkload(num_drafts, [](BenchDriver& driver, const BatchWorkload& workload) {
       const FirstTokenTiming timing = driver.TimeFirstToken(workload.input_length);
       return Json{{"input_length", workload.input_length},
                   {"cold_seconds", timing.cold_seconds},

@@ -21,7 +21,7 @@ double SecondsSince(Clock::time_point start) {
 
 }  // namespace
 
-int ContextFor(const Workload& workload, const EngineOptions& options) {
+int ContextFor(const BatchWorkload& workload, const EngineOptions& options) {
   // Early sequences decode while the later ones are read. A chunk may end early for a snapshot.
   const int64_t chunk =
       std::clamp(options.chunked_prefill_size.value_or(kSmallChunk), 1, kSmallChunk);
@@ -33,7 +33,7 @@ int ContextFor(const Workload& workload, const EngineOptions& options) {
   return static_cast<int>(std::min<int64_t>(length, INT32_MAX / 2));
 }
 
-bool BenchDriver::Fits(const Workload& workload, const EngineOptions& options) const {
+bool BenchDriver::Fits(const BatchWorkload& workload, const EngineOptions& options) const {
   const int context = ContextFor(workload, options);
   const EngineInfo& info = generator_.info();
   const int64_t pages = CeilDiv(context + kOvershootTokens, kPageTokens) + 1;
@@ -41,7 +41,7 @@ bool BenchDriver::Fits(const Workload& workload, const EngineOptions& options) c
          pages * workload.batch_size <= info.num_pages + 1;
 }
 
-BatchTiming BenchDriver::TimeBatch(const Workload& workload) {
+BatchTiming BenchDriver::TimeBatch(const BatchWorkload& workload) {
   WarmUp(workload.input_length);
   BatchTiming timing;
   for (int i = 0; i < workload.batch_size; ++i) Add(RandomPrompt(workload.input_length));

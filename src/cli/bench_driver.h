@@ -10,7 +10,7 @@
 
 namespace hadal {
 
-struct Workload {
+struct BatchWorkload {
   int batch_size = 1;
   int input_length = 0;
   int decode_steps = 0;
@@ -34,14 +34,14 @@ struct FirstTokenTiming {
 };
 
 // The longest that a sequence of this workload can become.
-int ContextFor(const Workload& workload, const EngineOptions& options);
+int ContextFor(const BatchWorkload& workload, const EngineOptions& options);
 
 class BenchDriver {
  public:
   explicit BenchDriver(Generator& generator) : generator_(generator) {}
 
-  bool Fits(const Workload& workload, const EngineOptions& options) const;
-  BatchTiming TimeBatch(const Workload& workload);
+  bool Fits(const BatchWorkload& workload, const EngineOptions& options) const;
+  BatchTiming TimeBatch(const BatchWorkload& workload);
   FirstTokenTiming TimeFirstToken(int input_length);
 
  private:
