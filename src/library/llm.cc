@@ -74,6 +74,10 @@ ServedModelOptions ReadFlags(const std::string& model, std::vector<std::string> 
   flags.insert(flags.begin(), {"serve", "--model-path", model});
   const std::optional<Command> command = ParseCommandLine(flags);
   if (!command) Fail(ErrorCode::kInvalidArgument, "the flags ask for help, not for a model");
+  // Further ranks would be started as copies of the caller's program.
+  if (command->model.engine.parallel.tp_size > 1) {
+    Fail(ErrorCode::kUnsupported, "the library runs on one device; for --tp, use hadal serve");
+  }
   SetLogLevel(command->log_level);
   return FetchModel(*command);
 }

@@ -75,6 +75,7 @@ TEST(Llm, SurvivesTextThatIsNotUtf8) {
 
 TEST(Llm, ThrowsForBadFlagsAndFolders) {
   EXPECT_TRUE(FailsWith("--device", [] { Llm("examples/toy-v4", {"--device", "abacus"}); }));
+  EXPECT_TRUE(FailsWith("one device", [] { Llm("examples/toy-v4", {"--tp", "2"}); }));
   EXPECT_TRUE(FailsWith("config.json", [] { Llm("./examples"); }));
 }
 
