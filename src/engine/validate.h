@@ -1,6 +1,7 @@
 // The edge at which a request is checked.
 #pragma once
 
+#include "backend/sampling_ops.h"  // For the limits that adapters also need.
 #include "engine/engine.h"
 #include "engine/request.h"
 

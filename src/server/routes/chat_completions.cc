@@ -2,7 +2,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "backend/sampling_ops.h"
+#include "engine/validate.h"
 #include "server/routes/format_fields.h"
 #include "server/routes/openai.h"
 #include "server/routes/request_fields.h"
