@@ -13,6 +13,7 @@
 #include "backend/reference/dense.h"
 #include "backend/reference/sampling.h"
 #include "base/error.h"
+#include "base/scoped_flag.h"
 
 namespace hadal {
 namespace {
@@ -104,15 +105,9 @@ void HostBackend::FillMatrix(const Matrix& matrix, uint64_t seed, float deviatio
 }
 
 size_t HostBackend::MeasureScratch(const std::function<void()>& step) {
-  measuring_ = true;
+  const ScopedFlag measuring(measuring_);
   measured_bytes_ = 0;
-  try {
-    step();
-  } catch (...) {
-    measuring_ = false;
-    throw;
-  }
-  measuring_ = false;
+  step();
   return measured_bytes_;
 }
 

@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "base/error.h"
+#include "base/scoped_flag.h"
 
 namespace hadal::gpu {
 
@@ -34,15 +35,9 @@ Stream::~Stream() {
 }
 
 size_t Stream::MeasureScratch(const std::function<void()>& step) {
-  measuring_ = true;
+  const ScopedFlag measuring(measuring_);
   scratch_peak_ = 0;
-  try {
-    step();
-  } catch (...) {
-    measuring_ = false;
-    throw;
-  }
-  measuring_ = false;
+  step();
   return scratch_peak_ + kSplitScratchBytes;
 }
 
