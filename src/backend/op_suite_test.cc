@@ -13,7 +13,7 @@ namespace {
 
 class OpTest : public testing::Test {
  public:
-  OpTest(OpCheck check, BackendOptions subject) : check_(check), subject_(std::move(subject)) {}
+  OpTest(OpCheck check, const BackendOptions& subject) : check_(check), subject_(subject) {}
 
  private:
   void TestBody() override {
