@@ -134,6 +134,14 @@ void RealShapes(Checker& checker) {
                              .distinct_rows = kDistinctRowsAtRealShape};
     checker.Check(test.Description(), test);
   }
+  // The widest tiles, in an odd number and with ragged edges.
+  for (const WeightFormat format : {kFp8Block, kMxfp4}) {
+    const LinearCase test = {.projections = {{.shape = {format, 1, 7176, 384}, .accumulate = true},
+                                             {.shape = {format, 1, 7176, 384}}},
+                             .token_counts = {5, 31, 1100},
+                             .distinct_rows = kDistinctRowsAtRealShape};
+    checker.Check(test.Description(), test);
+  }
 }
 
 void RealShapeOfTheVocabulary(Checker& checker) {

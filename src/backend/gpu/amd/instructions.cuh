@@ -93,6 +93,14 @@ __device__ inline void CopyAsync4(void* shared, const void* global) {
   *static_cast<uint32_t*>(shared) = *static_cast<const uint32_t*>(global);
 }
 
+__device__ inline void IncrementReleasing(uint32_t* counter) {
+  __threadfence();
+  atomicAdd(counter, 1);
+}
+__device__ inline uint32_t LoadAcquiring(const uint32_t* counter) {
+  return __hip_atomic_load(counter, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);
+}
+
 __device__ inline void CommitCopies() {}
 
 template <int kStillPending>

@@ -66,10 +66,10 @@ struct Cursor {
   uint32_t parity = 0;
 };
 
-// The compiler then knows that the result is the same in all lanes.
-__device__ inline int WarpgroupIndex() {
-  return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupThreads, 0);
-}
+// Tells the compiler that all lanes agree. Unless it knows that of every branch around a wgmma, it
+// moves the operands' addresses to uniform registers one by one, with the tensor cores waiting.
+__device__ inline int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ inline int WarpgroupIndex() { return Uniform(threadIdx.x / kWarpgroupThreads); }
 
 // Copies a multiple of 16 bytes and counts them on `barrier`.
 __device__ inline void CopyBulk(void* shared, const void* global, uint32_t bytes,
@@ -185,6 +185,8 @@ HADAL_DEFINE_WGMMA(32, "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15", 
                    "%19", "%20", "%21", "%22", HADAL_D8(0), HADAL_D8(8))
 HADAL_DEFINE_WGMMA(64, HADAL_FIRST30 ",%30,%31", "%32", "%33", "%34", "%35", "%36", "%37", "%38",
                    HADAL_D32(0))
+HADAL_DEFINE_WGMMA(96, HADAL_FIRST30 HADAL_TENS(3) ",%40,%41,%42,%43,%44,%45,%46,%47", "%48", "%49",
+                   "%50", "%51", "%52", "%53", "%54", HADAL_D32(0), HADAL_D8(32), HADAL_D8(40))
 HADAL_DEFINE_WGMMA(128, HADAL_FIRST60 ",%60,%61,%62,%63", "%64", "%65", "%66", "%67", "%68", "%69",
                    "%70", HADAL_D32(0), HADAL_D32(32))
 HADAL_DEFINE_WGMMA(256, HADAL_FIRST120 ",%120,%121,%122,%123,%124,%125,%126,%127", "%128", "%129",

@@ -5,9 +5,11 @@
 
 namespace hadal::gpu::sm90 {
 
-// A barrier of all the cluster's threads, in two halves. It orders their memory accesses, and a
-// block must have arrived once before another touches its shared memory.
-__device__ inline void ArriveInCluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// A barrier of all the cluster's threads, in two halves. A block must have arrived once before
+// another touches its shared memory. It orders nothing but Barrier::Init(): a full fence is slow.
+__device__ inline void ArriveInCluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
 __device__ inline void AwaitCluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Where the block of this rank has what this one has at `address`.
@@ -23,10 +25,12 @@ __device__ inline void ArriveIn(int rank, Barrier& barrier) {
       : "memory");
 }
 
-__device__ inline void StoreIn(int rank, float* shared, float2 values) {
+// Counts its 8 bytes on that block's `barrier`. The cluster must have several blocks.
+__device__ inline void SendTo(int rank, float* shared, float2 values, Barrier& barrier) {
   asm volatile(
-      "st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(AddressIn(rank, SharedAddress(shared))),
-      "f"(values.x), "f"(values.y)
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
+          "r"(AddressIn(rank, SharedAddress(shared))),
+      "f"(values.x), "f"(values.y), "r"(AddressIn(rank, barrier.address()))
       : "memory");
 }
 

@@ -144,16 +144,15 @@ Mixture RouteMixture(Stream& stream, Scratch& scratch, const FeedForwardArgs& ar
   return mixture;
 }
 
-void RunStage(Stream& stream, std::span<const FfnGemms> ffns, Gemm FfnGemms::* stage) {
+std::vector<Gemm> StageOf(std::span<const FfnGemms> ffns, Gemm FfnGemms::* stage) {
   std::vector<Gemm> gemms;
   gemms.reserve(ffns.size());
   for (const FfnGemms& ffn : ffns) gemms.push_back(ffn.*stage);
-  RunGemms(stream, gemms);
+  return gemms;
 }
 
 void RunFfns(Stream& stream, std::span<const FfnGemms> ffns) {
-  RunStage(stream, ffns, &FfnGemms::gate_up);
-  RunStage(stream, ffns, &FfnGemms::down);
+  RunChainedGemms(stream, StageOf(ffns, &FfnGemms::gate_up), StageOf(ffns, &FfnGemms::down));
 }
 
 void FeedForward(Stream& stream, const FeedForwardArgs& args) {

@@ -29,7 +29,7 @@ struct Mixture {
 Mixture RouteMixture(Stream& stream, Scratch& scratch, const FeedForwardArgs& args,
                      int32_t* placement_counts = nullptr);
 
-void RunStage(Stream& stream, std::span<const FfnGemms> ffns, Gemm FfnGemms::* stage);
+std::vector<Gemm> StageOf(std::span<const FfnGemms> ffns, Gemm FfnGemms::* stage);
 void RunFfns(Stream& stream, std::span<const FfnGemms> ffns);
 
 }  // namespace hadal::gpu

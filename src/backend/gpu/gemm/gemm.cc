@@ -30,18 +30,16 @@ void RunOnHopper(Stream& stream, std::span<const Gemm> gemms) {
   const Gemm* converted = nullptr;
   sm90::Fp8Input input;
   for (const Gemm& gemm : gemms) {
-    if (sm90::TakesFp8(gemm)) {
-      if (converted == nullptr || converted->x.data != gemm.x.data || converted->routed() ||
-          gemm.routed()) {
-        input = sm90::ConvertToFp8(stream, scratch, gemm);
-        converted = &gemm;
-      }
-      (input.terms == 2 ? sm90::SkinnyGemm : sm90::ScaledGemm)(stream, gemm, input);
+    if (!sm90::TakesFp8(gemm)) {
+      sm90::TiledGemm(stream, gemm);
       continue;
     }
-    Gemm wide = gemm;
-    if (gemm.weight.element == Element::kF16) wide.x = sm90::ConvertToF16(stream, scratch, gemm.x);
-    sm90::TiledGemm(stream, wide);
+    if (converted == nullptr || converted->x.data != gemm.x.data || converted->routed() ||
+        gemm.routed()) {
+      input = sm90::ConvertToFp8(stream, scratch, gemm);
+      converted = &gemm;
+    }
+    (input.terms == 2 ? sm90::SkinnyGemm : sm90::ScaledGemm)(stream, gemm, input);
   }
 }
 
@@ -77,6 +75,16 @@ void RunGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& inpu
   }
   if (!streamed.empty()) StreamGemms(stream, streamed, normalised ? InputNorm{} : input);
   RunOnHopper(stream, others);
+}
+
+void RunChainedGemms(Stream& stream, std::span<const Gemm> first, std::span<const Gemm> second) {
+  const bool any_routed = std::ranges::any_of(first, &Gemm::routed);
+  const auto streamed = [&](const Gemm& gemm) { return IsStreamed(stream, gemm, any_routed); };
+  if (any_routed && std::ranges::all_of(first, streamed) && std::ranges::all_of(second, streamed)) {
+    return StreamChainedGemms(stream, first, second);
+  }
+  RunGemms(stream, first);
+  RunGemms(stream, second);
 }
 
 void Linear(Stream& stream, const LinearArgs& args) {

@@ -67,4 +67,8 @@ inline Tensor TakeActivations(Scratch& scratch, int64_t rows, int64_t cols) {
 // Runs up to kMaxProjections independent products, each on the kernel that suits it.
 void RunGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& input = {});
 
+// Runs `first` and then `second`, where each tile or group of second[i] reads only what the same
+// one of first[i] writes. It may then start as soon as that is there.
+void RunChainedGemms(Stream& stream, std::span<const Gemm> first, std::span<const Gemm> second);
+
 }  // namespace hadal::gpu

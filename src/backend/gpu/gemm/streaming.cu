@@ -2,7 +2,8 @@
 // and, in turn, each strip's units, and add up through shared memory at the end.
 //
 // Speed: bound by reading weights. A wave fills its ring before it waits for the kernel ahead, so
-// memory stays busy across the gaps between kernels.
+// memory stays busy across the gaps between kernels. A block of a chained product waits only for
+// the blocks that write its own input.
 
 #include <algorithm>
 
@@ -17,29 +18,57 @@ namespace {
 constexpr int kWaves = 8;
 constexpr int kThreads = kWaves * kWaveSize;
 
-// A few tokens are copied to shared memory in one go, and can be normalised there. The limit leaves
+// A few tokens are copied to shared memory in one go, and can be normalised there. Loads return in
+// order, so reading them along the way would also drain the ring at each step. The limit leaves
 // room for two blocks in 227 KB.
 constexpr int kMaxStagedTokens = 4;
 constexpr int kMaxStagedBytes = 40 << 10;
-constexpr int kNormChunks = 4;    // Of eight values, for each thread.
-constexpr int kStagePadding = 8;  // Keeps the tokens' rows in different banks.
+constexpr int kNormChunks = 4;            // Of eight values, for each thread.
+constexpr int kPrefetchBytes = 16 << 10;  // For each wave.
+constexpr int kStagePadding = 8;          // Keeps the tokens' rows in different banks.
 
 // The waves for which an SM has registers.
 constexpr int ResidentWaves(int runs, int strips) { return strips == 1 ? 24 : runs < 4 ? 16 : 8; }
 
+// Links the blocks of two chained products that have the same tile or group. Its counter rises as
+// each writer ends and each reader begins, and the last reader takes it back to 0.
+struct Link {
+  uint32_t* counters = nullptr;
+  int writers = 0;
+  int readers = 0;
+  bool reads = false;
+
+  // The whole block calls these. A reader cannot hold up a writer: it starts after all of them.
+  __device__ void AwaitInput(int index) const {
+    if (!reads) return AwaitInputs();
+    if (threadIdx.x == 0) {
+      while (LoadAcquiring(counters + index) < writers) continue;
+      atomicInc(counters + index, writers + readers - 1);
+    }
+    __syncthreads();
+  }
+  __device__ void AnnounceOutput(int index) const {
+    if (counters == nullptr || reads) return;
+    __syncthreads();
+    if (threadIdx.x == 0) IncrementReleasing(counters + index);
+  }
+};
+
 struct Job {
   Gemm gemm;
-  int end_block;    // Of this job, in the grid.
-  int splits;       // Waves that share a strip.
-  int block_rows;   // Sets of those in a block.
-  int row_blocks;   // Blocks that cover a group's rows.
-  int token_tiles;  // 1 when routed.
-  bool staged;
+  int end_block;      // Of this job, in the grid.
+  int splits;         // Waves that share a strip.
+  int block_rows;     // Sets of those in a block.
+  int row_blocks;     // Blocks that cover a group's rows.
+  int token_tiles;    // 1 when routed.
+  int staged_tokens;  // A block with more reads them from global memory as it goes.
+  Link link;
 };
 
 struct Jobs {
   Job jobs[kMaxProjections];
   InputNorm input;
+  bool routed;  // Any of them.
 };
 
 __device__ void LoadGains(const Norm& norm, int cols, float (&gains)[kNormChunks][8]) {
@@ -78,33 +107,9 @@ __device__ void NormaliseRow(Bf16* row, int cols, float eps, const float (&gains
   }
 }
 
-// Waits for the kernel ahead, then brings a group's columns of all tokens to `staged`.
-__device__ void StageInput(const Gemm& gemm, int group, const InputNorm& input, Bf16* staged) {
-  const int cols = gemm.weight.cols;
-  const int tokens = gemm.x.rows;
-  float gains[kNormChunks][8];
-  LoadGains(input.norm, cols, gains);
-  AwaitInputs();
-  for (int token = 0; token < tokens; ++token) {
-    const Bf16* source = gemm.x.Row<Bf16>(token) + group * gemm.x_group_stride;
-    for (int col = threadIdx.x * 8; col < cols; col += kThreads * 8) {
-      CopyAsync16(staged + token * (cols + kStagePadding) + col, source + col);
-    }
-  }
-  CommitCopies();
-  AwaitCopies<0>();
-  if (!input.norm.absent()) {
-    const bool copies = blockIdx.x == 0 && !input.copy.absent();
-    for (int token = 0; token < tokens; ++token) {
-      NormaliseRow(staged + token * (cols + kStagePadding), cols, input.norm.eps, gains,
-                   copies ? input.copy.Row<Bf16>(token) : nullptr);
-    }
-  }
-  __syncthreads();
-}
-
 // What one block computes.
 struct Assignment {
+  int outer;    // The tile, group or part.
   int group;    // Of the weights.
   int x_group;  // These two differ from `group` when the product is routed or cut into parts.
   int out_group;
@@ -122,17 +127,60 @@ __device__ Assignment Assign(const Job& job, int block, int tile_tokens) {
     // Admitting the next kernel only after this wait is what settles the tiles for it.
     if (!gemm.routing.settled) AwaitInputs();
     const int4 tile = LoadInOrder(gemm.routing.tiles + outer);
-    return {.group = tile.x, .row_block = row_block, .first_token = tile.y, .tokens = tile.z};
+    return {.outer = outer,
+            .group = tile.x,
+            .row_block = row_block,
+            .first_token = tile.y,
+            .tokens = tile.z};
   }
   const int first_token = block % job.token_tiles * tile_tokens;
   const bool cut = gemm.parts > 1;
-  return {.group = cut ? 0 : outer,
+  return {.outer = outer,
+          .group = cut ? 0 : outer,
           .x_group = cut ? 0 : outer,
           .out_group = outer,
           .part = cut ? outer : 0,
           .row_block = row_block,
           .first_token = first_token,
           .tokens = min(tile_tokens, static_cast<int>(gemm.x.rows) - first_token)};
+}
+
+// The row of Gemm::x for one of the block's tokens.
+__device__ const Bf16* InputRow(const Gemm& gemm, const Assignment& mine, int token) {
+  int row = mine.first_token + token;
+  if (gemm.routing.x_rows != nullptr) row = gemm.x.rows == 1 ? 0 : gemm.routing.x_rows[row];
+  return gemm.x.Row<Bf16>(row) + mine.x_group * gemm.x_group_stride;
+}
+
+__device__ void CopyInput(const Gemm& gemm, const Assignment& mine, Bf16* staged) {
+  const int cols = gemm.weight.cols;
+  for (int token = 0; token < mine.tokens; ++token) {
+    const Bf16* source = InputRow(gemm, mine, token);
+    for (int col = threadIdx.x * 8; col < cols; col += kThreads * 8) {
+      CopyAsync16(staged + token * (cols + kStagePadding) + col, source + col);
+    }
+  }
+}
+
+// Waits for the kernel ahead, then brings the block's tokens to `staged`.
+__device__ void StageInput(const Job& job, const Assignment& mine, const InputNorm& input,
+                           Bf16* staged) {
+  const Gemm& gemm = job.gemm;
+  const int cols = gemm.weight.cols;
+  float gains[kNormChunks][8];
+  LoadGains(input.norm, cols, gains);
+  job.link.AwaitInput(mine.outer);
+  CopyInput(gemm, mine, staged);
+  CommitCopies();
+  AwaitCopies<0>();
+  if (!input.norm.absent()) {
+    const bool copies = blockIdx.x == 0 && !input.copy.absent();
+    for (int token = 0; token < mine.tokens; ++token) {
+      NormaliseRow(staged + token * (cols + kStagePadding), cols, input.norm.eps, gains,
+                   copies ? input.copy.Row<Bf16>(token) : nullptr);
+    }
+  }
+  __syncthreads();
 }
 
 template <int kRuns, int kStrips>
@@ -156,25 +204,28 @@ __device__ void Multiply(Element element, const WeightRing<kStrips>& ring, int f
 template <int kRuns, int kStrips>
 __device__ void ReduceAndStore(const Job& job, const Assignment& mine, const std::byte* rings) {
   const Gemm& gemm = job.gemm;
-  const int strips_per_wave = gemm.gated() ? 1 : kStrips;
-  const int block_strips = job.block_rows * strips_per_wave;
-  const int quads = block_strips * kStripRows / 4;
-  for (int item = threadIdx.x; item < mine.tokens * quads; item += kThreads) {
-    const int token = item / quads;
-    const int quad = item % quads;
-    const int row = mine.row_block * quads * 4 + quad * 4;
+  // These counts are powers of two, and divisions would be a good part of a short kernel's end.
+  const int strip_bits = kStrips == 2 && !gemm.gated() ? 1 : 0;  // Of a wave's strips of output.
+  const int quad_bits = __ffs(job.block_rows * kStripRows / 4) - 1 + strip_bits;
+#pragma unroll 1
+  for (int item = threadIdx.x; item < mine.tokens << quad_bits; item += kThreads) {
+    const int token = item >> quad_bits;
+    const int quad = item - (token << quad_bits);
+    const int row = ((mine.row_block << quad_bits) + quad) * 4;
     if (row >= gemm.weight.rows) continue;
     const auto total = [&](int strip) {
-      const std::byte* first = rings + quad / 4 / strips_per_wave * job.splits * kRingBytes;
+      const std::byte* first = rings + (quad / 4 >> strip_bits) * job.splits * kRingBytes;
       float4 sum = {};
-      for (int split = 0; split < job.splits; ++split) {
+#pragma unroll
+      for (int split = 0; split < kWaves; ++split) {
+        if (split >= job.splits) continue;
         const float4 part = reinterpret_cast<const float4*>(
             first + split * kRingBytes)[(strip * kRuns * kTokensPerMma + token) * 4 + quad % 4];
         sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
       }
       return sum;
     };
-    float4 values = FinishSums(gemm.weight, mine.group, row, total(quad / 4 % strips_per_wave));
+    float4 values = FinishSums(gemm.weight, mine.group, row, total(quad / 4 & strip_bits));
     if (kStrips == 2 && gemm.gated()) {
       values = SwiGlu(values, FinishSums(gemm.up, mine.group, row, total(1)), gemm.swiglu_limit);
     }
@@ -186,6 +237,7 @@ template <int kRuns, int kStrips>
 __global__ void __launch_bounds__(kThreads, ResidentWaves(kRuns, kStrips) / kWaves)
     StreamingGemmKernel(const __grid_constant__ Jobs all) {
   extern __shared__ __align__(128) std::byte shared[];
+  __shared__ __align__(16) uint32_t job_copy[sizeof(Job) / 4];
   int index = 0;
   while (blockIdx.x >= all.jobs[index].end_block) ++index;
   const Job& job = all.jobs[index];
@@ -210,26 +262,36 @@ __global__ void __launch_bounds__(kThreads, ResidentWaves(kRuns, kStrips) / kWav
     ring.units[i] = matrix.Units(strip) + first_unit * UnitBytes(element);
     ring.scales[i] = matrix.BlockScales(strip) + first_unit;
   }
+  Bf16* staged = reinterpret_cast<Bf16*>(shared + kWaves * kRingBytes);
+  const bool is_staged = kRuns == 1 && mine.tokens <= job.staged_tokens;
+  // A block that has already waited sends for its input first, as part of the ring's first stage.
+  const bool input_first = is_staged && gemm.routed() && !gemm.routing.settled;
+  if (input_first) CopyInput(gemm, mine, staged);
 #pragma unroll 1
   for (int stage = 0; stage < ring.Stages(element); ++stage) ring.Fetch(element, stage);
+  // Shared experts find room while the router works, when memory has nothing else to do.
+  if (all.routed && !gemm.routed()) ring.PrefetchNext(element, kPrefetchBytes);
+  // The first read of each line of the parameters is slow, so the end's are read before the wait.
+  for (int word = threadIdx.x; word < sizeof(Job) / 4; word += kThreads) {
+    job_copy[word] = reinterpret_cast<const uint32_t*>(&job)[word];
+  }
 
-  Bf16* staged = reinterpret_cast<Bf16*>(shared + kWaves * kRingBytes);
-  const bool is_staged = kRuns == 1 && job.staged;
-  if (is_staged) {
-    StageInput(gemm, mine.x_group, all.input, staged);
+  if (input_first) {
+    ring.AwaitFirstStage(element);
+    __syncthreads();
+  } else if (is_staged) {
+    StageInput(job, mine, all.input, staged);
   } else {
-    AwaitInputs();
+    job.link.AwaitInput(mine.outer);
   }
   LaneInputs<kRuns> inputs;
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     const int token = run * kTokensPerMma + LaneIndex() / 4;
     const bool present = token < mine.tokens;
-    int row = mine.first_token + token;
-    if (present && gemm.routing.x_rows != nullptr) row = gemm.routing.x_rows[row];
     inputs.end[run] = present ? gemm.weight.cols : 0;
-    inputs.rows[run] = is_staged ? staged + row * (gemm.weight.cols + kStagePadding)
-                                 : gemm.x.Row<Bf16>(row) + mine.x_group * gemm.x_group_stride;
+    inputs.rows[run] = is_staged ? staged + token * (gemm.weight.cols + kStagePadding)
+                                 : InputRow(gemm, mine, present ? token : 0);
   }
 
   float sums[kStrips][kRuns][4] = {};
@@ -243,16 +305,25 @@ __global__ void __launch_bounds__(kThreads, ResidentWaves(kRuns, kStrips) / kWav
         sums[i / 4 / kRuns][i / 4 % kRuns][i % 4];
   }
   __syncthreads();
-  ReduceAndStore<kRuns, kStrips>(job, mine, shared);
+  const Job& copy = *reinterpret_cast<const Job*>(job_copy);
+  ReduceAndStore<kRuns, kStrips>(copy, mine, shared);
+  copy.link.AnnounceOutput(mine.outer);
 }
 
 int StagedBytes(int64_t tokens, int64_t cols) {
   return tokens * (cols + kStagePadding) * sizeof(Bf16);
 }
 
-bool CanStage(const Stream& stream, int64_t tokens, int64_t cols) {
+int RoomForTokens(const Stream& stream, int64_t cols) {
   const int room = static_cast<int>(stream.max_shared_bytes()) - kWaves * kRingBytes - 1024;
-  return tokens <= kMaxStagedTokens && StagedBytes(tokens, cols) <= std::min(kMaxStagedBytes, room);
+  return std::min(kMaxStagedTokens, std::min(kMaxStagedBytes, room) / StagedBytes(1, cols));
+}
+
+int StagedTokens(const Stream& stream, const Gemm& gemm) {
+  const int room = RoomForTokens(stream, gemm.weight.cols);
+  if (!gemm.routed()) return gemm.x.rows <= room ? gemm.x.rows : 0;
+  // With a tile for each row, few experts have a second token.
+  return gemm.out.rows <= gemm.routing.count ? std::min(room, 1) : room;
 }
 
 int TileTokens(std::span<const Gemm> gemms) {
@@ -264,15 +335,19 @@ int TileTokens(std::span<const Gemm> gemms) {
   return tokens <= 8 ? 8 : tokens <= 16 ? 16 : 32;
 }
 
+int OuterCount(const Gemm& gemm) {
+  return gemm.routed() ? gemm.routing.count : gemm.weight.groups * gemm.parts;
+}
+
 // More waves to a strip make more, shorter blocks. That pays until the chip is full and a wave's
 // share is short enough not to leave a long tail.
 Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_wave, int num_sms) {
   constexpr int kShortShareBytes = 24 << 10;
-  constexpr int kEnoughWaves = 12;
+  constexpr int kEnoughWaves = 12;  // For each SM.
   const PackedMatrix& weight = gemm.weight;
   const int wave_rows = CeilDiv(weight.strips(), gemm.gated() ? 1 : strips_per_wave);
   const int token_tiles = gemm.routed() ? 1 : CeilDiv(gemm.x.rows, tile_tokens);
-  const int outer = gemm.routed() ? gemm.routing.count : weight.groups * gemm.parts;
+  const int outer = OuterCount(gemm);
   const int units = CeilDiv(weight.units_per_strip, gemm.parts);
   const auto blocks = [&](int splits) {
     return outer * token_tiles * CeilDiv(wave_rows, kWaves / splits);
@@ -292,41 +367,77 @@ Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_wave, int num_sms)
           .token_tiles = token_tiles};
 }
 
+// One kernel's worth of products.
+class Launch {
+ public:
+  Launch(const Stream& stream, std::span<const Gemm> gemms, const InputNorm& input)
+      : all_{.input = input, .routed = std::ranges::any_of(gemms, &Gemm::routed)},
+        tile_tokens_(TileTokens(gemms)),
+        // Two strips halve the input traffic, which matters from two runs of tokens on.
+        two_strips_(tile_tokens_ > kTokensPerMma || std::ranges::any_of(gemms, &Gemm::gated)),
+        stage_(gemms.back().stage()) {
+    HADAL_CHECK(gemms.size() <= kMaxProjections);
+    for (size_t i = 0; i < gemms.size(); ++i) {
+      const Gemm& gemm = gemms[i];
+      Job& job = all_.jobs[i] = PlanJob(gemm, tile_tokens_, two_strips_ ? 2 : 1, stream.num_sms());
+      job.end_block = blocks_ += job.end_block;
+      job.staged_tokens = tile_tokens_ == kTokensPerMma ? StagedTokens(stream, gemm) : 0;
+      HADAL_CHECK(job.staged_tokens > 0 || input.norm.absent());
+      staged_bytes_ = std::max(staged_bytes_, StagedBytes(job.staged_tokens, gemm.weight.cols));
+    }
+  }
+
+  Job& job(size_t index) { return all_.jobs[index]; }
+
+  void Run(Stream& stream) const {
+    const auto kernel = tile_tokens_ == 32   ? StreamingGemmKernel<4, 2>
+                        : tile_tokens_ == 16 ? StreamingGemmKernel<2, 2>
+                        : two_strips_        ? StreamingGemmKernel<1, 2>
+                                             : StreamingGemmKernel<1, 1>;
+    stream.Launch(kernel,
+                  {.grid = dim3(blocks_),
+                   .block = kThreads,
+                   .shared_bytes = size_t{kWaves} * kRingBytes + staged_bytes_,
+                   .stage = stage_},
+                  all_);
+  }
+
+ private:
+  Jobs all_;
+  int tile_tokens_;
+  bool two_strips_;
+  OpStage stage_;
+  int blocks_ = 0;
+  int staged_bytes_ = 0;
+};
+
 }  // namespace
 
 bool CanNormaliseWhileStreaming(const Stream& stream, const Tensor& x) {
-  return CanStage(stream, x.rows, x.cols) && x.cols <= kNormChunks * kThreads * 8;
+  return x.rows <= RoomForTokens(stream, x.cols) && x.cols <= kNormChunks * kThreads * 8;
 }
 
 void StreamGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& input) {
-  HADAL_CHECK(gemms.size() <= kMaxProjections);
-  const int tile_tokens = TileTokens(gemms);
-  const bool any_routed = std::ranges::any_of(gemms, &Gemm::routed);
-  // Two strips halve the input traffic, which matters from two runs of tokens on.
-  const bool two_strips = tile_tokens > kTokensPerMma || std::ranges::any_of(gemms, &Gemm::gated);
+  Launch(stream, gemms, input).Run(stream);
+}
 
-  Jobs all = {.input = input};
-  int blocks = 0;
-  int staged_bytes = 0;
-  for (size_t i = 0; i < gemms.size(); ++i) {
-    const Gemm& gemm = gemms[i];
-    Job& job = all.jobs[i] = PlanJob(gemm, tile_tokens, two_strips ? 2 : 1, stream.num_sms());
-    job.end_block = blocks += job.end_block;
-    job.staged = !any_routed && CanStage(stream, gemm.x.rows, gemm.weight.cols);
-    HADAL_CHECK(job.staged || input.norm.absent());
-    if (job.staged)
-      staged_bytes = std::max(staged_bytes, StagedBytes(gemm.x.rows, gemm.weight.cols));
+void StreamChainedGemms(Stream& stream, std::span<const Gemm> first, std::span<const Gemm> second) {
+  Launch writing(stream, first, {});
+  Launch reading(stream, second, {});
+  int counters = 0;
+  for (const Gemm& gemm : first) counters += OuterCount(gemm);
+  for (size_t i = 0; counters <= Stream::kNumCounters && i < first.size(); ++i) {
+    Job& writer = writing.job(i);
+    Job& reader = reading.job(i);
+    counters -= OuterCount(first[i]);
+    writer.link =
+        reader.link = {.counters = reinterpret_cast<uint32_t*>(stream.counters() + counters),
+                       .writers = writer.row_blocks * writer.token_tiles,
+                       .readers = reader.row_blocks * reader.token_tiles};
+    reader.link.reads = true;
   }
-  const auto kernel = tile_tokens == 32   ? StreamingGemmKernel<4, 2>
-                      : tile_tokens == 16 ? StreamingGemmKernel<2, 2>
-                      : two_strips        ? StreamingGemmKernel<1, 2>
-                                          : StreamingGemmKernel<1, 1>;
-  stream.Launch(kernel,
-                {.grid = dim3(blocks),
-                 .block = kThreads,
-                 .shared_bytes = size_t{kWaves} * kRingBytes + staged_bytes,
-                 .stage = gemms.back().stage()},
-                all);
+  writing.Run(stream);
+  reading.Run(stream);
 }
 
 }  // namespace hadal::gpu

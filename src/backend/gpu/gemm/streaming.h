@@ -14,4 +14,7 @@ bool CanNormaliseWhileStreaming(const Stream& stream, const Tensor& x);
 // kMaxStreamedTokens. Blocks start in the order of `gemms`.
 void StreamGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& input);
 
+// As RunChainedGemms, in two launches.
+void StreamChainedGemms(Stream& stream, std::span<const Gemm> first, std::span<const Gemm> second);
+
 }  // namespace hadal::gpu

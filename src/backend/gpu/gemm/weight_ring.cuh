@@ -52,6 +52,26 @@ struct WeightRing {
     }
     CommitCopies();
   }
+
+  // Asks L2 for up to `bytes` of what follows the first round of stages.
+  __device__ void PrefetchNext(Element element, int bytes) const {
+    const int end = min(count, Stages(element) + bytes / (kStrips * UnitBytes(element)));
+    const int offset = min(LaneIndex() * 64, UnitBytes(element) - 1);
+#pragma unroll 1
+    for (int index = Stages(element); index < end; ++index) {
+      for (const std::byte* first : units)
+        Prefetch(first + index * step * UnitBytes(element) + offset);
+    }
+  }
+
+  // After all stages have been fetched once.
+  __device__ void AwaitFirstStage(Element element) const {
+    if (element == Element::kE2m1) {
+      AwaitCopies<Stages(Element::kE2m1) - 1>();
+    } else {
+      AwaitCopies<Stages(Element::kBf16) - 1>();
+    }
+  }
 };
 
 // A lane's share of a unit: for each of its two rows, kPieces pieces of 16 bytes. A dot product

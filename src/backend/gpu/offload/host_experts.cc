@@ -257,7 +257,7 @@ void HostExperts::RunStaged(const Mixture& mixture, const TileSplit& split,
   SplitTiles(stream_, split);
   for (const auto& [part, stage] : {std::pair(Staging::kGateUp, &FfnGemms::gate_up),
                                     std::pair(Staging::kDown, &FfnGemms::down)}) {
-    RunStage(stream_, mixture.ffns, stage);
+    RunGemms(stream_, StageOf(mixture.ffns, stage));
     staging_.Acquire(part);
     RunGemms(stream_, {&(staged.*stage), 1});
     staging_.Release(part);

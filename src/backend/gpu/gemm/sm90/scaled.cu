@@ -1,8 +1,8 @@
 // FP8 blocks times many tokens.
 //
 // Work split: persistent pairs of blocks walk the tiles (tile.cuh). The two take either the same
-// weights or the same tokens, and each fetches half of what they share for both. One wave fetches
-// weights, without waiting for the kernel ahead, and another tokens. Each unit has its own scales,
+// weights or the same tokens, and each fetches half of what they share for both. Two waves fetch
+// weights, without waiting for the kernel ahead, and one tokens. Each unit has its own scales,
 // so a consumer sums its products apart and then scales them, while the other has the tensor cores.
 //
 // Speed: bound by the tensor cores. Without the sharing, L2 could not feed them.
@@ -27,13 +27,14 @@ constexpr int kBoxTokens = 16;
 constexpr int kBoxStrips = 4;
 constexpr int kBoxBytes = kBoxTokens * kRowBytes;
 
-template <int kRows, int kBoxesPerWave>
+template <int kRows>
 struct Config {
   static constexpr int kN = kRows;
-  static constexpr int kBoxes = kBoxesPerWave;
+  static constexpr int kBoxes = kN == 256 ? 2 : 0;  // For each wave. Narrow tiles store directly.
   static constexpr int kHalfStrips = kN / kStripRows / 2;
   static constexpr int kHalfBytes = kHalfStrips * kUnitBytes;
-  static constexpr int kPassRows = std::min(kN, kFp8BlockSize);  // What the registers allow.
+  static constexpr int kPassRows = std::min(kN, kFp8BlockSize);    // What the registers allow.
+  static constexpr int kUnitsAtOnce = kN < kFp8BlockSize ? 2 : 1;  // To wait less often.
   static constexpr int kInputBytes = kTileTokens * kRowBytes;
   static constexpr int kOutputBytes = kConsumerWaves * kBoxes * kBoxBytes;
   static constexpr int kStages =
@@ -82,7 +83,7 @@ struct Work {
 };
 
 // Calls `run` for each of the pair's turns in which either block has tokens.
-template <typename Run>
+template <bool kWholeWave, typename Run>
 __device__ void ForEachWork(const Params& params, Run run) {
   const int turns = params.pair_rows() * params.pair_cols();
   for (int turn = blockIdx.x / 2; turn < turns; turn += gridDim.x / 2) {
@@ -95,8 +96,10 @@ __device__ void ForEachWork(const Params& params, Run run) {
       const bool exists = token_tile(rank) < params.token_tiles && row_tile < params.row_tiles;
       return exists ? TileAt(params.gemm, token_tile(rank), row_tile) : Tile{};
     };
-    const Tile own = tile_of(Rank());
-    const Tile other = tile_of(1 - Rank());
+    Tile own = tile_of(Rank());
+    Tile other = tile_of(1 - Rank());
+    if constexpr (kWholeWave)
+      own.tokens = Uniform(own.tokens), other.tokens = Uniform(other.tokens);
     if (own.tokens == 0 && other.tokens == 0) continue;
     const bool both = own.tokens > 0 && other.tokens > 0;
     run(Work{.tile = own,
@@ -106,15 +109,14 @@ __device__ void ForEachWork(const Params& params, Run run) {
   }
 }
 
-// Lanes 0 and 1 run this, one for each half of the tile.
+// One lane runs this for each half of the tile.
 template <typename C>
-__device__ void FetchWeights(const Params& params, typename C::Shared& shared) {
+__device__ void FetchWeights(const Params& params, typename C::Shared& shared, int half) {
   const Gemm& gemm = params.gemm;
-  const int half = LaneIndex();
   const PackedMatrix& matrix = gemm.gated() && half == 1 ? gemm.up : gemm.weight;
   if (gemm.routed()) AwaitInputs();
   Cursor<C::kStages> cursor;
-  ForEachWork(params, [&](const Work& work) {
+  ForEachWork<false>(params, [&](const Work& work) {
     const Tile& tile = work.tile;
     const int strip = matrix.Strip(
         tile.group, (gemm.gated() ? tile.row_tile : 2 * tile.row_tile + half) * C::kHalfStrips);
@@ -144,7 +146,7 @@ __device__ void FetchTokens(const Params& params, typename C::Shared& shared) {
   constexpr int kScaleBytes = sizeof(shared.token_scales[0]);
   AwaitInputs();
   Cursor<C::kStages> cursor;
-  ForEachWork(params, [&](const Work& work) {
+  ForEachWork<false>(params, [&](const Work& work) {
     const int bytes = work.tile.tokens * kRowBytes;
     const std::byte* block = params.input.Block(work.token_tile, 0);
     for (int unit = 0; unit < params.input.units; ++unit, cursor.Advance()) {
@@ -172,70 +174,101 @@ class Consumer {
 
   __device__ void Run() {
     constexpr int kPasses = C::kN / C::kPassRows;
+    if (warpgroup_ == 1) PassTurn();
     AwaitInputs();
-    ForEachWork(params_, [&](const Work& work) {
+    ForEachWork<true>(params_, [&](const Work& work) {
       const Tile& tile = work.tile;
       if (warpgroup_ * kWarpgroupTokens >= tile.tokens) return Idle();
       float sums[C::kN / 2] = {};
+      const bool takes_turns = tile.tokens > kWarpgroupTokens;
       if (kPasses > 1 && !gemm_.gated() &&
           tile.row_tile * C::kN + C::kPassRows >= gemm_.weight.rows) {
-        Multiply<1>(sums);
+        Multiply<1>(sums, takes_turns);
       } else {
-        Multiply<kPasses>(sums);
+        Multiply<kPasses>(sums, takes_turns);
       }
       if constexpr (C::kBoxes > 0) {
-        if (params_.boxed && (WaveIndex() + 1) * kBoxTokens <= tile.tokens) {
+        if (params_.boxed && (Uniform(WaveIndex()) + 1) * kBoxTokens <= tile.tokens) {
           return gemm_.gated() ? StoreBoxes<true>(tile, sums) : StoreBoxes<false>(tile, sums);
         }
       }
       StoreTile<false>(gemm_, tile, sums);
     });
+    if (warpgroup_ == 0) AwaitTurn();
     AwaitStoreSources<0>();
   }
 
  private:
   // Either block may write to the stage next.
-  __device__ void Release() {
+  __device__ void Release(int stage) {
     __syncwarp();
-    if (LaneIndex() < 2) ArriveIn(LaneIndex(), shared_.empty[cursor_.stage]);
+    if (LaneIndex() < 2) ArriveIn(LaneIndex(), shared_.empty[stage]);
+  }
+
+  __device__ int AwaitStage() {
+    const int stage = cursor_.stage;
+    shared_.full[stage].Wait(cursor_.parity);
+    cursor_.Advance();
+    return stage;
   }
 
   __device__ void Idle() {
-    for (int unit = 0; unit < params_.input.units; ++unit, cursor_.Advance()) {
-      shared_.full[cursor_.stage].Wait(cursor_.parity);
-      Release();
-    }
+    for (int unit = 0; unit < params_.input.units; ++unit) Release(AwaitStage());
   }
 
+  // Left alone the warpgroups fall into step, and the tensor cores rest while both scale.
   template <int kPasses>
-  __device__ void Multiply(float (&sums)[C::kN / 2]) {
-    constexpr int kCount = C::kPassRows / 2;
-    float unscaled[kCount] = {};
+  __device__ void Multiply(float (&sums)[C::kN / 2], bool takes_turns) {
+    int unit = 0;
 #pragma unroll 1
-    for (int unit = 0; unit < params_.input.units; ++unit, cursor_.Advance()) {
-      const int stage = cursor_.stage;
-      shared_.full[stage].Wait(cursor_.parity);
-      const std::byte* inputs = shared_.inputs[stage] + warpgroup_ * kWarpgroupTokens * kRowBytes;
-      float factors[2][2];
+    for (; unit + C::kUnitsAtOnce <= params_.input.units; unit += C::kUnitsAtOnce) {
+      MultiplyUnits<kPasses, C::kUnitsAtOnce>(sums, takes_turns);
+    }
+    if constexpr (C::kUnitsAtOnce > 1) {
+#pragma unroll 1
+      for (; unit < params_.input.units; ++unit) MultiplyUnits<kPasses, 1>(sums, takes_turns);
+    }
+  }
+  __device__ void AwaitTurn() const { SyncNamed(1 + warpgroup_, kTileConsumerThreads); }
+  __device__ void PassTurn() const { ArriveNamed(2 - warpgroup_, kTileConsumerThreads); }
+
+  template <int kPasses, int kUnits>
+  __device__ void MultiplyUnits(float (&sums)[C::kN / 2], bool takes_turns) {
+    constexpr int kCount = C::kPassRows / 2;
+    int stages[kUnits];
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        StartFp8Unit(unscaled, inputs, shared_.weights(stage) + pass * C::kPassRows * kRowBytes);
-        if (pass == 0) {
-          const float2 halves = shared_.weight_scales[stage];
+    for (int& stage : stages) stage = AwaitStage();
+    float unscaled[kUnits][kCount];
+    float factors[kUnits][2][2];
 #pragma unroll
-          for (int token = 0; token < 2; ++token) {
-            const float scale = shared_.token_scales[stage][FirstTileToken() + 8 * token];
-            factors[0][token] = halves.x * scale;
-            factors[1][token] = halves.y * scale;
-          }
-        }
-        AwaitWgmma<0>();
-        PinRegisters(unscaled);
-        if (pass == kPasses - 1) Release();
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (takes_turns) AwaitTurn();
+#pragma unroll
+      for (int u = 0; u < kUnits; ++u) {
+        StartFp8Unit(unscaled[u],
+                     shared_.inputs[stages[u]] + warpgroup_ * kWarpgroupTokens * kRowBytes,
+                     shared_.weights(stages[u]) + pass * C::kPassRows * kRowBytes);
+      }
+      if (takes_turns) PassTurn();
+#pragma unroll
+      for (int i = 0; pass == 0 && i < 2 * kUnits; ++i) {
+        const float2 halves = shared_.weight_scales[stages[i / 2]];
+        const float scale = shared_.token_scales[stages[i / 2]][FirstTileToken() + i % 2 * 8];
+        factors[i / 2][0][i % 2] = halves.x * scale;
+        factors[i / 2][1][i % 2] = halves.y * scale;
+      }
+      AwaitWgmma<0>();
+#pragma unroll
+      for (int u = 0; u < kUnits; ++u) {
+        PinRegisters(unscaled[u]);
+        if (pass == kPasses - 1) Release(stages[u]);
+      }
+#pragma unroll
+      for (int u = 0; u < kUnits; ++u) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
           const int sum = pass * kCount + i;
-          sums[sum] += unscaled[i] * factors[sum / (C::kN / 4)][i / 2 % 2];
+          sums[sum] += unscaled[u][i] * factors[u][sum / (C::kN / 4)][i / 2 % 2];
         }
       }
     }
@@ -308,8 +341,10 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   AwaitCluster();
   if (WarpgroupIndex() == 2) {
     ShrinkRegisters<40>();
-    if (WaveIndex() == kConsumerWaves && LaneIndex() < 2) FetchWeights<C>(params, shared);
-    if (WaveIndex() == kConsumerWaves + 1 && LaneIndex() == 0) FetchTokens<C>(params, shared);
+    if (const int role = Uniform(WaveIndex()) - kConsumerWaves; LaneIndex() == 0) {
+      if (role < 2) FetchWeights<C>(params, shared, role);
+      if (role == 2) FetchTokens<C>(params, shared);
+    }
     __syncwarp();
   } else {
     GrowRegisters<232>();
@@ -333,13 +368,13 @@ bool TakesBoxes(const Gemm& gemm) {
          gemm.out.stride % 8 == 0 && reinterpret_cast<uintptr_t>(gemm.out.data) % 16 == 0;
 }
 
-template <int kN, int kBoxes>
+template <int kN>
 void Launch(Stream& stream, Params params) {
-  using C = Config<kN, kBoxes>;
+  using C = Config<kN>;
   const Gemm& gemm = params.gemm;
   params.halves[0] = MapStrips(gemm.weight, C::kHalfStrips);
   params.halves[1] = gemm.gated() ? MapStrips(gemm.up, C::kHalfStrips) : params.halves[0];
-  params.boxed = kBoxes > 0 && TakesBoxes(gemm);
+  params.boxed = C::kBoxes > 0 && TakesBoxes(gemm);
   if (params.boxed) params.out = MapSwizzledBoxes(gemm.out.Cols(0, gemm.weight.rows), kBoxTokens);
   params.row_tiles = RowTiles(gemm, kN);
   const int pairs = std::min(params.pair_rows() * params.pair_cols(), stream.num_sms() / 2);
@@ -366,13 +401,13 @@ void ScaledGemm(Stream& stream, const Gemm& gemm, const Fp8Input& input) {
                          .pairs_tokens = tiles >= 2 * groups && (tiles % 2 == 0 || tiles > 8)};
   switch (ChooseWidth(gemm, tiles, 32, stream.num_sms())) {
     case 32:
-      return Launch<32, 0>(stream, params);
+      return Launch<32>(stream, params);
     case 64:
-      return Launch<64, 0>(stream, params);
+      return Launch<64>(stream, params);
     case 128:
-      return Launch<128, 0>(stream, params);
+      return Launch<128>(stream, params);
     default:
-      return Launch<256, 2>(stream, params);
+      return Launch<256>(stream, params);
   }
 }
 

@@ -29,7 +29,7 @@ struct Config {
   static constexpr int kInputBytes = 2 * kTokens * kRowBytes;
   static constexpr int kSumStride = kStrips * kStripRows + 4;  // Padded against bank conflicts.
   static constexpr int kStages =
-      ((228 << 10) / kBlocksPerSm - 1024 - 4 * kTokens * kSumStride) /
+      ((228 << 10) / kBlocksPerSm - 1024 - 4 * kTokens * kSumStride - sizeof(Barrier)) /
       (kStrips * kUnitBytes + kInputBytes + 4 * kTokens + 2 * sizeof(Barrier));
 
   struct Shared {
@@ -40,6 +40,7 @@ struct Config {
     float sums[kTokens][kSumStride];
     Barrier full[kStages];
     Barrier empty[kStages];
+    Barrier summed;
   };
 };
 
@@ -133,17 +134,25 @@ __device__ void Multiply(const Gemm& gemm, typename C::Shared& shared,
   }
 }
 
-// Token t belongs to block t % splits.
+// Token t belongs to block t % splits. Returns when this block has the sums of all its tokens.
 template <typename C>
-__device__ void SendSums(const float (&sums)[C::kTokens / 2], typename C::Shared& shared) {
+__device__ void ExchangeSums(const float (&sums)[C::kTokens / 2], typename C::Shared& shared) {
   const int split_bits = __ffs(gridDim.x) - 1;
 #pragma unroll
   for (int i = 0; i < C::kTokens / 4; ++i) {
     const int token = i / 2 * 8 + LaneIndex() % 4 * 2 + i % 2;
-    float* row = shared.sums[(blockIdx.x * C::kTokens + token) >> split_bits];
-    StoreIn(token & (gridDim.x - 1), row + WaveIndex() * kStripRows + LaneIndex() / 4 * 2,
-            {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]});
+    float* target = shared.sums[(blockIdx.x * C::kTokens + token) >> split_bits] +
+                    WaveIndex() * kStripRows + LaneIndex() / 4 * 2;
+    const float2 pair = {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
+    if (split_bits == 0) {
+      *reinterpret_cast<float2*>(target) = pair;
+    } else {
+      SendTo(token & (gridDim.x - 1), target, pair, shared.summed);
+    }
   }
+  if (split_bits == 0) return SyncNamed(1, C::kConsumerThreads);
+  if (threadIdx.x == 0) shared.summed.ArriveExpecting(4 * C::kTokens * C::kStrips * kStripRows);
+  shared.summed.Wait(0);
 }
 
 template <typename C>
@@ -181,25 +190,23 @@ __global__ void __launch_bounds__(C::kConsumerThreads + kWaveSize, C::kBlocksPer
   if (threadIdx.x < C::kStages) {
     shared.full[threadIdx.x].Init(1);
     shared.empty[threadIdx.x].Init(C::kStrips);
+    if (threadIdx.x == 0) shared.summed.Init(1);
     FenceAsyncProxy();
   }
   AdmitNextKernel();
   __syncthreads();
   ArriveInCluster();
-  const bool fetches = WarpgroupIndex() == C::kStrips / 4;
-  if (fetches) {
+  if (WarpgroupIndex() == C::kStrips / 4) {
     Fetch<C>(gemm, input, shared);
     AwaitCluster();
-  } else {
-    float sums[C::kTokens / 2] = {};
-    Multiply<C>(gemm, shared, sums);
-    AwaitInputs();
-    AwaitCluster();
-    SendSums<C>(sums, shared);
+    return;
   }
-  ArriveInCluster();
+  float sums[C::kTokens / 2] = {};
+  Multiply<C>(gemm, shared, sums);
+  AwaitInputs();
   AwaitCluster();
-  if (!fetches) StoreOwnTokens<C>(gemm, shared);
+  ExchangeSums<C>(sums, shared);
+  StoreOwnTokens<C>(gemm, shared);
 #endif
 }
 

@@ -128,7 +128,6 @@ template <int kCount>
 __device__ inline void StartFp8Unit(float (&d)[kCount], const std::byte* a, const std::byte* b) {
   const uint64_t first_a = SwizzledOperand(a);
   const uint64_t first_b = SwizzledOperand(b);
-  PinRegisters(d);
   BeginWgmma();
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
