@@ -15,10 +15,18 @@ inline constexpr int kLatentFp8Rope = kLatentDim + 4 * sizeof(float);
 inline constexpr int kEntryFp8Rope = kLatentDim - kRopeDim;
 inline constexpr int kEntryFp8Scales = kEntryFp8Rope + kRopeDim * sizeof(Bf16);
 
-// An entry's place among all of the cache. `pages` is the sequence's row of the page table.
+__device__ inline int PageShift(const PagedCache& cache) {
+  return __ffs(kPageTokens) - __ffs(cache.ratio);
+}
+
+// An entry's place among all of the cache, given its page.
+__device__ inline int64_t PlaceOnPage(const PagedCache& cache, int page, int index) {
+  return (int64_t{page} << PageShift(cache)) + (index & ((1 << PageShift(cache)) - 1));
+}
+
+// `pages` is the sequence's row of the page table.
 __device__ inline int64_t PagedPlace(const PagedCache& cache, const int32_t* pages, int index) {
-  const int shift = __ffs(kPageTokens) - __ffs(cache.ratio);
-  return (int64_t{pages[index >> shift]} << shift) + (index & ((1 << shift) - 1));
+  return PlaceOnPage(cache, pages[index >> PageShift(cache)], index);
 }
 
 __device__ inline int64_t RingPlace(const RingCache& ring, int slot, int position) {

@@ -4,6 +4,7 @@
 
 #include "backend/gpu/attention/flash.h"
 #include "backend/gpu/attention/shared_kv.cuh"
+#include "backend/gpu/attention/unpack.h"
 #include "backend/gpu/gemm/latent.h"
 #include "backend/gpu/ops.h"
 
@@ -48,15 +49,39 @@ SharedKvArgs ArgsForRows(const Batch& batch, const MlaAttentionArgs& args, int f
 class AbsorbedForm {
  public:
   AbsorbedForm(Stream& stream, const Batch& batch, const MlaAttentionArgs& args)
-      : stream_(stream), batch_(batch), args_(args), scratch_(stream) {
+      : stream_(stream),
+        batch_(batch),
+        args_(args),
+        scratch_(stream),
+        unpacker_(stream, scratch_, batch, ArgsForRows(batch, args, 0, batch.num_tokens)) {
     const int64_t rows = std::min(batch.num_tokens, kMaxAbsorbedHeads / Heads(args));
     const int64_t cols = Heads(args) * kLatentDim;
     queries_ = Tensor::Dense(scratch_.Take<Bf16>(rows * cols), DType::kBf16, rows, cols);
     latents_ = Tensor::Dense(scratch_.Take<Bf16>(rows * cols), DType::kBf16, rows, cols);
   }
 
-  // Rows that are not `stored` must be decode rows.
-  void Attend(int first_row, int num_rows, int rows_per_sequence, bool stored) {
+  void AttendDecodes(bool stored) {
+    Attend(0, batch_.num_decode_tokens, batch_.rows_per_decode, [&](SharedKvArgs shared, int) {
+      if (stored) shared.fresh = {};
+      AttendSharedKv(stream_, shared);
+    });
+  }
+
+  // Its entries have been stored.
+  void AttendPrompt(const Segment& prompt) {
+    Attend(prompt.first_row, prompt.num_tokens, prompt.num_tokens,
+           [&](SharedKvArgs shared, int first) {
+             shared.fresh = {};
+             const Segment part = {prompt.slot, first, shared.rows.count,
+                                   prompt.first_position + first - prompt.first_row};
+             AttendSharedKv(stream_,
+                            unpacker_.Pays(shared, part) ? unpacker_.Unpack(shared, part) : shared);
+           });
+  }
+
+ private:
+  template <typename AttendRows>
+  void Attend(int first_row, int num_rows, int rows_per_sequence, AttendRows attend_rows) {
     const int room = static_cast<int>(queries_.rows);
     const int step = num_rows <= room ? room : room - room % std::min(rows_per_sequence, room);
     for (int first = first_row; first < first_row + num_rows; first += step) {
@@ -65,18 +90,17 @@ class AbsorbedForm {
       shared.rows_per_sequence = rows_per_sequence;
       shared.q = queries_.Rows(0, count);
       shared.out = latents_.Rows(0, count);
-      if (stored) shared.fresh = {};
       AbsorbQueries(stream_, args_.kv_b, args_.q.Rows(first, count), shared.q);
-      AttendSharedKv(stream_, shared);
+      attend_rows(shared, first);
       ExpandValues(stream_, args_.kv_b, shared.out, args_.out.Rows(first, count));
     }
   }
 
- private:
   Stream& stream_;
   const Batch& batch_;
   const MlaAttentionArgs& args_;
   Scratch scratch_;
+  Unpacker unpacker_;
   Tensor queries_;
   Tensor latents_;
 };
@@ -95,16 +119,10 @@ __global__ void __launch_bounds__(kGatherWaves* kWaveSize)
   const std::byte* entry = PagedEntry(args.cache, page_table.Row<int32_t>(segment.slot), position);
   Bf16* copy = entries + int64_t{table.first_keys[blockIdx.y] + position} * kEntryDim;
   for (int column = 8 * LaneIndex(); column < kEntryDim; column += 8 * kWaveSize) {
-    uint4 values;
-    if (args.cache.format == CacheFormat::kBf16) {
-      values = *reinterpret_cast<const uint4*>(entry + 2 * column);
-    } else if (column < kLatentDim) {
-      values = Dequantize8(*reinterpret_cast<const uint2*>(entry + column),
-                           LoadScaleCode<true>(entry, column));
-    } else {
-      values = *reinterpret_cast<const uint4*>(entry + kLatentFp8Rope + 2 * (column - kLatentDim));
-    }
-    *reinterpret_cast<uint4*>(copy + column) = values;
+    *reinterpret_cast<uint4*>(copy + column) =
+        args.cache.format == CacheFormat::kBf16
+            ? LoadEntryRun<EntryKind<true, false>>(entry, column)
+            : LoadEntryRun<EntryKind<true, true>>(entry, column);
   }
   if (token < 0) return;
 
@@ -207,10 +225,9 @@ void MlaAttention(Stream& stream, const Batch& batch, const MlaAttentionArgs& ar
     ExpandedForm(stream, batch, args).AttendPrefills();
   }
   AbsorbedForm absorbed(stream, batch, args);
-  absorbed.Attend(0, batch.num_decode_tokens, batch.rows_per_decode, has_prefills);
+  absorbed.AttendDecodes(has_prefills);
   for (const Segment& segment : batch.prefills) {
-    if (ShouldExpand(segment, args)) continue;
-    absorbed.Attend(segment.first_row, segment.num_tokens, segment.num_tokens, has_prefills);
+    if (!ShouldExpand(segment, args)) absorbed.AttendPrompt(segment);
   }
 }
 

@@ -71,25 +71,44 @@ class EntryList {
   __device__ int offset() const { return offset_; }
 
   // Whether Entry() needs the selection, and so must follow AwaitInputs().
-  __device__ bool IsSelected(int index) const {
-    return selects_ && (Kind::kMla || index < num_paged_);
-  }
+  __device__ bool IsSelected(int index) const { return selects_ && IsPaged(index); }
 
+  // Finding an entry takes two loads, one after the other. These steps let other work pass between.
+  struct Lookup {
+    int index;
+    int paged_index;
+    int page;
+  };
   // Past the end this repeats the last entry, whose values are finite.
-  __device__ const std::byte* Entry(const SharedKvArgs& args, int index) const {
+  __device__ Lookup Select(const SharedKvArgs& args, int index) const {
     index = min(index, size_ - 1);
-    if (Kind::kMla || index < num_paged_) {
-      if (selects_) index = args.selection.Row<int32_t>(row_)[index];
-      return Kind::Paged(args, slot_, index);
+    return {index, IsSelected(index) ? args.selection.Row<int32_t>(row_)[index] : index, 0};
+  }
+  __device__ Lookup FindPage(const SharedKvArgs& args, Lookup lookup) const {
+    if (!IsPaged(lookup.index)) return lookup;
+    lookup.page = lookup.paged_index >> PageShift(args.paged);
+    if (!args.unpacked) lookup.page = args.rows.page_table.Row<int32_t>(slot_)[lookup.page];
+    return lookup;
+  }
+  __device__ const std::byte* Entry(const SharedKvArgs& args, int index) const {
+    return Entry(args, FindPage(args, Select(args, index)));
+  }
+  __device__ const std::byte* Entry(const SharedKvArgs& args, const Lookup& lookup) const {
+    const int index = lookup.index;
+    if (IsPaged(index)) {
+      return static_cast<std::byte*>(args.paged.data) +
+             PlaceOnPage(args.paged, lookup.page, lookup.paged_index) * Kind::kBytes;
     }
     const int position = window_start_ + index - num_paged_;
-    if (args.staged != nullptr && position >= position_ - offset_) {
+    if (args.staged != nullptr && (args.unpacked || position >= position_ - offset_)) {
       return Kind::Staged(args, row_ + position - position_);
     }
     return Kind::Recent(args, slot_, position);
   }
 
  private:
+  __device__ bool IsPaged(int index) const { return Kind::kMla || index < num_paged_; }
+
   int row_;
   int slot_;
   int position_;
@@ -197,6 +216,19 @@ __device__ inline uint4 LoadHalves(const std::byte* source) {
   const uint2 low = reinterpret_cast<const uint2*>(source)[0];
   const uint2 high = reinterpret_cast<const uint2*>(source)[1];
   return {low.x, low.y, high.x, high.y};
+}
+
+// Eight values of an entry, as BF16.
+template <typename Kind>
+__device__ inline uint4 LoadEntryRun(const std::byte* entry, int column) {
+  constexpr int kQuantized = Kind::kDim - kRopeDim;
+  if (!Kind::kPacked) return *reinterpret_cast<const uint4*>(entry + 2 * column);
+  if (column >= kQuantized) {
+    return LoadHalves(entry + (Kind::kMla ? kLatentFp8Rope : kEntryFp8Rope) +
+                      2 * (column - kQuantized));
+  }
+  return Dequantize8(*reinterpret_cast<const uint2*>(entry + column),
+                     LoadScaleCode<Kind::kMla>(entry, column));
 }
 
 }  // namespace hadal::gpu

@@ -56,6 +56,10 @@ struct SharedKvArgs {
   std::byte* staged = nullptr;   // [rows, entry]: stands in for the ring at the rows' positions.
   bool sees_later_rows = false;  // WindowMode::kBlock
 
+  // For the rows of one prompt: `paged` is its entries in order, with no page table, and `staged`
+  // reaches back over the whole window.
+  bool unpacked = false;
+
   // Given only for decode rows, whose entries then are stored on the way.
   FreshEntries fresh;
 

@@ -11,22 +11,102 @@ constexpr int kMaxEvenUnits = 4;
 // A batch that fills the chip this many times over is not cut.
 constexpr int kUnsplitRounds = 4;
 
-constexpr int kMergeThreads = 128;
-constexpr int kMergeLoads = 4;
-constexpr int kMaxMergeLanes = 16;
+constexpr int kMergeThreads = 256;
+constexpr int kMergeLoads = 8;
+constexpr int kMaxMergeGroups = 16;
 
-// 2^lane_bits lanes share eight columns of a row.
+// The weighted sum of eight columns over some pieces.
+struct Merged {
+  float values[8] = {};
+  float peak = kNoScore;
+  float sum = 0;
+};
+
+// Takes every `step`-th piece from `piece` on. With kEven, the first loads do not wait to learn
+// which pieces did work.
 template <bool kEven>
-__global__ void __launch_bounds__(kMergeThreads) MergeKernel(Splits splits, int lane_bits) {
-  const int thread = blockIdx.x * kMergeThreads + threadIdx.x;
-  const int row = (thread >> lane_bits) / (splits.width / 8);
-  const int column = (thread >> lane_bits) % (splits.width / 8) * 8;
+__device__ Merged MergePieces(const Splits& splits, int2 range, int row, int column, int piece,
+                              int step) {
+  const int count = range.y;
+  const int first =
+      splits.FirstPlace(kEven ? blockIdx.y * splits.even_pieces : range.x, kEven ? 0 : count, row);
+  const int end = kEven ? splits.even_pieces : count;
+  Merged merged;
+  do {
+    float log_sums[kMergeLoads];
+    uint4 partials[kMergeLoads];
+#pragma unroll
+    for (int i = 0; i < kMergeLoads; ++i) {
+      if (piece + i * step >= end) continue;
+      const int at = first + piece + i * step;
+      log_sums[i] = splits.log_sums[at];
+      partials[i] = *reinterpret_cast<const uint4*>(splits.partials + (at * splits.width + column));
+    }
+    float raised = merged.peak;
+#pragma unroll
+    for (int i = 0; i < kMergeLoads; ++i) {
+      if (piece + i * step < count) raised = fmaxf(raised, log_sums[i]);
+    }
+    const float decay = Exp2(merged.peak - raised);
+    merged.peak = raised;
+    merged.sum *= decay;
+    for (float& value : merged.values) value *= decay;
+#pragma unroll
+    for (int i = 0; i < kMergeLoads; ++i) {
+      if (piece + i * step >= count) break;
+      const float weight = Exp2(log_sums[i] - raised);
+      float values[8];
+      Unpack8(partials[i], values);
+      for (int j = 0; j < 8; ++j) merged.values[j] += values[j] * weight;
+      merged.sum += weight;
+    }
+    piece += kMergeLoads * step;
+  } while (piece < count);
+  return merged;
+}
+
+// A block takes some runs of eight columns of a unit, and its 2^group_bits groups of threads divide
+// the pieces. Bound by latency.
+template <bool kEven>
+__global__ void __launch_bounds__(kMergeThreads) MergeKernel(Splits splits, int group_bits) {
+  __shared__ float4 shared_values[kMergeThreads][2];
+  __shared__ float2 shared_weights[kMergeThreads];
+  const int runs = kMergeThreads >> group_bits;
+  const int own_run = threadIdx.x & (runs - 1);
+  const int group = threadIdx.x / runs;
+  const int row = (blockIdx.x * runs + own_run) / (splits.width / 8);
+  const int column = (blockIdx.x * runs + own_run) % (splits.width / 8) * 8;
   Bf16* out = OutputRow(splits, blockIdx.y, row);
   BeginKernel();
-  float merged[8];
-  const PartialRun run = {static_cast<int>(blockIdx.y), out != nullptr ? row : 0, column};
-  const bool was_split = MergeRun<kEven, kMergeLoads>(splits, run, 1 << lane_bits, merged);
-  if (was_split && out != nullptr && thread % (1 << lane_bits) == 0) Store8(out + column, merged);
+  const int2 range = splits.ranges[blockIdx.y];
+  if (!kEven && range.y == 1) return;
+  Merged merged =
+      MergePieces<kEven>(splits, range, out != nullptr ? row : 0, column, group, 1 << group_bits);
+  if (range.y == 1) return;  // That piece has written `out` itself.
+  if (group_bits > 0) {
+    const float(&v)[8] = merged.values;
+    shared_values[threadIdx.x][0] = {v[0], v[1], v[2], v[3]};
+    shared_values[threadIdx.x][1] = {v[4], v[5], v[6], v[7]};
+    shared_weights[threadIdx.x] = {merged.peak, merged.sum};
+    __syncthreads();
+    if (group > 0) return;
+    merged = {};
+#pragma unroll 4
+    for (int other = own_run; other < kMergeThreads; other += runs) {
+      merged.peak = fmaxf(merged.peak, shared_weights[other].x);
+    }
+#pragma unroll 4
+    for (int other = own_run; other < kMergeThreads; other += runs) {
+      const float weight = Exp2(shared_weights[other].x - merged.peak);
+      float values[8];
+      Load8(&shared_values[other][0].x, values);
+      for (int j = 0; j < 8; ++j) merged.values[j] += values[j] * weight;
+      merged.sum += shared_weights[other].y * weight;
+    }
+  }
+  const float normalizer = __fdividef(1, merged.sum);
+  for (float& value : merged.values) value *= normalizer;
+  if (out != nullptr) Store8(out + column, merged.values);
 }
 
 }  // namespace
@@ -59,14 +139,16 @@ Splits PlanSplits(Scratch& scratch, const SplitRequest& request) {
 void MergeSplits(Stream& stream, const Splits& splits) {
   if (splits.even_pieces == 1) return;
   const int typical_pieces = std::max(splits.even_pieces, splits.shared_pieces / splits.units);
-  int lane_bits = 0;
-  while (kMergeLoads << lane_bits < typical_pieces && 1 << lane_bits < kMaxMergeLanes) ++lane_bits;
-  const int threads = splits.unit_rows() * (splits.width / 8) << lane_bits;
+  int group_bits = 0;
+  while (kMergeLoads << group_bits < typical_pieces && 1 << group_bits < kMaxMergeGroups) {
+    ++group_bits;
+  }
+  const int threads = splits.unit_rows() * (splits.width / 8) << group_bits;
   stream.Launch(splits.even_pieces > 0 ? MergeKernel<true> : MergeKernel<false>,
                 {.grid = dim3(CeilDiv(threads, kMergeThreads), splits.units),
                  .block = kMergeThreads,
                  .stage = OpStage::kAttention},
-                splits, lane_bits);
+                splits, group_bits);
 }
 
 }  // namespace hadal::gpu

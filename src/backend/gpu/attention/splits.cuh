@@ -55,13 +55,13 @@ class Piece {
   __device__ Bf16* Destination(const Splits& splits, int row) const {
     Bf16* out = OutputRow(splits, unit_, row);
     if (out == nullptr || count_ == 1) return out;
-    return splits.partials + (int64_t{id_} * splits.unit_rows() + row) * splits.width;
+    return splits.partials + int64_t{Place(splits, row)} * splits.width;
   }
 
   // Where to write the row's log-sum; null if nothing will read it.
   __device__ float* LogSum(const Splits& splits, int row) const {
     if (count_ == 1 || row >= splits.unit_rows()) return nullptr;
-    return splits.log_sums + id_ * splits.unit_rows() + row;
+    return splits.log_sums + Place(splits, row);
   }
 
   __device__ void StoreLogSum(const Splits& splits, int row, float log_sum) const {
@@ -69,6 +69,10 @@ class Piece {
   }
 
  private:
+  __device__ int Place(const Splits& splits, int row) const {
+    return splits.FirstPlace(id_ - index_, count_, row) + index_;
+  }
+
   template <typename CountTiles>
   __device__ void Deal(const Splits& splits, CountTiles count_tiles) {
     int total = 0;
@@ -106,75 +110,5 @@ class Piece {
   int first_tile_ = 0;
   int end_tile_ = 0;
 };
-
-// Eight columns of a unit's row.
-struct PartialRun {
-  int unit;
-  int row;
-  int column;
-};
-
-// Merges the pieces' results, or returns false if the unit was one piece and is already in `out`.
-// Each aligned group of `lanes` lanes has one run and divides its pieces, kLoads at a time. If
-// splits.even_pieces is set (kEven), the first loads do not wait to learn which pieces did work.
-template <bool kEven, int kLoads>
-__device__ inline bool MergeRun(const Splits& splits, PartialRun run, int lanes,
-                                float (&merged)[8]) {
-  const int2 range = splits.ranges[run.unit];
-  const int count = range.y;
-  if (!kEven && count == 1) return false;
-  const int first = kEven ? run.unit * splits.even_pieces : range.x;
-  const int last = (kEven ? splits.even_pieces : count) - 1;
-  float peak = kNoScore;
-  float sum = 0;
-#pragma unroll
-  for (float& value : merged) value = 0;
-  int piece = LaneIndex() & (lanes - 1);
-  do {
-    float log_sums[kLoads];
-    uint4 partials[kLoads];
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int at = (first + min(piece + i * lanes, last)) * splits.unit_rows() + run.row;
-      log_sums[i] = splits.log_sums[at];
-      partials[i] =
-          *reinterpret_cast<const uint4*>(splits.partials + (at * splits.width + run.column));
-    }
-    float raised = peak;
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if (piece + i * lanes >= count) log_sums[i] = -kInfinity, partials[i] = {};
-      raised = fmaxf(raised, log_sums[i]);
-    }
-    for (int step = 1; step < lanes; step *= 2) {
-      raised = fmaxf(raised, __shfl_xor_sync(kAllLanes, raised, step));
-    }
-    const float decay = Exp2(peak - raised);
-    peak = raised;
-    sum *= decay;
-#pragma unroll
-    for (float& value : merged) value *= decay;
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const float weight = Exp2(log_sums[i] - peak);
-      float values[8];
-      Unpack8(partials[i], values);
-#pragma unroll
-      for (int j = 0; j < 8; ++j) merged[j] += values[j] * weight;
-      sum += weight;
-    }
-    piece += kLoads * lanes;
-  } while ((piece & -lanes) < count);
-
-  for (int step = 1; step < lanes; step *= 2) {
-    sum += __shfl_xor_sync(kAllLanes, sum, step);
-#pragma unroll
-    for (float& value : merged) value += __shfl_xor_sync(kAllLanes, value, step);
-  }
-  const float normalizer = __fdividef(1, sum);
-#pragma unroll
-  for (float& value : merged) value *= normalizer;
-  return count > 1;
-}
 
 }  // namespace hadal::gpu

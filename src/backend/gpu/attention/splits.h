@@ -29,11 +29,16 @@ struct Splits {
   int shared_pieces = 0;
 
   // A unit's rows are its tokens' heads. These are unused if even_pieces is 1.
-  Bf16* partials = nullptr;   // [num_pieces, unit_rows(), width], normalised
-  float* log_sums = nullptr;  // [num_pieces, unit_rows()], base 2
+  Bf16* partials = nullptr;   // [num_pieces * unit_rows(), width], normalised
+  float* log_sums = nullptr;  // [num_pieces * unit_rows()], base 2
   int2* ranges = nullptr;     // [units]: the first piece and how many did work.
 
   HADAL_HOST_DEVICE int unit_rows() const { return unit_tokens * heads; }
+
+  // A row's pieces are adjacent in `partials` and `log_sums`. `count` of the unit's did work.
+  HADAL_HOST_DEVICE int FirstPlace(int first_piece, int count, int row) const {
+    return first_piece * unit_rows() + row * (even_pieces > 0 ? even_pieces : count);
+  }
 
   // The pieces run along y, and on into z where y cannot hold them.
   dim3 Grid(int blocks_per_piece) const {

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "backend/gpu/attention/shared_kv.h"
+#include "backend/gpu/attention/unpack.h"
 #include "backend/gpu/ops.h"
 
 namespace hadal::gpu {
@@ -28,12 +29,35 @@ SharedKvArgs ArgsForRows(const Batch& batch, const WindowAttentionArgs& args, in
 }
 
 // Keeps the rows' entries in scratch and leaves the ring as it is.
-void AttendStaged(Stream& stream, SharedKvArgs args) {
-  Scratch scratch(stream);
+SharedKvArgs Stage(Stream& stream, Scratch& scratch, SharedKvArgs args) {
   args.staged = scratch.Take<std::byte>(args.rows.count * EntryBytes(args.format, kLatentDim));
   StoreFreshEntries(stream, args);
   args.fresh = {};
-  AttendSharedKv(stream, args);
+  return args;
+}
+
+// The ring has room for a decode step beside the window, but not for a chunk of a prompt.
+void AttendPrompts(Stream& stream, const Batch& batch, const WindowAttentionArgs& args) {
+  const int decodes = batch.num_decode_tokens;
+  const SharedKvArgs all = ArgsForRows(batch, args, decodes, batch.num_tokens - decodes);
+  Scratch scratch(stream);
+  std::byte* const staged = Stage(stream, scratch, all).staged;
+  const Unpacker unpacker(stream, scratch, batch, all);
+  const auto rows = [&](int first, int end) {
+    SharedKvArgs some = ArgsForRows(batch, args, first, end - first);
+    some.staged = staged + (first - decodes) * EntryBytes(all.format, kLatentDim);
+    some.fresh = {};
+    return some;
+  };
+  int next = decodes;  // Prompts that stay packed share a launch with their neighbours.
+  for (const Segment& prompt : batch.prefills) {
+    if (!unpacker.Pays(all, prompt)) continue;
+    AttendSharedKv(stream, rows(next, prompt.first_row));
+    next = prompt.first_row + prompt.num_tokens;
+    AttendSharedKv(stream, unpacker.Unpack(rows(prompt.first_row, next), prompt));
+  }
+  AttendSharedKv(stream, rows(next, batch.num_tokens));
+  StoreFreshEntries(stream, all);
 }
 
 }  // namespace
@@ -44,17 +68,15 @@ void WindowAttention(Stream& stream, const Batch& batch, const WindowAttentionAr
     case WindowMode::kStoreOnly:
       StoreFreshEntries(stream, ArgsForRows(batch, args, 0, batch.num_tokens));
       break;
-    case WindowMode::kBlock:
-      AttendStaged(stream, ArgsForRows(batch, args, 0, decodes));
-      break;
-    case WindowMode::kCausal: {
-      // The ring has room for a decode step beside the window, but not for a chunk of a prompt.
-      AttendSharedKv(stream, ArgsForRows(batch, args, 0, decodes));
-      const SharedKvArgs prefills = ArgsForRows(batch, args, decodes, batch.num_tokens - decodes);
-      AttendStaged(stream, prefills);
-      StoreFreshEntries(stream, prefills);
+    case WindowMode::kBlock: {
+      Scratch scratch(stream);
+      AttendSharedKv(stream, Stage(stream, scratch, ArgsForRows(batch, args, 0, decodes)));
       break;
     }
+    case WindowMode::kCausal:
+      AttendSharedKv(stream, ArgsForRows(batch, args, 0, decodes));
+      AttendPrompts(stream, batch, args);
+      break;
   }
 }
 

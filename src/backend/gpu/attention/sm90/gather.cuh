@@ -98,24 +98,31 @@ class PackedGather {
   uint32_t scale_codes_[kGatherPasses];  // Of panel GatherRun().
 };
 
-// With only two stages there is no time to wait for device memory, so each tile is asked into L2
-// a tile before it is fetched.
+// With only two stages there is no time to wait for memory. So each tile is asked into L2 a tile
+// before it is fetched, and the two loads that find it come a tile before that, and two.
 template <typename Kind>
 __device__ inline void GatherTiles(const SharedKvArgs& args, const EntryList<Kind>& list,
                                    int first_tile, int num_tiles,
                                    EntryTile<Kind> (&stages)[kStages], Pipeline& pipeline) {
-  const auto locate = [&](int tile) {
-    return list.Entry(args, (first_tile + tile) * kTileEntries + FirstWaveRow() + LaneIndex() % 16);
+  const auto select = [&](int tile) {
+    return list.Select(args,
+                       (first_tile + tile) * kTileEntries + FirstWaveRow() + LaneIndex() % 16);
   };
-  const std::byte* next = locate(0);
+  const auto first = select(0);
+  auto paged = select(1);
+  auto selected = select(2);
+  paged = list.FindPage(args, paged);
+  const std::byte* next = list.Entry(args, list.FindPage(args, first));
   std::conditional_t<Kind::kPacked, PackedGather<Kind>, Bf16Gather<Kind>> gather;
+#pragma unroll 1
   for (int tile = 0; tile < num_tiles; ++tile) {
-    gather.Fetch(next);
-    if (tile + 1 < num_tiles) {
-      next = locate(tile + 1);
-      if (LaneIndex() < 16) PrefetchEntry<Kind>(next);
-      __syncwarp();
-    }
+    const std::byte* own = next;
+    next = list.Entry(args, paged);
+    paged = list.FindPage(args, selected);
+    selected = select(tile + 3);
+    gather.Fetch(own);
+    if (tile + 1 < num_tiles && LaneIndex() < 16) PrefetchEntry<Kind>(next);
+    __syncwarp();
     gather.Fill(stages[tile % kStages], pipeline.BeginFill(tile));
   }
   CommitCopies();
