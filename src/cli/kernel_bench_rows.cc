@@ -43,7 +43,8 @@ constexpr std::string_view kExpertsNote =
 constexpr std::string_view kMlaNote =
     "FlashMLA; ours also rotates the queries. The op also multiplies by both halves of kv_b_proj.";
 constexpr std::string_view kWindowNote =
-    "FlashMLA; ours also normalises and rotates the queries and rotates the output back.";
+    "FlashMLA; ours also normalises and rotates the queries and rotates the output back. For a "
+    "prompt the op also unpacks the cache.";
 
 }  // namespace
 
@@ -170,7 +171,7 @@ std::vector<KernelFamily> KernelFamilies() {
        }},
       {"index-scores",
        OpStage::kScores,
-       "DeepGEMM; ours also rotates and rounds the queries. The op also selects the top k.",
+       "DeepGEMM. The op also rotates and rounds the queries, and selects the top k.",
        {
            {IndexerWorkload(1, {1, 4096, 8192}, 2048), 371.1},
            {IndexerWorkload(1, {1, 4096, 65536}, 2048), 3739.9},

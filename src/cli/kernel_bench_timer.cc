@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cmath>
 #include <span>
+#include <thread>
 
 #include "base/error.h"
 #include "base/numeric.h"
@@ -18,6 +19,9 @@ constexpr int kMaxCopies = 512;
 // A graph this long makes the cost of launching it and waiting for it about half a percent.
 constexpr double kGraphUs = 3000;
 constexpr int kSamples = 5;
+// Lets the card's power limit forget the row before. With it cuBLASLt takes as long as it did in
+// the run that timed the peers, and without it up to 15% longer.
+constexpr std::chrono::milliseconds kRest{40};
 constexpr int64_t kCheckedRows = 7;
 
 double TimeLaunchUs(Backend& backend, Graph& graph) {
@@ -40,6 +44,8 @@ double MedianUs(Backend& backend, const std::function<void()>& work) {
     graph->Launch();
   }
   std::array<double, kSamples> samples;
+  backend.Synchronize();
+  std::this_thread::sleep_for(kRest);
   for (double& sample : samples) sample = TimeLaunchUs(backend, *graph);
   std::ranges::sort(samples);
   return samples[kSamples / 2] / repeats;
