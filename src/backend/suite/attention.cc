@@ -271,12 +271,15 @@ void SelectsTheBestCompressedEntries(Checker& checker) {
 void LowerIndicesWinTies(Checker& checker) {
   const IndexerCase test = {1, 32, kBf16, 128, LongScript(9000, 3), true};
   checker.Check(test.Description(), test);
+  const IndexerCase few = {1, 4, kBf16, 17, LongScript(9003, 3), true};
+  checker.Check(few.Description(), few);
 }
 
 void IndexerRealShapes(Checker& checker) {
   for (const IndexerCase& test :
        std::vector<IndexerCase>{{1, 64, kIndexFp8, 2048, LongScript(2000, 130)},
                                 {1, 64, kIndexFp8, 2048, LongScript(70000, 3)},
+                                {1, 4, kIndexFp8, 61, LongScript(20011, 3)},
                                 {4, 64, kIndexFp4, 512, LongScript(9001, 130)},
                                 {4, 64, kBf16, 1024, LongScript(9001, 9)},
                                 {4, 64, kIndexFp4, 16, CrowdScript(70, 2)}}) {

@@ -16,7 +16,6 @@ namespace {
 Fp8Input ConvertToFp8(Stream&, Scratch&, const Gemm&) { Absent(); }
 void SkinnyGemm(Stream&, const Gemm&, const Fp8Input&) { Absent(); }
 void ScaledGemm(Stream&, const Gemm&, const Fp8Input&) { Absent(); }
-Tensor ConvertToF16(Stream&, Scratch&, const Tensor&) { Absent(); }
 void TiledGemm(Stream&, const Gemm&) { Absent(); }
 
 void MlaPrefill(Stream&, const FlashArgs&, const SegmentTable&) { Absent(); }
@@ -25,7 +24,7 @@ void AttendWide(Stream&, const SharedKvArgs&) { Absent(); }
 
 GatheredKeys TakeGatheredKeys(Scratch&, int64_t) { return {}; }
 void ScorePrompt(Stream&, const int32_t*, int, const SelectEntriesArgs&, const GatheredKeys&,
-                 const Scores&) {
+                 RoundedQuery*, const Scores&) {
   Absent();
 }
 

@@ -167,6 +167,9 @@ template <typename T>
 __device__ inline T __reduce_max_sync(uint32_t, T value) {
   return ReduceWave(value, [](T a, T b) { return max(a, b); });
 }
+__device__ inline uint32_t __reduce_add_sync(uint32_t, uint32_t value) {
+  return ReduceWave(value, [](uint32_t a, uint32_t b) { return a + b; });
+}
 __device__ inline uint32_t __reduce_or_sync(uint32_t, uint32_t value) {
   return ReduceWave(value, [](uint32_t a, uint32_t b) { return a | b; });
 }
@@ -208,6 +211,6 @@ __device__ inline uint32_t atomicInc(uint32_t* address, uint32_t limit) {
 // HIP's versions of these would compile, and be wrong. Give one a twin above before using it.
 #pragma clang poison atomicAnd atomicCAS atomicDec atomicExch atomicMax atomicMin atomicOr
 #pragma clang poison atomicSub atomicXor warpSize __activemask __all_sync __match_any_sync
-#pragma clang poison __reduce_add_sync __shfl_down_sync __syncthreads_and __syncthreads_count
+#pragma clang poison __shfl_down_sync __syncthreads_and __syncthreads_count
 
 }  // namespace hadal::gpu

@@ -29,6 +29,10 @@ __device__ inline T WavePrefixSum(T value) {
   return value;
 }
 
+// WaveSum, in one instruction where there is one.
+__device__ inline uint32_t WaveTotal(uint32_t value) { return __reduce_add_sync(kAllLanes, value); }
+__device__ inline uint64_t WaveTotal(uint64_t value) { return WaveSum(value); }
+
 template <typename T>
 struct Scan {
   T before;  // The sum over the earlier threads.
@@ -85,30 +89,39 @@ __device__ inline void AddToBin(uint64_t& bin, uint32_t weight) {
 // the block's size is a power of two.
 template <typename T, typename Visit, typename Target>
 __device__ inline Cut<T> FindCut(T (&bins)[kRadixBins], Visit visit, Target target_of) {
+  __shared__ T wave_totals[kWaveSize];
   __shared__ Cut<T> found;
   __shared__ bool takes_whole_bin;
   const int bins_per_thread = kRadixBins / blockDim.x;
   T* own_bins = bins + kRadixBins - (threadIdx.x + 1) * bins_per_thread;  // Highest first.
   Cut<T> cut = {0, 0};
   uint32_t known_bits = 0;
+  for (int i = 0; i < bins_per_thread; ++i) own_bins[i] = 0;
+  __syncthreads();
   for (int shift = 32 - kRadixBits;; shift = max(shift - kRadixBits, 0)) {
-    for (int i = 0; i < bins_per_thread; ++i) own_bins[i] = 0;
-    __syncthreads();
     visit([&](uint32_t key, uint32_t weight) {
       if ((key & known_bits) == cut.key) AddToBin(bins[(key >> shift) % kRadixBins], weight);
     });
     __syncthreads();
     T own = 0;
     for (int i = 0; i < bins_per_thread; ++i) own += own_bins[i];
-    const Scan<T> scan = BlockScan(own);
-    if (known_bits == 0) cut.quota = target_of(scan.total);
-    if (scan.before < cut.quota && cut.quota <= scan.before + own) {
-      T quota = cut.quota - scan.before;
-      const T* bin = own_bins + bins_per_thread - 1;
-      while (quota > *bin) quota -= *bin--;
-      found = {cut.key | static_cast<uint32_t>(bin - bins) << shift, quota};
-      takes_whole_bin = quota == *bin;
+    const T in_wave = WaveTotal(own);
+    if (LaneIndex() == 0) wave_totals[WaveIndex()] = in_wave;
+    __syncthreads();
+    const T listed = LaneIndex() < blockDim.x / kWaveSize ? wave_totals[LaneIndex()] : T{0};
+    if (known_bits == 0) cut.quota = target_of(WaveTotal(listed));
+    T before = WaveTotal(LaneIndex() < WaveIndex() ? listed : T{0});
+    if (before < cut.quota && cut.quota <= before + in_wave) {  // One wave looks closer.
+      before += WavePrefixSum(own) - own;
+      if (before < cut.quota && cut.quota <= before + own) {
+        T quota = cut.quota - before;
+        const T* bin = own_bins + bins_per_thread - 1;
+        while (quota > *bin) quota -= *bin--;
+        found = {cut.key | static_cast<uint32_t>(bin - bins) << shift, quota};
+        takes_whole_bin = quota == *bin;
+      }
     }
+    for (int i = 0; i < bins_per_thread; ++i) own_bins[i] = 0;
     __syncthreads();
     cut = found;
     if (shift == 0 || takes_whole_bin) return cut;

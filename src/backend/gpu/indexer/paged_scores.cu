@@ -2,7 +2,7 @@
 // the tensor cores in prefill.
 //
 // The keys of all rows are laid end to end and divided evenly among the blocks, on the device, so
-// one graph serves every context length. A block prepares a row's query in shared memory. Its waves
+// one graph serves every context length. A block copies a row's query to shared memory. Its waves
 // then take 32 keys at a time into registers as the A operand, and run through the heads. Rounded
 // queries and keys are exact in BF16.
 #include <algorithm>
@@ -19,7 +19,7 @@ constexpr int kThreads = kWaves * kWaveSize;
 constexpr int kBlocksPerSm = 2;
 constexpr int kTileKeys = 32;
 constexpr int kRoundKeys = kWaves * kTileKeys;
-constexpr int kHeadsPerPass = kThreads / kIndexLanes;
+constexpr int kRoundThreads = 128;
 
 // A vector is 16 chunks of eight values. Lane 4g + t takes every fourth 16 bytes of a key, from the
 // t-th on, which gives it four chunks; the query is laid out to match.
@@ -30,6 +30,7 @@ struct Query {
   uint4 chunks[kMaxIndexHeads / 8][4][32];  // [head / 8][a lane's chunk][4 * (head % 8) + t]
   float weights[kMaxIndexHeads];
 };
+static_assert(sizeof(Query) == sizeof(RoundedQuery));
 
 template <CacheFormat kFormat>
 __device__ uint4 RoundQuery(IndexVector& q, float& weight) {
@@ -45,33 +46,29 @@ __device__ uint4 RoundQuery(IndexVector& q, float& weight) {
   }
 }
 
-// Heads past the last are zero.
+// The grid is [rows, runs of heads]. Heads past the last are zero.
 template <CacheFormat kFormat>
-__device__ void PrepareQuery(const SelectEntriesArgs& args, int row, const IndexRotation& rotation,
-                             Query& query) {
-  constexpr int kPasses = kMaxIndexHeads / kHeadsPerPass;
+__global__ void __launch_bounds__(kRoundThreads)
+    RoundQueriesKernel(const int32_t* positions, SelectEntriesArgs args, Query* queries) {
   constexpr int kRun = kChunksPerLoad<kFormat>;
-  uint4 raw[kPasses] = {};
-  float weights[kPasses] = {};
-#pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) {
-    const int head = pass * kHeadsPerPass + threadIdx.x / kIndexLanes;
-    if (head >= args.weights.cols) continue;
-    raw[pass] =
-        reinterpret_cast<const uint4*>(args.q.Row<Bf16>(row))[pass * kThreads + threadIdx.x];
-    weights[pass] = args.weights.Row<float>(row)[head];
+  AdmitNextKernel();
+  const int row = blockIdx.x;
+  const int position = LoadSettled(positions + row);
+  const IndexRotation rotation(args.rope_kind, TurnOf(args.rope, position, LaneIndex()));
+  AwaitInputs();
+  if (args.keys.VisibleEntries(position) <= args.selection.cols) return;
+  const int head = (blockIdx.y * kRoundThreads + threadIdx.x) / kIndexLanes;
+  IndexVector q = {};
+  float weight = 0;
+  if (head < args.weights.cols) {
+    q = IndexVector::Load(args.q.Row<Bf16>(row) + head * kIndexDim);
+    weight = args.weights.Row<float>(row)[head];
   }
+  q.Rotate(rotation);
   const int t = IndexLane() / kRun % 4;
   const int chunk = IndexLane() / (4 * kRun) * kRun + IndexLane() % kRun;
-#pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) {
-    const int head = pass * kHeadsPerPass + threadIdx.x / kIndexLanes;
-    IndexVector q;
-    Unpack8(raw[pass], q.values);
-    q.Rotate(rotation);
-    query.chunks[head / 8][chunk][4 * (head % 8) + t] = RoundQuery<kFormat>(q, weights[pass]);
-    if (IndexLane() == 0) query.weights[head] = weights[pass];
-  }
+  queries[row].chunks[head / 8][chunk][4 * (head % 8) + t] = RoundQuery<kFormat>(q, weight);
+  if (IndexLane() == 0) queries[row].weights[head] = weight;
 }
 
 template <CacheFormat kFormat>
@@ -81,39 +78,58 @@ __device__ void PrefetchTile(KeyAddress tile) {
   if (kFormat != CacheFormat::kBf16) Prefetch(tile.scales + LaneIndex());
 }
 
-// This lane's four chunks of a key, as BF16.
+// A lane's share of a tile as it is stored: of keys g, g + 8 and so on, with g = lane / 4.
 template <CacheFormat kFormat>
-__device__ void LoadKey(KeyAddress tile, int key, uint4 (&chunks)[4]) {
-  const int t = LaneIndex() % 4;
-  const auto* source = reinterpret_cast<const uint4*>(tile.values + key * KeyValueBytes(kFormat));
+struct TileKeys {
+  static constexpr int kLoads = 4 / kChunksPerLoad<kFormat>;
+
+  __device__ explicit TileKeys(KeyAddress tile) {
+    const int g = LaneIndex() / 4;
+    const int t = LaneIndex() % 4;
+    if (kFormat == CacheFormat::kIndexFp8) scale = __uint_as_float(tile.scales[8 * t + g]);
 #pragma unroll
-  for (int i = 0; i < 4 / kChunksPerLoad<kFormat>; ++i) {
-    const uint4 raw = source[4 * i + t];
-    if constexpr (kFormat == CacheFormat::kBf16) {
-      chunks[i] = raw;
-    } else if constexpr (kFormat == CacheFormat::kIndexFp8) {
-      chunks[2 * i] = WidenFp8({raw.x, raw.y});
-      chunks[2 * i + 1] = WidenFp8({raw.z, raw.w});
-    } else {
-      const uint32_t scale_code = reinterpret_cast<const uint8_t*>(tile.scales + key)[t];
-      chunks[0] = WidenFp4(raw.x, scale_code);
-      chunks[1] = WidenFp4(raw.y, scale_code);
-      chunks[2] = WidenFp4(raw.z, scale_code);
-      chunks[3] = WidenFp4(raw.w, scale_code);
+    for (int key = 0; key < 4; ++key) {
+      const std::byte* values = tile.values + (8 * key + g) * KeyValueBytes(kFormat);
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i)
+        raw[key][i] = reinterpret_cast<const uint4*>(values)[4 * i + t];
+      if (kFormat == CacheFormat::kIndexFp4) {
+        scale_codes[key] = reinterpret_cast<const uint8_t*>(tile.scales + 8 * key + g)[t];
+      }
     }
   }
-}
+
+  // The lane's four chunks of a key, as BF16.
+  __device__ void Widen(int key, uint4 (&chunks)[4]) const {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const uint4 words = raw[key][i];
+      if constexpr (kFormat == CacheFormat::kBf16) {
+        chunks[i] = words;
+      } else if constexpr (kFormat == CacheFormat::kIndexFp8) {
+        chunks[2 * i] = WidenFp8({words.x, words.y});
+        chunks[2 * i + 1] = WidenFp8({words.z, words.w});
+      } else {
+        chunks[0] = WidenFp4(words.x, scale_codes[key]);
+        chunks[1] = WidenFp4(words.y, scale_codes[key]);
+        chunks[2] = WidenFp4(words.z, scale_codes[key]);
+        chunks[3] = WidenFp4(words.w, scale_codes[key]);
+      }
+    }
+  }
+
+  uint4 raw[4][kLoads];
+  uint32_t scale_codes[4];  // E2M1
+  float scale = 1;          // E4M3: of key 8t + g.
+};
 
 // Returns the score of key 8t + g in lane 4g + t. A key that was never written spoils only its own.
 template <CacheFormat kFormat>
-__device__ float ScoreTile(const Query& query, int heads, KeyAddress tile) {
-  const int g = LaneIndex() / 4;
+__device__ float ScoreTile(const Query& query, int heads, const TileKeys<kFormat>& tile) {
   const int t = LaneIndex() % 4;
-  const float scale =
-      kFormat == CacheFormat::kIndexFp8 ? __uint_as_float(tile.scales[8 * t + g]) : 1;
   uint4 keys[4][4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) LoadKey<kFormat>(tile, 8 * i + g, keys[i]);
+  for (int i = 0; i < 4; ++i) tile.Widen(i, keys[i]);
   float sums[4] = {};
 #pragma unroll 2
   for (int head = 0; head < heads; head += 8) {
@@ -136,14 +152,15 @@ __device__ float ScoreTile(const Query& query, int heads, KeyAddress tile) {
       sums[i] += weights.y * fmaxf(dots[i / 2][i % 2 * 2 + 1], 0.0F);
     }
   }
-  return scale * SumAndScatter(sums);
+  return tile.scale * SumAndScatter(sums);
 }
 
 // Scores entries `begin` to `end` of a row. Keys are sent for one tile ahead, and their page is
 // looked up two ahead.
 template <CacheFormat kFormat>
-__device__ void ScoreRange(const Batch& batch, const SelectEntriesArgs& args, const Scores& scores,
-                           int row, int slot, int position, int begin, int end) {
+__device__ void ScoreRange(const Batch& batch, const SelectEntriesArgs& args, const Query* queries,
+                           const Scores& scores, int row, int slot, int position, int begin,
+                           int end) {
   __shared__ Query query;
   const int visible = args.keys.VisibleEntries(position);
   const int32_t* pages = batch.page_table.Row<int32_t>(slot);
@@ -152,27 +169,32 @@ __device__ void ScoreRange(const Batch& batch, const SelectEntriesArgs& args, co
     return LocateKey(args.keys, pages, entry < end ? entry : begin);
   };
   int entry = begin + WaveIndex() * kTileKeys;
-  KeyAddress tile = locate(entry);
+  const KeyAddress tile = locate(entry);
   KeyAddress next = locate(entry + kRoundKeys);
   PrefetchTile<kFormat>(tile);
-  const IndexRotation rotation(args.rope_kind, TurnOf(args.rope, position, LaneIndex()));
   AwaitInputs();
   __syncthreads();  // Other waves may still be using the previous row's query.
-  PrepareQuery<kFormat>(args, row, rotation, query);
+  for (int piece = threadIdx.x; piece < sizeof(Query) / sizeof(uint4); piece += kThreads) {
+    CopyAsync16(reinterpret_cast<uint4*>(&query) + piece,
+                reinterpret_cast<const uint4*>(queries + row) + piece);
+  }
+  CommitCopies();
+  TileKeys<kFormat> keys(tile);
+  AwaitCopies<0>();
   __syncthreads();
   for (; entry < end; entry += kRoundKeys) {
     PrefetchTile<kFormat>(next);
     const KeyAddress after_next = locate(entry + 2 * kRoundKeys);
-    const float score = ScoreTile<kFormat>(query, args.weights.cols, tile);
+    const float score = ScoreTile<kFormat>(query, args.weights.cols, keys);
+    keys = TileKeys<kFormat>(next);
     scores.Store(row, entry + LaneIndex() % 4 * 8 + LaneIndex() / 4, score, visible);
-    tile = next;
     next = after_next;
   }
 }
 
 template <CacheFormat kFormat>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    PagedScoresKernel(Batch batch, SelectEntriesArgs args, Scores scores) {
+    PagedScoresKernel(Batch batch, SelectEntriesArgs args, const Query* queries, Scores scores) {
   AdmitNextKernel();
   const auto rounds_at = [&](int position) {
     const int visible = args.keys.VisibleEntries(position);
@@ -204,27 +226,37 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     for (; lanes != 0; lanes &= lanes - 1) {
       const int lane = __ffs(lanes) - 1;
       const auto of_row = [&](int value) { return __shfl_sync(kAllLanes, value, lane); };
-      ScoreRange<kFormat>(batch, args, scores, first_row + lane, of_row(slot), of_row(position),
-                          of_row(max(begin - row_begin, 0)) * kRoundKeys,
+      ScoreRange<kFormat>(batch, args, queries, scores, first_row + lane, of_row(slot),
+                          of_row(position), of_row(max(begin - row_begin, 0)) * kRoundKeys,
                           of_row(min(end - row_begin, rounds)) * kRoundKeys);
     }
     passed = __shfl_sync(kAllLanes, row_end, kWaveSize - 1);
   }
 }
 
+template <CacheFormat kFormat>
+void Launch(Stream& stream, const Batch& batch, const SelectEntriesArgs& args, Query* queries,
+            const Scores& scores) {
+  stream.Launch(
+      RoundQueriesKernel<kFormat>,
+      {dim3(batch.num_tokens, kMaxIndexHeads * kIndexLanes / kRoundThreads), kRoundThreads},
+      batch.positions, args, queries);
+  const int64_t most_rounds = batch.num_tokens * scores.stride / kRoundKeys;
+  const int blocks = std::min<int64_t>(most_rounds, kBlocksPerSm * stream.num_sms());
+  stream.Launch(PagedScoresKernel<kFormat>,
+                {.grid = dim3(blocks), .block = kThreads, .stage = OpStage::kScores}, batch, args,
+                queries, scores);
+}
+
 }  // namespace
 
 void ScorePagedKeys(Stream& stream, const Batch& batch, const SelectEntriesArgs& args,
-                    const Scores& scores) {
-  auto* kernel = PagedScoresKernel<CacheFormat::kBf16>;
-  if (args.keys.format == CacheFormat::kIndexFp8)
-    kernel = PagedScoresKernel<CacheFormat::kIndexFp8>;
-  if (args.keys.format == CacheFormat::kIndexFp4)
-    kernel = PagedScoresKernel<CacheFormat::kIndexFp4>;
-  const int64_t most_rounds = batch.num_tokens * scores.stride / kRoundKeys;
-  const int blocks = std::min<int64_t>(most_rounds, kBlocksPerSm * stream.num_sms());
-  stream.Launch(kernel, {.grid = dim3(blocks), .block = kThreads, .stage = OpStage::kScores}, batch,
-                args, scores);
+                    RoundedQuery* queries, const Scores& scores) {
+  using enum CacheFormat;
+  const auto launch = args.keys.format == kIndexFp8   ? Launch<kIndexFp8>
+                      : args.keys.format == kIndexFp4 ? Launch<kIndexFp4>
+                                                      : Launch<kBf16>;
+  launch(stream, batch, args, reinterpret_cast<Query*>(queries), scores);
 }
 
 }  // namespace hadal::gpu

@@ -48,9 +48,14 @@ __device__ inline float SumAndScatter(const float (&values)[4]) {
   return exchange(first, exchange(values[2], values[3], 1), 2);
 }
 
+// Room for a row's query, once it is rotated and rounded, and for its heads' weights.
+struct alignas(16) RoundedQuery {
+  std::byte bytes[kMaxIndexHeads * (2 * kIndexDim + sizeof(float))];
+};
+
 // Scores the rows that see more than top_k entries, reading keys from their pages.
 void ScorePagedKeys(Stream& stream, const Batch& batch, const SelectEntriesArgs& args,
-                    const Scores& scores);
+                    RoundedQuery* queries, const Scores& scores);
 
 // Fills args.selection. Reads the scores of only those rows that see more than top_k entries.
 void SelectBestScores(Stream& stream, const Batch& batch, const SelectEntriesArgs& args,
@@ -69,7 +74,8 @@ GatheredKeys TakeGatheredKeys(Scratch& scratch, int64_t count);
 // Scores consecutive tokens of one sequence against keys in a packed format. `pages` is its row of
 // the page table.
 void ScorePrompt(Stream& stream, const int32_t* pages, int first_position,
-                 const SelectEntriesArgs& args, const GatheredKeys& keys, const Scores& scores);
+                 const SelectEntriesArgs& args, const GatheredKeys& keys, RoundedQuery* queries,
+                 const Scores& scores);
 
 }  // namespace sm90
 }  // namespace hadal::gpu

@@ -31,10 +31,11 @@ struct RowRange {
 
 // Scores rows `first` to `end`, prompt by prompt where Hopper's kernel pays.
 void ScoreByPrompt(Stream& stream, const Batch& batch, const SelectEntriesArgs& args, int first,
-                   int end, const sm90::GatheredKeys& keys, const Scores& scores) {
+                   int end, const sm90::GatheredKeys& keys, RoundedQuery* queries,
+                   const Scores& scores) {
   const auto score_paged = [&](int from, int to) {
     const RowRange range(batch, args, from, to);
-    ScorePagedKeys(stream, range.batch, range.args, scores.From(from - first));
+    ScorePagedKeys(stream, range.batch, range.args, queries, scores.From(from - first));
   };
   if (first < batch.num_decode_tokens) score_paged(first, std::min(end, batch.num_decode_tokens));
   const int first_scored_position = (args.selection.cols + 1) * args.keys.ratio - 1;
@@ -45,7 +46,8 @@ void ScoreByPrompt(Stream& stream, const Batch& batch, const SelectEntriesArgs& 
     if (to - from >= kMinRowsToGather) {
       sm90::ScorePrompt(stream, batch.page_table.Row<int32_t>(prompt.slot),
                         prompt.first_position + from - prompt.first_row,
-                        RowRange(batch, args, from, to).args, keys, scores.From(from - first));
+                        RowRange(batch, args, from, to).args, keys, queries,
+                        scores.From(from - first));
     } else if (to > from) {
       score_paged(from, to);
     }
@@ -74,14 +76,15 @@ void SelectEntries(Stream& stream, const Batch& batch, const SelectEntriesArgs& 
                          .stride = stride};
   const bool by_prompt = stream.hopper_kernels() && args.keys.format != CacheFormat::kBf16;
   const sm90::GatheredKeys keys = sm90::TakeGatheredKeys(scratch, by_prompt ? most_visible : 0);
+  auto* queries = scratch.Take<RoundedQuery>(batch.num_tokens);
   const int step = capacity / stride;
   for (int first = 0; first < batch.num_tokens; first += step) {
     const int end = std::min(first + step, batch.num_tokens);
     const RowRange range(batch, args, first, end);
     if (by_prompt) {
-      ScoreByPrompt(stream, batch, args, first, end, keys, scores);
+      ScoreByPrompt(stream, batch, args, first, end, keys, queries, scores);
     } else {
-      ScorePagedKeys(stream, range.batch, range.args, scores);
+      ScorePagedKeys(stream, range.batch, range.args, queries, scores);
     }
     SelectBestScores(stream, range.batch, range.args, scores);
   }

@@ -2,7 +2,10 @@
 //
 // The k best entries all lie in the k groups with the best maxima: for an entry elsewhere, each of
 // those groups holds one that beats it, ties included. So a long row is settled by selecting among
-// its maxima and then inside the chosen groups, without reading the other scores.
+// its maxima and then inside the chosen groups, without reading the other scores. A very long one
+// does the same with the maxima of its maxima first.
+#include <algorithm>
+
 #include "backend/gpu/core/settled.cuh"
 #include "backend/gpu/indexer/scores.cuh"
 
@@ -10,6 +13,14 @@ namespace hadal::gpu {
 namespace {
 
 constexpr int kBulkThreads = 256;  // With many rows, more blocks hide each other's barriers.
+constexpr int kMaxPeaks = 4096;    // Maxima of maxima.
+
+// Whether it pays to select among the maxima of `count` keys first.
+HADAL_HOST_DEVICE bool ShouldNarrow(int count, int k) { return count > 2 * kScoreGroup * k; }
+
+HADAL_HOST_DEVICE bool UsesPeaks(int groups, int k) {
+  return ShouldNarrow(groups, k) && groups <= kMaxPeaks * kScoreGroup;
+}
 
 // Calls emit(rank, index) for the k best of `count` keys, ranked by ascending index.
 // group_at(i) points at keys i * kScoreGroup onwards.
@@ -53,9 +64,14 @@ __device__ void SelectBest(uint32_t (&bins)[kRadixBins], int count, int k, Group
   for (int first = begin; first < begin + span; first += kStep) {
     uint32_t keys[kRun];
     load(first, keys);
-    own += widen(tally_of(keys));
+    own += widen(WaveTotal(tally_of(keys)));
   }
-  uint64_t passed = __shfl_sync(kAllLanes, BlockScan(own).before, 0);
+  __shared__ uint2 wave_tallies[kWaveSize];
+  if (LaneIndex() == 0) wave_tallies[WaveIndex()] = {uint32_t(own), uint32_t(own >> 32)};
+  __syncthreads();
+  if (own == 0) return;
+  const uint2 earlier = LaneIndex() < WaveIndex() ? wave_tallies[LaneIndex()] : uint2{};
+  uint64_t passed = uint64_t{WaveTotal(earlier.y)} << 32 | WaveTotal(earlier.x);
 #pragma unroll 2
   for (int first = begin; first < begin + span; first += kStep) {
     uint32_t keys[kRun];
@@ -74,10 +90,26 @@ __device__ void SelectBest(uint32_t (&bins)[kRadixBins], int count, int k, Group
   }
 }
 
+// The largest of each kScoreGroup keys.
+__device__ void FindPeaks(const uint32_t* keys, int count, uint32_t* peaks) {
+#pragma unroll 4
+  for (int first = kScoreGroup * threadIdx.x; first < count; first += kScoreGroup * blockDim.x) {
+    const uint4 low = *reinterpret_cast<const uint4*>(keys + first);
+    const uint4 high = *reinterpret_cast<const uint4*>(keys + first + 4);
+    const uint32_t group[kScoreGroup] = {low.x,  low.y,  low.z,  low.w,
+                                         high.x, high.y, high.z, high.w};
+    uint32_t peak = 0;
+#pragma unroll
+    for (int i = 0; i < kScoreGroup; ++i) peak = max(peak, first + i < count ? group[i] : 0);
+    peaks[first / kScoreGroup] = peak;
+  }
+  __syncthreads();
+}
+
 __global__ void __launch_bounds__(kMaxBlockThreads)
     TopKKernel(const int32_t* positions, PagedCache keys, Scores scores, Tensor selection) {
   __shared__ uint32_t bins[kRadixBins];
-  extern __shared__ int32_t best_groups[];  // [k]
+  extern __shared__ __align__(16) int32_t lists[];  // [k] chosen groups; for peaks, [k] and theirs.
   AdmitNextKernel();
   const int k = selection.cols;
   const int visible = keys.VisibleEntries(LoadSettled(positions + blockIdx.x));
@@ -87,30 +119,42 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     for (int i = threadIdx.x; i < visible; i += blockDim.x) out[i] = i;
     return;
   }
-  const uint32_t* entries = scores.entries + blockIdx.x * scores.stride;
-  const bool narrows = visible > 2 * kScoreGroup * k;
-  if (narrows) {
-    const uint32_t* maxima = scores.maxima + blockIdx.x * (scores.stride / kScoreGroup);
+  const int groups = CeilDiv(visible, kScoreGroup);
+  const uint32_t* maxima = scores.maxima + blockIdx.x * (scores.stride / kScoreGroup);
+  auto* peaks = reinterpret_cast<uint32_t*>(lists + RoundUp(2 * k, 4));
+  const int top_level = UsesPeaks(groups, k) ? 2 : ShouldNarrow(visible, k) ? 1 : 0;
+  if (top_level == 2) FindPeaks(maxima, groups, peaks);
+#pragma unroll 1
+  for (int level = top_level; level >= 0; --level) {
+    const uint32_t* source = level == 2   ? peaks
+                             : level == 1 ? maxima
+                                          : scores.entries + blockIdx.x * scores.stride;
+    int count = level == 2 ? CeilDiv(groups, kScoreGroup) : level == 1 ? groups : visible;
+    const int32_t* chosen = level == top_level ? nullptr : lists + level * k;
+    if (chosen != nullptr) {  // Only the last group can be short.
+      count = (k - 1) * kScoreGroup + min(kScoreGroup, count - chosen[k - 1] * kScoreGroup);
+    }
+    int32_t* best = level == 0 ? out : lists + (level - 1) * k;
+    const auto first_key = [&](int i) { return (chosen != nullptr ? chosen[i] : i) * kScoreGroup; };
     SelectBest(
-        bins, CeilDiv(visible, kScoreGroup), k, [&](int i) { return maxima + i * kScoreGroup; },
-        [&](int rank, int group) { best_groups[rank] = group; });
+        bins, count, k, [&](int i) { return source + first_key(i); },
+        [&](int rank, int i) { best[rank] = first_key(i / kScoreGroup) + i % kScoreGroup; });
     __syncthreads();
   }
-  const auto first_entry = [&](int i) { return (narrows ? best_groups[i] : i) * kScoreGroup; };
-  SelectBest(
-      bins, narrows ? k * kScoreGroup : visible, k, [&](int i) { return entries + first_entry(i); },
-      [&](int rank, int i) { out[rank] = first_entry(i / kScoreGroup) + i % kScoreGroup; });
 }
 
 }  // namespace
 
 void SelectBestScores(Stream& stream, const Batch& batch, const SelectEntriesArgs& args,
                       const Scores& scores) {
+  const int k = args.selection.cols;
+  const int groups = CeilDiv(args.keys.VisibleEntries(batch.position_limit - 1), kScoreGroup);
+  const bool peaks = UsesPeaks(std::min(groups, kMaxPeaks * kScoreGroup), k);
   const int threads = batch.num_tokens <= 2 * stream.num_sms() ? kMaxBlockThreads : kBulkThreads;
   stream.Launch(TopKKernel,
                 {.grid = dim3(batch.num_tokens),
                  .block = dim3(threads),
-                 .shared_bytes = args.selection.cols * sizeof(int32_t),
+                 .shared_bytes = sizeof(int32_t) * (peaks ? RoundUp(2 * k, 4) + kMaxPeaks : k),
                  .stage = OpStage::kTopK},
                 batch.positions, args.keys, scores, args.selection);
 }

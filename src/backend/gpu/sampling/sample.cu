@@ -1,7 +1,7 @@
 // Sampling as an arg-max with Gumbel noise, in one kernel and without sorting.
 //
 // A row is split among blocks, and the last one to finish merges their results. That settles every
-// row without a cut, and every row whose winner is also its likeliest token. For the others, that
+// row without a cut, and every row whose winner is clearly inside its cuts. For the others, that
 // block finds the cuts by radix selection and draws again among the tokens that they keep.
 #include <algorithm>
 
@@ -91,10 +91,23 @@ class Distribution {
     Narrow([](float) { return 1U; }, [&](uint64_t total) { return min(total, uint64_t(count)); });
   }
   __device__ void KeepMass(float share) {
-    Narrow([](float distance) { return __float2uint_rn(__expf(-distance) * 0x1p31F); },
-           [&](uint64_t total) { return max(uint64_t{1}, uint64_t(ceil(double{share} * total))); });
+    Narrow([](float distance) { return MassAt(distance); },
+           [&](uint64_t total) { return MassWithin(share, total); });
   }
   __device__ void KeepRatio(float ratio) { floor_ = max(floor_, KeyAt(fmaxf(-logf(ratio), 0.0F))); }
+
+  // Whether KeepMass() would keep a token, in one pass.
+  __device__ bool MassIncludes(float share, float logit) const {
+    const uint32_t own_key = KeyAt(peak_ - logit);
+    uint64_t above = 0;
+    uint64_t total = 0;
+    ForEachKept([&](int, float other, uint32_t key) {
+      const uint32_t mass = MassAt(peak_ - other);
+      total += mass;
+      above += key > own_key ? mass : 0;
+    });
+    return BlockScan(above).total < MassWithin(share, BlockScan(total).total);
+  }
 
   // Calls visit(token, logit, key) for this thread's share of the tokens that are kept.
   template <typename Visit>
@@ -123,6 +136,13 @@ class Distribution {
   // The conversion saturates, so the key is 0 from kFarthest on.
   __device__ static uint32_t KeyAt(float distance) {
     return ~__float2uint_rz(distance * (0x1p32F / kFarthest));
+  }
+
+  __device__ static uint32_t MassAt(float distance) {
+    return __float2uint_rn(__expf(-distance) * 0x1p31F);
+  }
+  __device__ static uint64_t MassWithin(float share, uint64_t total) {
+    return max(uint64_t{1}, uint64_t(ceil(double{fmaxf(share, 0.0F)} * total)));
   }
 
   template <typename Weigh, typename Target>
@@ -184,10 +204,15 @@ __global__ void __launch_bounds__(kThreads)
   if (!split.Merge(best)) return;
 
   const float peak = ValueOf(best.likeliest);
-  if (cuts && TokenOf(best.drawn) != TokenOf(best.likeliest) && isfinite(peak)) {
-    Distribution distribution(saved, vocabulary, peak);
+  Distribution distribution(saved, vocabulary, peak);
+  const auto drawn_is_kept = [&] {
+    if (TokenOf(best.drawn) == TokenOf(best.likeliest)) return true;
+    return settings.top_k <= 0 && settings.min_p <= 0 &&
+           distribution.MassIncludes(settings.top_p, __ldcg(saved + TokenOf(best.drawn)));
+  };
+  if (cuts && isfinite(peak) && !drawn_is_kept()) {
     if (settings.top_k > 0) distribution.KeepBest(settings.top_k);
-    if (settings.top_p < 1) distribution.KeepMass(fmaxf(settings.top_p, 0.0F));
+    if (settings.top_p < 1) distribution.KeepMass(settings.top_p);
     if (settings.min_p > 0) distribution.KeepRatio(settings.min_p);
     Candidate drawn = kNoCandidate;
     distribution.ForEachKept([&](int token, float logit, uint32_t) {

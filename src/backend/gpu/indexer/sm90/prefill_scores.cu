@@ -3,7 +3,9 @@
 // One kernel gathers the sequence's keys as E4M3 in wgmma's layout. E2M1 values times their group's
 // scale are exact there, unless two groups of a vector differ by a factor above 2^13.
 //
-// In the second, each warpgroup holds two queries as the B operand, and one more wave streams tiles
+// Another rounds the queries to the same layout.
+//
+// In the third, each warpgroup holds two queries as the B operand, and one more wave streams tiles
 // of keys past all of them. While one warpgroup sums over its heads, the others multiply.
 #include <algorithm>
 
@@ -53,33 +55,22 @@ __global__ void __launch_bounds__(kGatherThreads)
   if (IndexLane() == 0) scales[key] = scale;
 }
 
-struct ScoreParams {
-  SelectEntriesArgs args;
-  int first_position;
-  const VectorTile* key_tiles;
-  const float* key_scales;
-  Scores scores;
+struct Query {
+  VectorTile heads;
+  float weights[kMaxIndexHeads];
 };
-
-struct SharedState {
-  VectorTile queries[kBlockQueries];
-  VectorTile keys[kStages];
-  float key_scales[kStages][kTileKeys];
-  float weights[kBlockQueries][kMaxIndexHeads];
-  Barrier full[kStages];
-  Barrier empty[kStages];
-};
-
-#if HADAL_SM90
+static_assert(sizeof(Query) <= sizeof(RoundedQuery));
 
 // Two waves round one query, each 32 of its heads. Heads past the last are zero.
-__device__ void PrepareQuery(const ScoreParams& params, int row, VectorTile& tile, float* weights) {
+__global__ void __launch_bounds__(2 * kWaveSize)
+    RoundQueriesKernel(SelectEntriesArgs args, int first_position, Query* queries) {
   constexpr int kInFlight = 8;
-  const SelectEntriesArgs& args = params.args;
+  const int row = blockIdx.x;
   const IndexRotation rotation(args.rope_kind,
-                               TurnOf(args.rope, params.first_position + row, LaneIndex()));
+                               TurnOf(args.rope, first_position + row, LaneIndex()));
+  BeginKernel();
 #pragma unroll 1
-  for (int first = threadIdx.x % 64 / kIndexLanes; first < kMaxIndexHeads; first += 4 * kInFlight) {
+  for (int first = threadIdx.x / kIndexLanes; first < kMaxIndexHeads; first += 4 * kInFlight) {
     uint4 raw[kInFlight] = {};
     float raw_weights[kInFlight] = {};
 #pragma unroll
@@ -98,9 +89,41 @@ __device__ void PrepareQuery(const ScoreParams& params, int row, VectorTile& til
       q.Transform();
       if (args.keys.format == CacheFormat::kIndexFp4) q.Scale(PowerOfTwo(q.RoundToFp4()));
       float scale;
-      tile.Store(first + 4 * i, q.PackFp8(scale));
-      if (IndexLane() == 0) weights[first + 4 * i] = raw_weights[i] * scale;
+      queries[row].heads.Store(first + 4 * i, q.PackFp8(scale));
+      if (IndexLane() == 0) queries[row].weights[first + 4 * i] = raw_weights[i] * scale;
     }
+  }
+}
+
+struct ScoreParams {
+  SelectEntriesArgs args;
+  int first_position;
+  const Query* queries;
+  const VectorTile* key_tiles;
+  const float* key_scales;
+  Scores scores;
+};
+
+struct SharedState {
+  VectorTile queries[kBlockQueries];
+  VectorTile keys[kStages];
+  float key_scales[kStages][kTileKeys];
+  float weights[kBlockQueries][kMaxIndexHeads];
+  Barrier full[kStages];
+  Barrier empty[kStages];
+  Barrier has_queries;
+};
+
+#if HADAL_SM90
+
+// Rows past the last repeat it.
+__device__ void FetchQueries(const ScoreParams& params, SharedState& shared, int first_row,
+                             int last_row) {
+  shared.has_queries.ArriveExpecting(kBlockQueries * sizeof(Query));
+  for (int i = 0; i < kBlockQueries; ++i) {
+    const Query& query = params.queries[min(first_row + i, last_row)];
+    CopyBulk(&shared.queries[i], &query.heads, sizeof(query.heads), shared.has_queries);
+    CopyBulk(shared.weights[i], query.weights, sizeof(query.weights), shared.has_queries);
   }
 }
 
@@ -122,12 +145,8 @@ __device__ void StreamKeys(const ScoreParams& params, SharedState& shared, int f
 __device__ void ScoreTiles(const ScoreParams& params, SharedState& shared, int first_row,
                            int first_tile, int num_tiles) {
   const int num_rows = params.args.q.rows;
-  const int own_query = threadIdx.x / 64;
-  PrepareQuery(params, min(first_row + own_query, num_rows - 1), shared.queries[own_query],
-               shared.weights[own_query]);
-  FenceAsyncProxy();
-  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupThreads, 0);
-  SyncNamed(1 + warpgroup, kWarpgroupThreads);
+  const int warpgroup = WarpgroupIndex();
+  shared.has_queries.Wait(0);
 
   const int t = LaneIndex() % 4;
   float2 weights[2][kMaxIndexHeads / 8];
@@ -191,6 +210,7 @@ __global__ void __launch_bounds__(kMathThreads + kWaveSize, 1)
   if (threadIdx.x < kStages) {
     shared.full[threadIdx.x].Init(1);
     shared.empty[threadIdx.x].Init(kMathThreads / kWaveSize);
+    if (threadIdx.x == 0) shared.has_queries.Init(1);
     FenceAsyncProxy();
   }
   __syncthreads();
@@ -205,6 +225,7 @@ __global__ void __launch_bounds__(kMathThreads + kWaveSize, 1)
   if (threadIdx.x < kMathThreads) {
     ScoreTiles(params, shared, first_row, first_tile, num_tiles);
   } else if (threadIdx.x == kMathThreads) {
+    FetchQueries(params, shared, first_row, last_row);
     StreamKeys(params, shared, first_tile, num_tiles);
   }
 #endif
@@ -218,7 +239,8 @@ GatheredKeys TakeGatheredKeys(Scratch& scratch, int64_t count) {
 }
 
 void ScorePrompt(Stream& stream, const int32_t* pages, int first_position,
-                 const SelectEntriesArgs& args, const GatheredKeys& keys, const Scores& scores) {
+                 const SelectEntriesArgs& args, const GatheredKeys& keys, RoundedQuery* queries,
+                 const Scores& scores) {
   const int num_rows = args.q.rows;
   const int count = args.keys.VisibleEntries(first_position + num_rows - 1);
   const int tiles = CeilDiv(count, kTileKeys);
@@ -226,9 +248,11 @@ void ScorePrompt(Stream& stream, const int32_t* pages, int first_position,
   stream.Launch(GatherKeysKernel,
                 {dim3(tiles * (kTileKeys * kIndexLanes / kGatherThreads)), kGatherThreads},
                 args.keys, pages, count, key_tiles, keys.scales);
+  auto* rounded = reinterpret_cast<Query*>(queries);
+  stream.Launch(RoundQueriesKernel, {dim3(num_rows), 2 * kWaveSize}, args, first_position, rounded);
 
-  // Each share prepares its queries again, which takes as long as 12 tiles. That is always worth
-  // it to use idle SMs, but to even out the last wave only if the shares stay long.
+  // Each share fetches its queries again and starts with empty stages. That is always worth it to
+  // use idle SMs, but to even out the last wave only if the shares stay long.
   const int query_blocks = CeilDiv(num_rows, kBlockQueries);
   const int shares =
       std::max({std::min(stream.num_sms() / query_blocks, tiles / 8),
@@ -238,7 +262,7 @@ void ScorePrompt(Stream& stream, const int32_t* pages, int first_position,
                  .block = kMathThreads + kWaveSize,
                  .shared_bytes = sizeof(SharedState) + 1024,
                  .stage = OpStage::kScores},
-                {args, first_position, key_tiles, keys.scales, scores});
+                {args, first_position, rounded, key_tiles, keys.scales, scores});
 }
 
 }  // namespace hadal::gpu::sm90
