@@ -1,5 +1,6 @@
 #include "model/network.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>
@@ -36,7 +37,9 @@ Matrix DeclareHead(Builder& builder) {
   const ModelConfig& config = builder.config();
   const Sharding& sharding = builder.options().sharding;
   const MatrixPart whole = {NamesOf(config).head, config.vocab_size, config.hidden_size};
-  const int granule = builder.weights().Granule(whole, MatrixRole::kUnquantized);
+  const WeightFormat format = builder.weights().source().FormatOf(whole, MatrixRole::kUnquantized);
+  // No op takes the head's outputs in tiles, so only scale blocks and alignment limit its cut.
+  const int granule = std::max(TraitsOf(format).scale_rows, 8);
   Slice rows = {0, config.vocab_size};
   if (sharding.tp_size > 1 && sharding.dp_size == 1) {
     if (config.vocab_size % (sharding.tp_size * granule) == 0) {

@@ -215,9 +215,10 @@ TEST(Ranks, EachHoldsLittleMoreThanItsPartOfTheWeights) {
 }
 
 TEST(Ranks, SayWhereBlocksForbidACutAndStillGiveTheScoresOfOneRank) {
-  const TinyModel model("deepseek_v3", R"({"num_attention_heads": 4, "n_shared_experts": 1,
+  const TinyModel model("deepseek_v3",
+                        R"({"vocab_size": 100, "num_attention_heads": 4, "n_shared_experts": 1,
                                            "moe_intermediate_size": 256)" +
-                                           kFp8 + "}");
+                            kFp8 + "}");
   const EngineOptions options = WithCheckpoint(model, {.tp_size = 4});
   EXPECT_THAT(PlanOfRank(options, 0).sharding_notes,
               ElementsAre(HasSubstr("the ranks replicate the head"),
@@ -349,7 +350,8 @@ TEST(Ranks, ReportTheCauseWhenOneFailsInAStep) {
 }
 
 TEST(Ranks, StopRatherThanGoOnWithDifferentTokens) {
-  const TinyModel model("llama");
+  // A head that is cut would give both the same logits.
+  const TinyModel model("llama", R"({"tie_word_embeddings": true})");
   EngineOptions options = model.options();
   options.parallel = {.tp_size = 2};
   const auto devices = std::make_shared<DeferredDevices>();
