@@ -139,6 +139,13 @@ void TakesKvBInEveryFormat(Checker& checker) {
   }
 }
 
+void TakesTheFewLatentHeadsOfOneRank(Checker& checker) {
+  for (const int heads : {1, 2}) {
+    const MlaCase test = {heads, WeightFormat::kBf16, kBf16, 0, BriefScript()};
+    checker.Check(test.Description(), test);
+  }
+}
+
 void RealShapesOfV2Lite(Checker& checker) {
   for (const Script& script : {AwkwardScript(), LongScript(2100, 70), CrowdScript(70, 1)}) {
     const MlaCase test = {16, WeightFormat::kBf16, kBf16, 0, script};
@@ -362,6 +369,13 @@ void AddsCompressedEntries(Checker& checker) {
   }
 }
 
+void TakesTheFewWindowHeadsOfOneRank(Checker& checker) {
+  for (const int heads : {2, 8}) {
+    const WindowCase test = {heads, kEntryFp8, 4, 24, 128, BriefScript()};
+    checker.Check(test.Description(), test);
+  }
+}
+
 void LetsABlockSeeAllOfItself(Checker& checker) {
   for (const CacheFormat format : checker.CacheFormats({kEntryFp8})) {
     for (const int window : {128, 5}) {
@@ -392,6 +406,7 @@ std::vector<OpCheck> AttentionChecks() {
       {"Mla", "TakesAwkwardBatches", MlaTakesAwkwardBatches},
       {"Mla", "AttendsToTheSelectionOnly", AttendsToTheSelectionOnly},
       {"Mla", "TakesKvBInEveryFormat", TakesKvBInEveryFormat},
+      {"Mla", "TakesTheFewHeadsOfOneRank", TakesTheFewLatentHeadsOfOneRank},
       {"Mla", "RealShapesOfV2Lite", RealShapesOfV2Lite},
       {"Mla", "RealShapesOfV3", RealShapesOfV3},
       {"Indexer", "SelectsTheBestPositions", SelectsTheBestPositions},
@@ -401,6 +416,7 @@ std::vector<OpCheck> AttentionChecks() {
       {"Window", "SlidesOverRecentPositions", SlidesOverRecentPositions},
       {"Window", "AddsCompressedEntries", AddsCompressedEntries},
       {"Window", "LetsABlockSeeAllOfItself", LetsABlockSeeAllOfItself},
+      {"Window", "TakesTheFewHeadsOfOneRank", TakesTheFewWindowHeadsOfOneRank},
       {"Window", "RealShapes", WindowRealShapes},
   };
 }
