@@ -31,7 +31,7 @@ constexpr int kRowsWorthDrafting = 256;
 constexpr int kContextBeforeHostExperts = 1 << 14;
 constexpr int kContextWithHostExperts = 1 << 18;
 constexpr int kRequestsWithHostExperts = 32;
-constexpr int64_t kUnusedWithHostExperts = 3 * kGib / 2;
+constexpr int64_t kUnusedWithHostExperts = kGib;
 constexpr int64_t kHostBytesLeftFree = 2 * kGib;
 
 struct Defaults {
@@ -260,7 +260,8 @@ bool FitWithHostExperts(MemoryPlan& plan, const EngineOptions& options, Backend&
     if (!options.max_total_tokens) SetPages(plan, std::max<int64_t>(plan.cache.num_pages, pages));
     const int64_t excess = plan.TotalBytes() - plan.budget_bytes;
     if (excess <= 0 || share == 1) return excess <= 0;
-    share = std::min(share + std::max(excess / expert_bytes, one_expert), 1.0);
+    // Any share at all also moves the embedding, so the first step is the smallest.
+    share = std::min(share + std::max(share > 0 ? excess / expert_bytes : 0, one_expert), 1.0);
     model.SetHostExpertShare(share);
     SetWeights(plan, model.plan());
   }

@@ -87,13 +87,12 @@ void Model::Load(const LoadProgress& progress) {
   HADAL_CHECK(state_->options.sharding.tp_size == 1 || state_->options.communicator != nullptr);
   state_->weights = state_->backend.Allocate(plan().weight_bytes, MemoryKind::kDevice);
   state_->activations = state_->backend.Allocate(plan().activation_bytes, MemoryKind::kDevice);
-  const bool is_split = plan().host_weight_bytes > 0;
-  if (is_split) {
+  if (plan().host_weight_bytes > 0) {
     state_->host_weights = state_->backend.Allocate(plan().host_weight_bytes, MemoryKind::kMapped);
   }
   state_->Build();
   state_->builder->weights().Load(progress);
-  if (is_split) {
+  if (!state_->builder->split_experts().empty()) {
     state_->placement =
         state_->backend.PlaceExperts(state_->builder->split_experts(), state_->options.placement);
   }

@@ -58,8 +58,12 @@ Vocabulary DeclareVocabulary(Builder& builder) {
   const ModelConfig& config = builder.config();
   const TopLevelNames& names = NamesOf(config);
   WeightTable& weights = builder.weights();
-  const Matrix embedding =
-      weights.Linear(names.embedding, config.vocab_size, config.hidden_size, MatrixRole::kLookup);
+  // A token reads one row of it, so it is the first thing to leave a device that is full.
+  const bool on_host = builder.options().host_expert_share > 0 && !config.tie_word_embeddings;
+  const auto [kept, moved] = weights.StackedAndSplit(
+      {{names.embedding, config.vocab_size, config.hidden_size}}, config.vocab_size,
+      config.hidden_size, MatrixRole::kLookup, 0, on_host ? 1 : 0);
+  const Matrix embedding = on_host ? moved : kept;
   if (config.tie_word_embeddings) {
     weights.source().Skip(fmt::format("{}.", names.head));
     return {embedding, embedding, &builder.exchange()};

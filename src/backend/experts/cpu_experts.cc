@@ -25,7 +25,12 @@ constexpr int kMaxMatrixUnitBlocks = 384;  // 72 MiB for V4-Flash.
 using StripSums = std::array<float, kMaxStripTokens * kStripRows>;
 
 int PaddedCols(const gpu::PackedMatrix& matrix) {
-  return matrix.units_per_strip * gpu::UnitCols(matrix.element);
+  return RoundUp(matrix.cols, gpu::UnitCols(matrix.element));
+}
+
+// Fewer than a strip has, in a view of some columns.
+int NumUnits(const gpu::PackedMatrix& matrix) {
+  return CeilDiv(matrix.cols, gpu::UnitCols(matrix.element));
 }
 
 int64_t GroupBytes(const gpu::PackedMatrix& matrix) {
@@ -47,6 +52,19 @@ float SwiGlu(float gate, float up, float limit) {
 
 int64_t PackedFfn::ExpertBytes() const {
   return GroupBytes(gate) + GroupBytes(up) + GroupBytes(down);
+}
+
+PackedFfn PackedFfn::Channels(int first, int count) const {
+  PackedFfn part = *this;
+  for (gpu::PackedMatrix* matrix : {&part.gate, &part.up}) {
+    matrix->first_strip += first / kStripRows;
+    matrix->rows = count;
+  }
+  const int first_unit = first / gpu::UnitCols(down.element);
+  part.down.values += first_unit * gpu::UnitBytes(down.element);
+  if (down.block_scales != nullptr) part.down.block_scales += first_unit;
+  part.down.cols = count;
+  return part;
 }
 
 void CpuExperts::Inputs::Fit(const gpu::PackedMatrix& matrix, int rows) {
@@ -107,11 +125,11 @@ std::span<const std::byte> CpuExperts::FirstBytes(int phase, int task) const {
   constexpr int64_t kMaxBytes = 128 << 10;  // More than a core reads while it waits.
   const auto [item, part] = std::div(task, TasksPerItem(phase));
   const gpu::PackedMatrix& matrix = phase == kDown ? job_.ffn->down : job_.ffn->gate;
-  const int expert = blocks_[item].expert;
-  const std::byte* first =
-      matrix.Units(matrix.Strip(expert, phase == kDown ? part * kDownStrips : part));
-  return {first, static_cast<size_t>(
-                     std::min(kMaxBytes, matrix.Units(matrix.Strip(expert + 1, 0)) - first))};
+  const int index = phase == kDown ? part * kDownStrips : part;
+  const int strips = NumUnits(matrix) == matrix.units_per_strip ? matrix.strips() - index : 1;
+  const int64_t bytes = int64_t{strips} * NumUnits(matrix) * gpu::UnitBytes(matrix.element);
+  return {matrix.Units(matrix.Strip(blocks_[item].expert, index)),
+          static_cast<size_t>(std::min(kMaxBytes, bytes))};
 }
 
 void CpuExperts::CutIntoBlocks() {
@@ -164,7 +182,7 @@ void CpuExperts::Multiply(const gpu::PackedMatrix& matrix, int strip, const std:
                           const Block& block, const BlockInputs& inputs, float* sums) const {
   const auto multiply = block.tokens != nullptr ? products_.multiply_tiles : products_.multiply;
   multiply({.element = matrix.element,
-            .num_units = matrix.units_per_strip,
+            .num_units = NumUnits(matrix),
             .units = matrix.Units(strip),
             .block_scales = matrix.block_scales ? matrix.BlockScales(strip) : nullptr,
             .next = next,

@@ -23,6 +23,9 @@ struct PackedFfn {
   gpu::PackedMatrix down;
 
   int64_t ExpertBytes() const;  // Without FP8's few scales.
+  // A view of some hidden channels. The outputs of such parts add up to the whole's. `first` is a
+  // multiple of 128, and so is `count` unless it reaches the end.
+  PackedFfn Channels(int first, int count) const;
 };
 
 // Row r of a tile is its expert's FFN of token row_tokens[r].

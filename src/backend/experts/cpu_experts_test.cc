@@ -205,6 +205,26 @@ TEST(CpuExperts, MatchPlainArithmeticInEveryFormatAndInstructionSet) {
   }
 }
 
+TEST(CpuExperts, AddUpFromPartsOfTheirChannels) {
+  constexpr int kD = 200;
+  for (const Element element : {Element::kE2m1, Element::kE4m3, Element::kBf16}) {
+    const TestLayer layer(element, false, kD);
+    const PackedFfn ffn = layer.ffn();
+    CpuExperts cpu({&ffn, 1}, kTokens, kRows, 2, *SupportedProducts().front());
+    std::vector<uint16_t> sum;
+    for (const PackedFfn& part :
+         {ffn.Channels(0, 128), ffn.Channels(128, TestLayer::kWidth - 128)}) {
+      std::vector<uint16_t> out(kRows * kD, sum.empty() ? kUntouched : 0);
+      cpu.Run({&part, TestLayer::kLimit, kTiles, layer.row_tokens().data(), kTokens,
+               layer.x().data(), out.data()});
+      for (size_t i = 0; i < sum.size(); ++i)
+        out[i] = FloatToBf16(Bf16ToFloat(sum[i]) + Bf16ToFloat(out[i]));
+      sum = out;
+    }
+    layer.Expect(sum.data(), 0);
+  }
+}
+
 // The test plays the GPU.
 TEST(ExpertService, AnswersEachRequestAndLeavesTheLinksTilesAlone) {
   constexpr MailboxShape kShape = {kTokens, kRows, 160};

@@ -143,7 +143,8 @@ void ExpertService::Answer() {
   const PackedFfn& ffn = layers_[request.layer];
   const std::span<const Tile> tiles(mailbox_.tiles + request.num_link_tiles,
                                     mailbox_.tiles + request.num_tiles);
-  cpu_.Run({.ffn = &ffn,
+  const PackedFfn part = ffn.Channels(request.link_width, ffn.gate.rows - request.link_width);
+  cpu_.Run({.ffn = &part,
             .swiglu_limit = request.swiglu_limit,
             .tiles = tiles,
             .row_tokens = mailbox_.row_tokens,
@@ -152,8 +153,9 @@ void ExpertService::Answer() {
             .out = mailbox_.out,
             .matrix_unit_rows = costs_.matrix_unit_rows});
   cpu_nanoseconds_ += std::chrono::nanoseconds(Clock::now() - start).count();
-  cpu_bytes_ += std::ssize(tiles) * ffn.ExpertBytes();
-  link_bytes_ += request.num_link_tiles * ffn.ExpertBytes();
+  const int64_t cpu_bytes = std::ssize(tiles) * ffn.ExpertBytes() * part.gate.rows / ffn.gate.rows;
+  cpu_bytes_ += cpu_bytes;
+  link_bytes_ += request.num_tiles * ffn.ExpertBytes() - cpu_bytes;
 }
 
 }  // namespace hadal::experts

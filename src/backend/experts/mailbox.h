@@ -24,6 +24,7 @@ struct Request {
   float swiglu_limit;
   int32_t num_tiles;
   int32_t num_link_tiles;  // The first tiles, which the GPU computes itself.
+  int32_t link_width;      // Of every other tile, the GPU computes this many hidden channels.
 };
 
 struct MailboxHeader {
@@ -79,6 +80,16 @@ HADAL_HOST_DEVICE inline TileRank RankTile(const int32_t* rows, int count, int i
     rows_left += ahead ? 0 : rows[other];
   }
   return {rank, costs.link * static_cast<float>(rank + 1) < costs.Cpu(tiles_left, rows_left)};
+}
+
+// With a token or two, whole tiles divide badly, so the link takes the first hidden channels of
+// each instead. 0 if an expert is too narrow to be cut between scale blocks.
+inline int LinkWidth(int width, const TileCosts& costs) {
+  constexpr int kBlock = 128;
+  if (width <= kBlock) return 0;
+  const float share = costs.Cpu(1, 1) / (costs.Cpu(1, 1) + costs.link);
+  const int blocks = static_cast<int>(share * static_cast<float>(width - 1) / kBlock);
+  return (blocks > 0 ? blocks : 1) * kBlock;
 }
 
 // The most that RankTile gives the link, of `count` tiles of up to `capacity` rows.

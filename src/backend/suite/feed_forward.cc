@@ -307,6 +307,10 @@ void SharesHostExpertsBetweenCpuAndLink(Checker& checker) {
            {.format = kFp8Block, .num_fused = 1, .num_on_host = 5},
            {.format = kMxfp4, .hash = true, .shared_width = 128, .num_on_host = 12},
            {.format = kMxfp4, .num_on_host = 1},
+           // Wide enough for the two to share each expert.
+           {.format = kMxfp4, .width = 416, .token_counts = {1, 1, 2, 4}, .num_on_host = 9},
+           {.format = kFp8Block, .width = 384, .token_counts = {1, 1, 2, 4}, .num_on_host = 12},
+           {.width = 200, .token_counts = {1, 1, 2, 4}, .num_on_host = 9},
            {.d = 128,
             .format = kMxfp4,
             .n_routed_experts = 256,

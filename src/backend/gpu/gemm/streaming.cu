@@ -57,6 +57,7 @@ struct Link {
 struct Job {
   Gemm gemm;
   int end_block;      // Of this job, in the grid.
+  int units;          // Of a strip that are read: a view may have only the first columns.
   int splits;         // Waves that share a strip.
   int block_rows;     // Sets of those in a block.
   int row_blocks;     // Blocks that cover a group's rows.
@@ -253,7 +254,7 @@ __global__ void __launch_bounds__(kThreads, ResidentWaves(kRuns, kStrips) / kWav
   const int step = job.splits * gemm.parts;
   WeightRing<kStrips> ring = {.ring = shared + WaveIndex() * kRingBytes,
                               .step = step,
-                              .count = CeilDiv(gemm.weight.units_per_strip - first_unit, step),
+                              .count = CeilDiv(job.units - first_unit, step),
                               .cache_policy = CachePolicy(job.token_tiles == 1)};
 #pragma unroll
   for (int i = 0; i < kStrips; ++i) {
@@ -348,7 +349,8 @@ Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_wave, int num_sms)
   const int wave_rows = CeilDiv(weight.strips(), gemm.gated() ? 1 : strips_per_wave);
   const int token_tiles = gemm.routed() ? 1 : CeilDiv(gemm.x.rows, tile_tokens);
   const int outer = OuterCount(gemm);
-  const int units = CeilDiv(weight.units_per_strip, gemm.parts);
+  const int strip_units = CeilDiv(weight.cols, UnitCols(weight.element));
+  const int units = CeilDiv(strip_units, gemm.parts);
   const auto blocks = [&](int splits) {
     return outer * token_tiles * CeilDiv(wave_rows, kWaves / splits);
   };
@@ -361,6 +363,7 @@ Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_wave, int num_sms)
   while (splits < kWaves && 2 * splits <= units && wants_more(splits)) splits *= 2;
   return {.gemm = gemm,
           .end_block = blocks(splits),
+          .units = strip_units,
           .splits = splits,
           .block_rows = kWaves / splits,
           .row_blocks = CeilDiv(wave_rows, kWaves / splits),

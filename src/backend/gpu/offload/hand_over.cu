@@ -70,7 +70,9 @@ __global__ void __launch_bounds__(kThreads)
     args.host_tiles[place.rank] = tile;
     args.mailbox.tiles[place.rank] = {tile.expert, tile.first_row, tile.rows};
     atomicAdd(&num_tiles, 1);
-    if (place.takes_link && place.rank < split.num_link_tiles) {
+    if (args.link_width > 0) {
+      split.link_tiles[place.rank] = tile;
+    } else if (place.takes_link && place.rank < split.num_link_tiles) {
       split.link_tiles[place.rank] = tile;
       atomicAdd(&num_link_tiles, 1);
     }
@@ -84,8 +86,9 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) {
     number = args.state->num_posted + 1;
     *args.state = {number, num_tiles, num_link_tiles};
-    header.request = {args.layer, static_cast<int>(args.x.rows), args.swiglu_limit, num_tiles,
-                      num_link_tiles};
+    header.request = {args.layer,        static_cast<int>(args.x.rows),
+                      args.swiglu_limit, num_tiles,
+                      num_link_tiles,    args.link_width};
     // The barrier put every thread's writes before this fence.
     __threadfence_system();
     *static_cast<volatile uint32_t*>(&header.posted) = number;
@@ -119,7 +122,13 @@ __global__ void __launch_bounds__(kThreads)
         reinterpret_cast<const uint4*>(args.mailbox.out + tile.first_row * args.out.cols);
     auto* target = reinterpret_cast<uint4*>(args.out.Row<Bf16>(tile.first_row));
     for (int i = threadIdx.x; i < tile.rows * args.out.cols / 8; i += kThreads) {
-      target[i] = __ldcv(source + i);
+      float values[8];
+      float link_part[8];
+      Unpack8(args.link_width > 0 ? target[i] : uint4{}, link_part);
+      Unpack8(__ldcv(source + i), values);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) values[j] += link_part[j];
+      target[i] = Pack8(values);
     }
   }
 }

@@ -31,6 +31,8 @@ struct HandOverState {
 struct HandOverArgs {
   TileSplit split;
   experts::TileCosts costs;
+  // If not 0, the link gets every host tile, for this many hidden channels, and the CPU the rest.
+  int link_width = 0;
   experts::Mailbox mailbox;
   HandOverState* state = nullptr;
   ExpertTile* host_tiles = nullptr;  // [split.num_tiles], scratch that lasts until Collect
@@ -44,8 +46,8 @@ struct HandOverArgs {
 // Divides the host's tiles between the link and the CPU, and posts the request if there are any.
 void HandOver(Stream& stream, const HandOverArgs& args);
 
-// Waits for the answer and copies the CPU's rows to `out`. If none comes within some 20 s, it marks
-// the mailbox and traps, which fails all later work.
+// Waits for the answer and copies or adds the CPU's rows to `out`. If none comes within some 20 s,
+// it marks the mailbox and traps, which fails all later work.
 void Collect(Stream& stream, const HandOverArgs& args);
 
 }  // namespace hadal::gpu

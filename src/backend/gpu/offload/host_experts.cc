@@ -15,6 +15,8 @@ namespace {
 constexpr int kMaxCpuTokens = 1024;
 constexpr int kMaxCpuRowsPerExpert = 32;
 
+constexpr int kMaxTokensToCutExperts = 4;
+
 // About 10 ms of copies for V4-Flash.
 constexpr int kMaxSwapsAtOnce = 16;
 
@@ -30,10 +32,11 @@ experts::LayerGroups GroupsOf(const SplitExperts& layer) {
           .num_host_experts = on_host};
 }
 
-experts::PackedFfn HostFfnOf(const SplitExperts& layer) {
-  const Ffn& ffn = layer.host_experts;
+experts::PackedFfn PackedFfnOf(const Ffn& ffn) {
   return {Packed(ffn.gate), Packed(ffn.up), Packed(ffn.down)};
 }
+
+experts::PackedFfn HostFfnOf(const SplitExperts& layer) { return PackedFfnOf(layer.host_experts); }
 
 template <typename T>
 std::vector<T> Each(std::span<const SplitExperts> layers, T (*of)(const SplitExperts&)) {
@@ -69,10 +72,10 @@ HandOverArgs PlanHandOver(Scratch& scratch, const FeedForwardArgs& args, const M
 }
 
 // The routed products, for the link's tiles and with these weights.
-FfnGemms LinkGemms(FfnGemms gemms, const TileSplit& split, const Ffn& weights) {
-  gemms.gate_up.weight = Packed(weights.gate);
-  gemms.gate_up.up = Packed(weights.up);
-  gemms.down.weight = Packed(weights.down);
+FfnGemms LinkGemms(FfnGemms gemms, const TileSplit& split, const experts::PackedFfn& weights) {
+  gemms.gate_up.weight = weights.gate;
+  gemms.gate_up.up = weights.up;
+  gemms.down.weight = weights.down;
   for (Gemm* gemm : {&gemms.gate_up, &gemms.down}) {
     gemm->routing.tiles = split.link_tiles;
     gemm->routing.count = split.num_link_tiles;
@@ -194,7 +197,7 @@ void HostExperts::Measure(Stream& stream, const FeedForwardArgs& args) {
   Scratch scratch(stream);
   Mixture mixture = RouteMixture(stream, scratch, args);
   const TileSplit split = PlanHandOver(scratch, args, mixture).split;
-  mixture.ffns.push_back(LinkGemms(mixture.routed, split, args.host_experts));
+  mixture.ffns.push_back(LinkGemms(mixture.routed, split, PackedFfnOf(args.host_experts)));
   RunFfns(stream, mixture.ffns);
 }
 
@@ -220,7 +223,8 @@ void HostExperts::FeedForward(const FeedForwardArgs& args) {
     ShareWithCpu(mixture, hand_over, args.host_experts);
   } else if (few_tokens || IsCapturing(stream_)) {
     SplitTiles(stream_, hand_over.split);
-    mixture.ffns.push_back(LinkGemms(mixture.routed, hand_over.split, args.host_experts));
+    mixture.ffns.push_back(
+        LinkGemms(mixture.routed, hand_over.split, PackedFfnOf(args.host_experts)));
     RunFfns(stream_, mixture.ffns);
   } else {
     RunStaged(mixture, hand_over.split, args.host_experts);
@@ -229,21 +233,23 @@ void HostExperts::FeedForward(const FeedForwardArgs& args) {
 }
 
 void HostExperts::ShareWithCpu(Mixture& mixture, HandOverArgs args, const Ffn& host_experts) {
-  const SplitExperts& layer = layers_[args.layer];
-  // Blocks for the link cost a little even when they find no work, as most would here.
-  const bool rarely_on_host =
-      args.x.rows * layer.top_k * host_experts.gate.shape.groups < layer.n_routed_experts;
-  args.split.num_link_tiles =
-      options_.workers == HostExpertWorkers::kCpu || rarely_on_host
-          ? 0
-          : experts::MaxLinkTiles(args.split.num_tiles,
-                                  std::min<int>(mixture.routing.tile_capacity, args.x.rows),
-                                  costs_);
+  const experts::PackedFfn whole = PackedFfnOf(host_experts);
+  const bool uses_link = options_.workers == HostExpertWorkers::kBoth;
+  if (uses_link && args.x.rows <= kMaxTokensToCutExperts) {
+    args.link_width = experts::LinkWidth(whole.gate.rows, costs_);
+  }
+  if (args.link_width == 0) {
+    const int capacity = std::min<int>(mixture.routing.tile_capacity, args.x.rows);
+    args.split.num_link_tiles =
+        uses_link ? experts::MaxLinkTiles(args.split.num_tiles, capacity, costs_) : 0;
+  }
   args.costs = costs_;
   args.mailbox = mailbox_shape_.Place(mailbox_.get());
   args.state = reinterpret_cast<HandOverState*>(hand_over_state_.get());
   if (args.split.num_link_tiles > 0) {
-    mixture.ffns.push_back(LinkGemms(mixture.routed, args.split, host_experts));
+    const experts::PackedFfn part =
+        args.link_width > 0 ? whole.Channels(0, args.link_width) : whole;
+    mixture.ffns.push_back(LinkGemms(mixture.routed, args.split, part));
   }
   HandOver(stream_, args);
   RunFfns(stream_, mixture.ffns);
@@ -253,7 +259,8 @@ void HostExperts::ShareWithCpu(Mixture& mixture, HandOverArgs args, const Ffn& h
 // The device's experts go first, which gives the copies time.
 void HostExperts::RunStaged(const Mixture& mixture, const TileSplit& split,
                             const Ffn& host_experts) {
-  const FfnGemms staged = LinkGemms(mixture.routed, split, staging_.Fetch(host_experts));
+  const FfnGemms staged =
+      LinkGemms(mixture.routed, split, PackedFfnOf(staging_.Fetch(host_experts)));
   SplitTiles(stream_, split);
   for (const auto& [part, stage] : {std::pair(Staging::kGateUp, &FfnGemms::gate_up),
                                     std::pair(Staging::kDown, &FfnGemms::down)}) {

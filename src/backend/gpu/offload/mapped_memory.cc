@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <fstream>
+#include <string>
 #include <thread>
 
 #include "backend/gpu/core/stream.h"
@@ -29,6 +31,16 @@ void Touch(std::byte* data, size_t bytes) {
     const size_t end = std::min(bytes, (task + 1) * kTaskBytes);
     for (size_t at = task * kTaskBytes; at < end; at += kPageBytes) data[at] = std::byte{0};
   });
+}
+
+// Of the whole process. Small pages make both the CPU and the link slower.
+double HugePageBytes() {
+  std::ifstream file("/proc/self/smaps_rollup");
+  double kib = 0;
+  for (std::string word; file >> word;) {
+    if (word == "AnonHugePages:") file >> kib;
+  }
+  return kib * 1024;
 }
 
 }  // namespace
@@ -54,8 +66,9 @@ Buffer AllocateMapped(size_t bytes) {
   const Clock::time_point start = Clock::now();
   Touch(buffer.get(), bytes);
   const Clock::time_point touched = Clock::now();
-  Log(level, "took {:.1f} GiB of host memory in {:.1f} s", static_cast<double>(bytes) / kGib,
-      std::chrono::duration<double>(touched - start).count());
+  Log(level, "took {:.1f} GiB of host memory in {:.1f} s; {:.1f} GiB are in huge pages",
+      static_cast<double>(bytes) / kGib, std::chrono::duration<double>(touched - start).count(),
+      HugePageBytes() / kGib);
   if (cudaHostRegister(buffer.get(), bytes, cudaHostRegisterMapped) != cudaSuccess) {
     Fail(ErrorCode::kOutOfMemory, "cannot pin {} MiB of host memory for the GPU: {}", bytes >> 20,
          cudaGetErrorString(cudaGetLastError()));
