@@ -151,7 +151,7 @@ TEST(Tokenizer, EndTokensComeFromEveryConfig) {
   WriteFile(folder.path() / "tokenizer.json", TokenizerFile({}, {"</s>"}).dump());
   WriteFile(folder.path() / "tokenizer_config.json", R"({"eos_token": "</s>", "bos_token": null})");
   WriteFile(folder.path() / "config.json", R"({"eos_token_id": 3})");
-  WriteFile(folder.path() / "generation_config.json", R"({"eos_token_id": [256, 4]})");
+  WriteFile(folder.path() / "generation_config.json", R"({"eos_token_id": [256, 4.0]})");
   EXPECT_TRUE(std::ranges::equal(Tokenizer::Load(folder.path()).end_tokens(), Tokens{256, 3, 4}));
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <string_view>
 #include <unordered_map>
@@ -42,12 +43,12 @@ const std::string& Text(const json& value) { return value.get_ref<const std::str
 }
 
 int32_t TokenId(const json& value, std::string_view owner) {
-  if (!value.is_number_integer() || value.get<int64_t>() < 0 ||
-      value.get<int64_t>() > kMaxTokenId) {
+  const double id = value.is_number() ? value.get<double>() : -1;  // Some tools write 1 as 1.0.
+  if (id < 0 || id > kMaxTokenId || id != std::floor(id)) {
     Fail(ErrorCode::kInvalidArgument, "the token id of {} is {:.40}; expected 0 to {}", owner,
          value.dump(), kMaxTokenId);
   }
-  return value.get<int32_t>();
+  return static_cast<int32_t>(id);
 }
 
 // The steps of one stage of the pipeline, with nested sequences flattened.
