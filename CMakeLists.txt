@@ -2,13 +2,13 @@ cmake_minimum_required(VERSION 3.22)
 project(hadal VERSION 0.1.0 LANGUAGES CXX)
 
 include(cmake/toolchain.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/layers.cmake)
 
-foreach(layer base checkpoint backend cache model engine text server cli)
+foreach(layer base checkpoint backend cache model engine text server cli library fuzz)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
     add_subdirectory(src/${layer})
   endif()
 endforeach()
-add_subdirectory(src/library)
 
 include(cmake/install.cmake)
