@@ -11,11 +11,13 @@ export HADAL_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/hadal
 
 TOOLS := $(HADAL_CACHE)/tools/bin
 ORACLES := $(HADAL_CACHE)/oracles/bin
+SANITIZER_FLAGS := -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DHADAL_CUDA=OFF -DHADAL_TESTS=OFF
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: build run test lint format check-miniatures check-client check-oracles check-all clean \
-	configure tools oracles
+	check-agents fuzz-briefly check-fuzz check-soak check-sanitizers configure \
+	configure-sanitizers tools oracles
 
 build: configure
 	@cmake --build build --parallel $(JOBS) --target hadal
@@ -68,14 +70,52 @@ format: tools
 check-miniatures: build
 	python3 tests/miniatures.py --minis "$(MINIS)" --jobs $(JOBS) $(ARGS)
 
+check-agents: build tools
+	$(TOOLS)/python tests/agent_clients.py --minis "$(MINIS)" $(ARGS)
+
 check-client: build tools
 	$(TOOLS)/python tests/openai_client.py $(ARGS)
 
 check-oracles: build oracles
 	$(ORACLES)/python tests/random_models.py --tools "$(MINIS)/tools" --tiny $(ARGS)
 	$(ORACLES)/python tests/perplexity.py $(ARGS)
+	$(ORACLES)/python tests/outside_clients.py $(ARGS)
 
-check-all: test lint check-miniatures check-client check-oracles
+fuzz-briefly: configure
+	@scripts/install-packages.sh sanitizers
+	@cmake --build build --parallel $(JOBS) --target fuzzers
+	python3 tests/fuzz.py --build build --runs 20000 --seed 1 --jobs $(JOBS) $(ARGS)
+
+check-fuzz: configure-sanitizers
+	@cmake --build build/address --parallel $(JOBS) --target fuzzers
+	python3 tests/fuzz.py --jobs $(JOBS) $(ARGS)
+
+check-soak: build
+	python3 tests/soak.py $(ARGS)
+
+check-sanitizers: configure-sanitizers
+	@for folder in build/address build/thread; do \
+		cmake --build $$folder --parallel $(JOBS) --target hadal && \
+		python3 tests/soak.py --binary $$folder/hadal --sanitized --streams 32 --seconds 60 \
+			--cases 8 --flags="--threads 2" $(ARGS) || exit; \
+	done
+
+.PHONY: check-ranks check-router router
+
+RANK_MINIATURES = python3 tests/miniatures.py --minis "$(MINIS)" --jobs $(JOBS) --device cpu --chunks 100
+
+check-ranks: build
+	python3 tests/ranks.py
+	python3 tests/plans.py
+	$(RANK_MINIATURES) --flags="--tp 2"
+	$(RANK_MINIATURES) --flags="--tp 4"
+	$(RANK_MINIATURES) --flags="--tp 4 --dp 4 --ep 4 --enable-dp-attention"
+
+check-router: build router
+	$(HADAL_CACHE)/router/bin/python tests/router.py --minis "$(MINIS)" $(ARGS)
+
+check-all: test lint check-miniatures check-agents check-client check-oracles check-packages \
+	check-page check-hip check-chips check-ranks check-router check-soak check-sanitizers check-fuzz
 
 clean:
 	rm -rf build
@@ -86,6 +126,11 @@ configure:
 		cmake -S . -B build -G Ninja $(CMAKE_FLAGS); \
 	fi
 
-tools oracles browser:
+configure-sanitizers: configure
+	@scripts/install-packages.sh sanitizers
+	@cmake -S . -B build/address $(SANITIZER_FLAGS) -DHADAL_SANITIZE=address,undefined
+	@cmake -S . -B build/thread $(SANITIZER_FLAGS) -DHADAL_SANITIZE=thread
+
+tools oracles browser router:
 	@scripts/install-packages.sh $@
 	@scripts/make-venv.sh "$(HADAL_CACHE)/$@" tests/requirements-$@.txt

@@ -15,7 +15,11 @@ download() {
   python3 -m venv "$work/venv"
   echo "xgrammar==$version --hash=sha256:$sha256" >"$work/requirements.txt"
   "$work/venv/bin/pip" download --quiet --no-deps --no-binary xgrammar --dest "$work" \
-    --requirement "$work/requirements.txt"
+    --timeout 120 --requirement "$work/requirements.txt" || {
+    echo "pip could not download $name. Without a Python package index, unpack its sources and"
+    echo "pass CMAKE_FLAGS=-DHADAL_XGRAMMAR_DIR=FOLDER."
+    exit 1
+  }
   tar --extract --no-same-owner --file "$work/$name.tar.gz" --directory "$work" \
     "$name"/{LICENSE,NOTICE,cpp,include,3rdparty/dlpack/include,3rdparty/picojson}
   # Another build may have got there first.

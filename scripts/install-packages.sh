@@ -12,6 +12,7 @@ case "${1:-}" in
   package) packages=(dpkg-dev file) ;;
   browser) packages=(chromium fonts-dejavu-core python3-venv) ;;
   hip) packages=(clang-19 clang-tools-19 libamdhip64-dev lld-19) ;;
+  router) packages=(python3-venv) ;;
   oracles) packages=(hey python3-venv) ;;
   sanitizers) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;
   *) echo "usage: $0 GROUP" >&2; exit 2 ;;
@@ -35,7 +36,7 @@ for package in "${packages[@]}"; do
 done
 ((${#missing[@]} > 0)) || exit 0
 
-apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120 -o Acquire::Retries=3)
 if ((EUID != 0)); then
   if ! command -v sudo >/dev/null; then
     echo "Packages are missing and there is no sudo. As root, run:" >&2
@@ -48,4 +49,8 @@ fi
 echo "Installing ${missing[*]}"
 # One unreachable third-party source fails the update, though the lists that matter are fresh.
 "${apt[@]}" update || true
-"${apt[@]}" install --yes --no-install-recommends "${missing[@]}" >/dev/null
+"${apt[@]}" install --yes --no-install-recommends "${missing[@]}" >/dev/null || {
+  echo "apt-get could not install ${missing[*]}. Check the network, or install them in" >&2
+  echo "another way and set HADAL_NO_INSTALL=1." >&2
+  exit 1
+}

@@ -9,5 +9,8 @@ if [[ -x $folder/bin/python ]] && cmp --silent "$requirements" "$folder/requirem
 fi
 echo "Installing $requirements into $folder"
 python3 -m venv "$folder"
-"$folder/bin/pip" install --quiet --no-compile --requirement "$requirements"
+"$folder/bin/pip" install --quiet --no-compile --timeout 120 --requirement "$requirements" || {
+  echo "pip could not install $requirements. It needs to reach a Python package index." >&2
+  exit 1
+}
 cp "$requirements" "$folder/requirements.txt"
