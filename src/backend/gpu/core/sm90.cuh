@@ -1,16 +1,10 @@
 // Hopper's barriers, bulk copies and warpgroup matrix instructions. Only kernels in the sm90/
-// folders include this, and they guard their bodies with HADAL_SM90.
+// folders include this, and they are compiled only for sm_90a.
 #pragma once
 
 #include <cstdint>
 
 #include "backend/gpu/core/device.cuh"
-
-#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#define HADAL_SM90 1
-#else
-#define HADAL_SM90 0
-#endif
 
 namespace hadal::gpu::sm90 {
 

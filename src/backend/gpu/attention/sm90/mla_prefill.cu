@@ -141,7 +141,6 @@ __device__ void Consume(Shared& shared, const FlashArgs& args, const BlockWork& 
 __global__ void __launch_bounds__(kThreads, 1)
     MlaPrefillKernel(const __grid_constant__ Maps maps, const __grid_constant__ FlashArgs args,
                      const __grid_constant__ SegmentTable table) {
-#if HADAL_SM90
   extern __shared__ Panel<kTile> memory[];
   Shared& shared = reinterpret_cast<Shared&>(memory);
   if (threadIdx.x == 0) {
@@ -170,7 +169,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     GrowRegisters<240>();
     Consume(shared, args, work, warpgroup - 1);
   }
-#endif
 }
 
 }  // namespace

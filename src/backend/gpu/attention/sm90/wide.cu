@@ -230,7 +230,6 @@ template <typename Kind>
 __global__ void __launch_bounds__(kThreads, 1)
     WideKernel(const __grid_constant__ SharedKvArgs args, const __grid_constant__ Splits splits,
                int lookahead) {
-#if HADAL_SM90
   extern __shared__ Panel<kRows> memory[];
   auto& shared = reinterpret_cast<Shared<Kind>&>(memory);
   if (threadIdx.x == 0) shared.pipeline.Init(kWarpgroupThreads);
@@ -269,7 +268,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     LoadQueries(shared, args, work);
     Follow(shared, args, splits, work);
   }
-#endif
 }
 
 // Only in dense MLA is a token's list the start of the next token's.

@@ -71,8 +71,6 @@ struct Params {
   HADAL_HOST_DEVICE int pair_cols() const { return CeilDiv(row_tiles, pairs_tokens ? 1 : 2); }
 };
 
-#if HADAL_SM90
-
 __device__ int Rank() { return blockIdx.x % 2; }
 
 struct Work {
@@ -323,12 +321,9 @@ class Consumer {
   unsigned box_ = 0;
 };
 
-#endif  // HADAL_SM90
-
 template <typename C>
 __global__ void __launch_bounds__(kTileThreads, 1)
     ScaledGemmKernel(const __grid_constant__ Params params) {
-#if HADAL_SM90
   extern __shared__ __align__(1024) std::byte scaled_shared[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(scaled_shared);
   if (threadIdx.x < C::kStages) {
@@ -353,7 +348,6 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   // The other block's consumers may still release stages here.
   ArriveInCluster();
   AwaitCluster();
-#endif
 }
 
 CUtensorMap MapStrips(const PackedMatrix& matrix, int box_strips) {

@@ -44,8 +44,6 @@ struct Config {
   };
 };
 
-#if HADAL_SM90
-
 // A block's units, and one of its strips. The grid is [splits, row tiles].
 template <typename C>
 struct Share {
@@ -179,12 +177,9 @@ __device__ void StoreOwnTokens(const Gemm& gemm, const typename C::Shared& share
   }
 }
 
-#endif  // HADAL_SM90
-
 template <typename C>
 __global__ void __launch_bounds__(C::kConsumerThreads + kWaveSize, C::kBlocksPerSm)
     SkinnyGemmKernel(const __grid_constant__ Gemm gemm, Fp8Input input) {
-#if HADAL_SM90
   extern __shared__ __align__(1024) std::byte skinny_shared[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(skinny_shared);
   if (threadIdx.x < C::kStages) {
@@ -207,7 +202,6 @@ __global__ void __launch_bounds__(C::kConsumerThreads + kWaveSize, C::kBlocksPer
   AwaitCluster();
   ExchangeSums<C>(sums, shared);
   StoreOwnTokens<C>(gemm, shared);
-#endif
 }
 
 // Blocks are split until there are about two for each SM, which all run at once.

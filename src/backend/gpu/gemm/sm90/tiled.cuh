@@ -113,7 +113,6 @@ __device__ void Produce(const TiledParams& params, typename C::Shared& shared) {
 template <typename C, template <typename> class Consumer>
 __global__ void __launch_bounds__(kTileThreads, 1)
     TiledGemmKernel(const __grid_constant__ TiledParams params) {
-#if HADAL_SM90
   extern __shared__ __align__(1024) std::byte tiled_shared[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(tiled_shared);
   if (threadIdx.x < C::kStages) {
@@ -130,7 +129,6 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     GrowRegisters<216>();
     Consumer<C>(params, shared).Run();
   }
-#endif
 }
 
 template <typename C, template <typename> class Consumer>

@@ -114,8 +114,6 @@ struct SharedState {
   Barrier has_queries;
 };
 
-#if HADAL_SM90
-
 // Rows past the last repeat it.
 __device__ void FetchQueries(const ScoreParams& params, SharedState& shared, int first_row,
                              int last_row) {
@@ -198,12 +196,9 @@ __device__ void ScoreTiles(const ScoreParams& params, SharedState& shared, int f
   store(first_tile + num_tiles - 1, visible);
 }
 
-#endif
-
 // Blocks are [queries, share of their keys], the queries that see most first.
 __global__ void __launch_bounds__(kMathThreads + kWaveSize, 1)
     PrefillScoresKernel(ScoreParams params) {
-#if HADAL_SM90
   extern __shared__ std::byte shared_bytes[];
   auto& shared =
       *reinterpret_cast<SharedState*>(shared_bytes + -SharedAddress(shared_bytes) % 1024);
@@ -228,7 +223,6 @@ __global__ void __launch_bounds__(kMathThreads + kWaveSize, 1)
     FetchQueries(params, shared, first_row, last_row);
     StreamKeys(params, shared, first_tile, num_tiles);
   }
-#endif
 }
 
 }  // namespace
