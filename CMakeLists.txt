@@ -6,9 +6,7 @@ include(cmake/sanitizers.cmake)
 include(cmake/layers.cmake)
 
 foreach(layer base checkpoint backend cache model engine text server cli library fuzz)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
-    add_subdirectory(src/${layer})
-  endif()
+  add_subdirectory(src/${layer})
 endforeach()
 
 include(cmake/install.cmake)

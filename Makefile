@@ -15,39 +15,21 @@ SANITIZER_FLAGS := -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DHADAL_CUDA=OFF -DH
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build run test lint format check-miniatures check-client check-oracles check-all clean \
-	check-agents fuzz-briefly check-fuzz check-soak check-sanitizers configure \
-	configure-sanitizers tools oracles
+.PHONY: build run package test lint format clean fuzz-briefly check-all check-agents check-chips \
+	check-client check-fuzz check-hip check-miniatures check-oracles check-packages check-page \
+	check-ranks check-router check-sanitizers check-soak configure configure-sanitizers browser \
+	oracles router tools
 
 build: configure
-	@cmake --build build --parallel $(JOBS) --target hadal
+	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
 
 run: build
 	build/hadal serve "$(MODEL)" $(ARGS)
 
-.PHONY: install package check-packages check-page check-hip check-chips browser
-
-install: configure
-	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
-	cmake --install build $(if $(PREFIX),--prefix "$(PREFIX)")
-
-package: configure
+package: build
 	@scripts/install-packages.sh package
-	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
 	rm -rf build/packages
 	cpack --config build/CPackConfig.cmake
-
-check-packages: package
-	python3 tests/packages.py
-
-check-page: build browser
-	$(HADAL_CACHE)/browser/bin/python tests/chat_page.py $(ARGS)
-
-check-hip: configure
-	scripts/check-hip.sh $(JOBS)
-
-check-chips: configure
-	scripts/check-chips.sh $(JOBS)
 
 test: configure
 	@cmake --build build --parallel $(JOBS)
@@ -81,6 +63,18 @@ check-oracles: build oracles
 	$(ORACLES)/python tests/perplexity.py $(ARGS)
 	$(ORACLES)/python tests/outside_clients.py $(ARGS)
 
+check-packages: package
+	python3 tests/packages.py
+
+check-page: build browser
+	$(HADAL_CACHE)/browser/bin/python tests/chat_page.py $(ARGS)
+
+check-hip: configure
+	scripts/check-hip.sh $(JOBS)
+
+check-chips: configure
+	scripts/check-chips.sh $(JOBS)
+
 fuzz-briefly: configure
 	@scripts/install-packages.sh sanitizers
 	@cmake --build build --parallel $(JOBS) --target fuzzers
@@ -99,8 +93,6 @@ check-sanitizers: configure-sanitizers
 		python3 tests/soak.py --binary $$folder/hadal --sanitized --streams 32 --seconds 60 \
 			--cases 8 --flags="--threads 2" $(ARGS) || exit; \
 	done
-
-.PHONY: check-ranks check-router router
 
 RANK_MINIATURES = python3 tests/miniatures.py --minis "$(MINIS)" --jobs $(JOBS) --device cpu --chunks 100
 
