@@ -18,6 +18,7 @@ namespace {
 using std::chrono::milliseconds;
 using std::chrono::steady_clock;
 
+constexpr char kPulse = '\0';
 constexpr int kPulsesPerLimit = 15;
 constexpr size_t kMaxCauseBytes = 2048;
 constexpr uint64_t kMaxMessageBytes = uint64_t{1} << 32;
@@ -39,7 +40,7 @@ struct Pulse {
     std::array<char, kMaxCauseBytes> bytes{};
     const ssize_t count = recv(descriptor, bytes.data(), bytes.size(), MSG_DONTWAIT);
     if (count <= 0) return count < 0 && (errno == EAGAIN || errno == EINTR);
-    std::remove_copy(bytes.begin(), bytes.begin() + count, std::back_inserter(cause), '\0');
+    std::remove_copy(bytes.begin(), bytes.begin() + count, std::back_inserter(cause), kPulse);
     cause.resize(std::min(cause.size(), kMaxCauseBytes));
     silence = {};
     heard = true;
@@ -154,7 +155,7 @@ std::optional<std::string> RankLinks::WaitForTrouble() {
   for (steady_clock::time_point next_pulse = {};;) {
     const steady_clock::time_point start = steady_clock::now();
     if (start >= next_pulse) {
-      for (const RankLink& link : links_) SendWithoutWaiting(link[kPulseChannel], {"", 1});
+      for (const RankLink& link : links_) SendWithoutWaiting(link[kPulseChannel], {&kPulse, 1});
       next_pulse = start + interval;
     }
     const int wait_ms = std::chrono::ceil<milliseconds>(next_pulse - start).count();

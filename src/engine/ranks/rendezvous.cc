@@ -91,9 +91,13 @@ std::vector<RankLink> JoinFirstNode(const ParallelOptions& options) {
                        .rank = options.node_rank * options.ranks_per_node()};
   for (RankLink& link : links) {
     for (greeting.channel = 0; greeting.channel < kNumChannels; ++greeting.channel) {
-      link[greeting.channel] = Socket::Connect(address, deadline);
-      link[greeting.channel].Send(&greeting, sizeof(greeting));
-      // It was listening. If it no longer is, it has given up.
+      try {
+        link[greeting.channel] = Socket::Connect(address, deadline);
+        link[greeting.channel].Send(&greeting, sizeof(greeting));
+      } catch (const Error&) {
+        if (!IsOpen(links.front().front())) throw;
+        Fail(ErrorCode::kUnavailable, "the first machine has stopped listening; its log says why");
+      }
       deadline = steady_clock::now() + kTimeToGreet;
     }
     ++greeting.rank;
