@@ -53,6 +53,8 @@ def check_router(args: argparse.Namespace, device: str, policy: str) -> str:
     command += ["--host", "127.0.0.1", "--port", str(router_port)]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port)]
     command += ["--health-check-interval-secs", "2", "--log-level", "warn"]
+    # cache_aware retries on the same server, so the breaker must open before the retries run out.
+    command += ["--cb-failure-threshold", "2"]
 
     with ExitStack() as stack:
         workers = [
