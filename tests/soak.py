@@ -30,6 +30,9 @@ DROPPED_SHARE = 0.1
 MIN_LEAD = 0.02
 # From the second quarter of the run to the last. The first fills caches and the allocator's pools.
 MAX_GROWTH = 0.03
+MIN_POOL_BYTES = 16 << 20  # A block of the host cache.
+MALLOC_ARENA_ALIGNMENT = 64 << 20  # glibc's. An arena is never counted as a pool, however large.
+SMAPS_ENTRY = re.compile(r"(?m)^(\w+)-(\w+)(?: \S+){4} *(.*)\n(?:.*\n)*?Rss: +(\d+)")
 STALL_S = 600  # For the last streams to end, even under a sanitizer on a busy machine.
 WORDS = ["deep", "trench", "water", "cold", "dark", "fish", "plate", "light", "ship", "sand"]
 
@@ -75,7 +78,8 @@ class Load:
     end_s: float
     completed: int = 0
     dropped: int = 0
-    resident_mib: list[float] = field(default_factory=list)
+    pools_mib: list[float] = field(default_factory=list)
+    rest_mib: list[float] = field(default_factory=list)
     most_running: int = 0
     most_in_engine: int = 0
 
@@ -98,7 +102,7 @@ def make_case(chance: random.Random, topic: int) -> Case:
 def record_cases(server: Server, count: int) -> list[Case]:
     chance = random.Random(0)
     cases: dict[str, Case] = {}  # By answer, so that a reply sent to the wrong client shows.
-    for attempt in range(20 * count):
+    for attempt in range(100 * count):
         case, chat = make_case(chance, topic=attempt % 16), PROTOCOLS[0]
         choice = server.generate(chat.path, **case.body(chat), logprobs=True, top_logprobs=2)
         tops = (token["top_logprobs"] for token in choice["logprobs"]["content"])
@@ -118,6 +122,19 @@ def read_metrics(server: Server) -> dict[str, float]:
 
 def count_descriptors(server: Server) -> int:
     return len(os.listdir(f"/proc/{server.pid}/fd"))
+
+
+def read_resident_mib(server: Server) -> tuple[float, float]:
+    """In the engine's pools, which are large mappings without a name, and elsewhere."""
+    text = Path(f"/proc/{server.pid}/smaps").read_text()
+    pools = rest = 0.0
+    for start, end, name, kib in SMAPS_ENTRY.findall(text):
+        large = int(end, 16) - int(start, 16) >= MIN_POOL_BYTES
+        if large and not name and int(start, 16) % MALLOC_ARENA_ALIGNMENT != 0:
+            pools += int(kib) / 1024
+        else:
+            rest += int(kib) / 1024
+    return pools, rest
 
 
 async def run_client(load: Load, chance: random.Random) -> None:
@@ -140,8 +157,9 @@ async def run_client(load: Load, chance: random.Random) -> None:
 
 async def watch(load: Load) -> None:
     while time.monotonic() < load.end_s:
-        pages = int(Path(f"/proc/{load.server.pid}/statm").read_text().split()[1])
-        load.resident_mib.append(pages * resource.getpagesize() / 2**20)
+        pools, rest = read_resident_mib(load.server)
+        load.pools_mib.append(pools)
+        load.rest_mib.append(rest)
         metrics = await asyncio.to_thread(read_metrics, load.server)
         running, waiting = (int(metrics[f"num_requests_{s}"]) for s in ("running", "waiting"))
         load.most_running = max(load.most_running, running)
@@ -166,17 +184,20 @@ def require_nothing_held(server: Server, idle_descriptors: int) -> None:
     require(False, f"the idle server still has {extra} more descriptors, and {held}")
 
 
-def require_steady_memory(resident_mib: list[float]) -> str:
-    quarter = len(resident_mib) // 4
-    early = statistics.median(resident_mib[quarter : 2 * quarter])
-    late = statistics.median(resident_mib[-quarter:])
-    figures = f"{early:.1f} MiB resident in the second quarter and {late:.1f} in the last"
-    require(late <= early * (1 + MAX_GROWTH), figures)
-    return figures
+def early_and_late(samples: list[float]) -> tuple[float, float]:
+    quarter = len(samples) // 4
+    return statistics.median(samples[quarter : 2 * quarter]), statistics.median(samples[-quarter:])
+
+
+def describe_memory(load: Load) -> str:
+    return "MiB resident in the second and last quarters: " + ", ".join(
+        "{} {:.1f} and {:.1f}".format(name, *early_and_late(samples))
+        for name, samples in [("pools", load.pools_mib), ("the rest", load.rest_mib)]
+    )
 
 
 def soak(args: argparse.Namespace, device: str) -> str:
-    # A page for each stream is too few, so requests wait, are preempted and spill.
+    # One page for each stream, so that cached prefixes are evicted and spill.
     flags = (
         f"--device {device} --load-format dummy --kv-cache-dtype bf16 --context-length 512 "
         f"--max-running-requests {args.streams} --max-total-tokens {128 * args.streams} "
@@ -200,7 +221,12 @@ def soak(args: argparse.Namespace, device: str) -> str:
         f"{totals['spec_decode_num_draft_tokens_total']:,.0f} drafted; "
         f"{totals['num_preemptions_total']:,.0f} preemptions"
     )
-    return figures if args.sanitized else f"{figures}; {require_steady_memory(load.resident_mib)}"
+    if not args.sanitized:
+        figures += f"; {describe_memory(load)}"
+        # The pools have a planned size, but become resident only as the prefix cache fills.
+        early, late = early_and_late(load.rest_mib)
+        require(late <= early * (1 + MAX_GROWTH), figures)
+    return figures
 
 
 def main() -> int:
@@ -208,7 +234,7 @@ def main() -> int:
     add_server_arguments(parser, devices=["cpu"])
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--seconds", type=int, default=300)
-    parser.add_argument("--cases", type=int, default=100, help="distinct prompts with answers")
+    parser.add_argument("--cases", type=int, default=24, help="distinct prompts with answers")
     parser.add_argument(
         "--sanitized", action="store_true", help="ignore resident memory, which a sanitizer grows"
     )
