@@ -4,8 +4,10 @@
 import argparse
 import functools
 import json
+import os
 import re
 import shutil
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -20,7 +22,7 @@ from harness.server import ROOT, Json, Server, add_server_arguments, serve
 SCREENSHOTS = ROOT / "build/screenshots"
 MARKUP = "<img src=x onerror=alert(1)></p><script>alert(2)</script> &amp; **b** 深海"
 KEY = "clé"
-ENDLESS = {"ignore_eos": True, "max_tokens": 2000}
+ENDLESS = {"ignore_eos": True, "max_tokens": 16000}
 
 
 @dataclass
@@ -81,9 +83,13 @@ def converses(chat: Chat) -> str:
 def stops(chat: Chat) -> str:
     chat.fields = ENDLESS
     chat.ask("Count to ten.")
-    expect(chat.last(".stats")).to_contain_text(re.compile(r"^\d{3} tokens"))
-    chat.screenshot("streaming")
-    chat.page.get_by_role("button", name="Stop").click()
+    expect(chat.last(".stats")).to_contain_text(re.compile(r"^\d{3,} tokens"))
+    os.kill(chat.server.pid, signal.SIGSTOP)  # A slow browser must not let the reply end first.
+    try:
+        chat.screenshot("streaming")
+        chat.page.get_by_role("button", name="Stop").click()
+    finally:
+        os.kill(chat.server.pid, signal.SIGCONT)
     expect(chat.last(".stats")).to_contain_text("stopped")
     expect(chat.last(".reasoning p")).not_to_be_empty()
     deadline = time.monotonic() + 10
