@@ -30,9 +30,6 @@ DROPPED_SHARE = 0.1
 MIN_LEAD = 0.02
 # From the second quarter of the run to the last. The first fills caches and the allocator's pools.
 MAX_GROWTH = 0.03
-MIN_POOL_BYTES = 16 << 20  # A block of the host cache.
-MALLOC_ARENA_ALIGNMENT = 64 << 20  # glibc's. An arena is never counted as a pool, however large.
-SMAPS_ENTRY = re.compile(r"(?m)^(\w+)-(\w+)(?: \S+){4} *(.*)\n(?:.*\n)*?Rss: +(\d+)")
 STALL_S = 600  # For the last streams to end, even under a sanitizer on a busy machine.
 WORDS = ["deep", "trench", "water", "cold", "dark", "fish", "plate", "light", "ship", "sand"]
 
@@ -78,8 +75,7 @@ class Load:
     end_s: float
     completed: int = 0
     dropped: int = 0
-    pools_mib: list[float] = field(default_factory=list)
-    rest_mib: list[float] = field(default_factory=list)
+    resident_mib: list[float] = field(default_factory=list)
     most_running: int = 0
     most_in_engine: int = 0
 
@@ -124,17 +120,9 @@ def count_descriptors(server: Server) -> int:
     return len(os.listdir(f"/proc/{server.pid}/fd"))
 
 
-def read_resident_mib(server: Server) -> tuple[float, float]:
-    """In the engine's pools, which are large mappings without a name, and elsewhere."""
-    text = Path(f"/proc/{server.pid}/smaps").read_text()
-    pools = rest = 0.0
-    for start, end, name, kib in SMAPS_ENTRY.findall(text):
-        large = int(end, 16) - int(start, 16) >= MIN_POOL_BYTES
-        if large and not name and int(start, 16) % MALLOC_ARENA_ALIGNMENT != 0:
-            pools += int(kib) / 1024
-        else:
-            rest += int(kib) / 1024
-    return pools, rest
+def read_resident_mib(server: Server) -> float:
+    pages = int(Path(f"/proc/{server.pid}/statm").read_text().split()[1])
+    return pages * resource.getpagesize() / 2**20
 
 
 async def run_client(load: Load, chance: random.Random) -> None:
@@ -157,9 +145,7 @@ async def run_client(load: Load, chance: random.Random) -> None:
 
 async def watch(load: Load) -> None:
     while time.monotonic() < load.end_s:
-        pools, rest = read_resident_mib(load.server)
-        load.pools_mib.append(pools)
-        load.rest_mib.append(rest)
+        load.resident_mib.append(read_resident_mib(load.server))
         metrics = await asyncio.to_thread(read_metrics, load.server)
         running, waiting = (int(metrics[f"num_requests_{s}"]) for s in ("running", "waiting"))
         load.most_running = max(load.most_running, running)
@@ -189,19 +175,13 @@ def early_and_late(samples: list[float]) -> tuple[float, float]:
     return statistics.median(samples[quarter : 2 * quarter]), statistics.median(samples[-quarter:])
 
 
-def describe_memory(load: Load) -> str:
-    return "MiB resident in the second and last quarters: " + ", ".join(
-        "{} {:.1f} and {:.1f}".format(name, *early_and_late(samples))
-        for name, samples in [("pools", load.pools_mib), ("the rest", load.rest_mib)]
-    )
-
-
 def soak(args: argparse.Namespace, device: str) -> str:
-    # One page for each stream, so that cached prefixes are evicted and spill.
+    # Pages become resident as they are first used. These few all are within the first quarter,
+    # and from then on prefixes are evicted and spill.
     flags = (
         f"--device {device} --load-format dummy --kv-cache-dtype bf16 --context-length 512 "
-        f"--max-running-requests {args.streams} --max-total-tokens {128 * args.streams} "
-        "--hicache-size 0.02 --speculative-num-steps 2"
+        f"--max-running-requests {args.streams} --max-total-tokens {max(1024, 8 * args.streams)} "
+        "--hicache-size 0.002 --speculative-num-steps 2"
     )
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder))
@@ -222,9 +202,8 @@ def soak(args: argparse.Namespace, device: str) -> str:
         f"{totals['num_preemptions_total']:,.0f} preemptions"
     )
     if not args.sanitized:
-        figures += f"; {describe_memory(load)}"
-        # The pools have a planned size, but become resident only as the prefix cache fills.
-        early, late = early_and_late(load.rest_mib)
+        early, late = early_and_late(load.resident_mib)
+        figures += f"; {early:.1f} MiB resident in the second quarter and {late:.1f} in the last"
         require(late <= early * (1 + MAX_GROWTH), figures)
     return figures
 
