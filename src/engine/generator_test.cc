@@ -12,6 +12,7 @@
 
 #include "engine/testing/deferred_backend.h"
 #include "engine/testing/hash_constraint.h"
+#include "engine/testing/same_scores.h"
 #include "engine/testing/tiny_model.h"
 #include "engine/testing/workload.h"
 #include "engine/validate.h"
@@ -55,18 +56,6 @@ EngineOptions Plain(const EngineOptions& options) {
           .context_length = options.context_length,
           .speculative_num_steps = 0,
           .radix_cache = false};
-}
-
-void ExpectSameScores(const std::vector<TokenScore>& found, const std::vector<TokenScore>& wanted) {
-  ASSERT_EQ(found.size(), wanted.size());
-  for (size_t i = 0; i < found.size(); ++i) {
-    // Float32 sums in another order.
-    ASSERT_NEAR(found[i].logprob, wanted[i].logprob, 1e-4) << "score " << i;
-    ASSERT_EQ(found[i].top.size(), wanted[i].top.size());
-    for (size_t j = 0; j < found[i].top.size(); ++j) {
-      ASSERT_NEAR(found[i].top[j].logprob, wanted[i].top[j].logprob, 1e-4);
-    }
-  }
 }
 
 void ExpectSameAsAlone(const Harness& harness, const EngineOptions& options) {

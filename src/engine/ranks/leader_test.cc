@@ -16,6 +16,7 @@
 #include "engine/testing/deferred_backend.h"
 #include "engine/testing/hash_constraint.h"
 #include "engine/testing/random_checkpoint.h"
+#include "engine/testing/same_scores.h"
 #include "engine/testing/tiny_model.h"
 #include "engine/testing/workload.h"
 #include "engine/validate.h"
@@ -96,18 +97,6 @@ EngineOptions WithCheckpoint(const TinyModel& model, const ParallelOptions& para
   return options;
 }
 
-void ExpectNear(const std::vector<TokenScore>& found, const std::vector<TokenScore>& wanted) {
-  ASSERT_EQ(found.size(), wanted.size());
-  for (size_t i = 0; i < found.size(); ++i) {
-    // Float32 sums in another order.
-    ASSERT_NEAR(found[i].logprob, wanted[i].logprob, 1e-4) << "score " << i;
-    ASSERT_EQ(found[i].top.size(), wanted[i].top.size());
-    for (size_t j = 0; j < found[i].top.size(); ++j) {
-      ASSERT_NEAR(found[i].top[j].logprob, wanted[i].top[j].logprob, 1e-4);
-    }
-  }
-}
-
 // Against one rank that takes each request alone, with whole prompts, no drafts and no reuse.
 void ExpectSameAsOneRank(const Harness& harness, const EngineOptions& options) {
   const std::unique_ptr<Backend> backend = CreateBackend(options.backend);
@@ -127,8 +116,8 @@ void ExpectSameAsOneRank(const Harness& harness, const EngineOptions& options) {
     }
     const RequestEvent expected = alone.Run(request);
     ASSERT_EQ(outcome.tokens, expected.tokens);
-    ExpectNear(outcome.scores, expected.scores);
-    ExpectNear(outcome.prompt_scores, expected.prompt_scores);
+    ExpectSameScores(outcome.scores, expected.scores);
+    ExpectSameScores(outcome.prompt_scores, expected.prompt_scores);
   }
 }
 
