@@ -28,7 +28,7 @@ target_link_libraries(fuzz_vocabularies PRIVATE hadal_base)
 set_target_properties(fuzz_vocabularies PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 hadal_fuzzer(checkpoint checkpoint)
-hadal_fuzzer(config model)
+hadal_fuzzer(config engine)
 hadal_fuzzer(encoder text $<TARGET_OBJECTS:fuzz_vocabularies>)
 hadal_fuzzer(output text $<TARGET_OBJECTS:fuzz_vocabularies>)
 hadal_fuzzer(request server)

@@ -217,7 +217,7 @@ std::vector<int> ParseCompressRatios(const ConfigFields& fields, int num_layers)
 }
 
 DsparkConfig ParseDspark(const ConfigFields& fields, const ModelConfig& config) {
-  DsparkConfig dspark = {.block_size = fields.Int("dspark_block_size", {0, kMaxDecodeRows}, 0)};
+  DsparkConfig dspark = {.block_size = fields.Int("dspark_block_size", {0, kMaxDecodeRows - 1}, 0)};
   if (dspark.block_size == 0) return dspark;
   const int listed = static_cast<int>(config.v4.compress_ratios.size()) - config.num_hidden_layers;
   dspark.num_stages = listed > 0 ? listed : kPublishedDsparkStages;

@@ -65,6 +65,7 @@ TEST(Config, RefusalsNameTheField) {
       {"deepseek_v32", R"({"q_lora_rank": null})", "q_lora_rank"},
       {"deepseek_v4", R"({"compress_ratios": [0, 4]})", "2 entries for 3 layers"},
       {"deepseek_v4", R"({"compress_ratios": [0, 2, 1]})", "compress_ratios: 2 is not supported"},
+      {"dspark", R"({"dspark_block_size": 8})", "dspark_block_size"},
       {"dspark", R"({"dspark_target_layer_ids": [3]})", "dspark_target_layer_ids"},
   };
   for (const auto& bad : cases) {

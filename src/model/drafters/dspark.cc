@@ -1,6 +1,5 @@
 // DSpark drafts a block of tokens in one pass. Its stages attend to entries made from some of the
 // backbone's layers, and a small Markov head then makes each draft depend on the one before.
-#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -48,9 +47,8 @@ class Dspark final : public Drafter {
   }
 
   DrafterPlan plan() const override {
-    return {.kind = DrafterKind::kDspark,
-            .max_drafts = std::min(block_size_, kMaxDecodeRows - 1),
-            .rows_per_sequence = block_size_};
+    return {
+        .kind = DrafterKind::kDspark, .max_drafts = block_size_, .rows_per_sequence = block_size_};
   }
 
   void Extend(const Pass& pass) const override {
