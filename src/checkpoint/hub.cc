@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
@@ -42,8 +43,8 @@ fs::path PathVariable(std::initializer_list<const char*> names, const fs::path& 
   return path.starts_with("~/") ? Variable({"HOME"}, ".") + path.substr(1) : path;
 }
 
-bool IsTrue(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+bool IsTrue(std::string_view value) {
+  const std::string text = AsciiLower(value);
   return text == "1" || text == "true" || text == "yes" || text == "on";
 }
 

@@ -12,6 +12,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/json.h"
@@ -48,8 +49,7 @@ size_t OnHeader(char* data, size_t /*one*/, size_t size, Transfer* transfer) {
   const size_t colon = line.find(':');
   const size_t first = line.find_first_not_of(" \t\r\n", colon + 1);
   if (colon != std::string_view::npos && first != std::string_view::npos) {
-    std::string name(line.substr(0, colon));
-    for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+    const std::string name = AsciiLower(line.substr(0, colon));
     transfer->headers[name] = line.substr(first, line.find_last_not_of(" \t\r\n") + 1 - first);
   }
   return size;

@@ -34,14 +34,6 @@ inline std::string_view TrimSpace(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kAsciiSpace) + 1);
 }
 
-inline std::string AsciiLower(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) {
-    if (c >= 'A' && c <= 'Z') c += 'a' - 'A';
-  }
-  return lower;
-}
-
 inline std::string ReplaceAll(std::string_view text, std::string_view from, std::string_view to) {
   std::string result;
   while (!text.empty()) {

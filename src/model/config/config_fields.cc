@@ -1,10 +1,10 @@
 #include "model/config/config_fields.h"
 
-#include <algorithm>
-#include <cctype>
 #include <climits>
 #include <cmath>
 #include <nlohmann/json.hpp>
+
+#include "base/ascii.h"
 
 namespace hadal {
 
@@ -49,10 +49,7 @@ bool ConfigFields::Flag(std::string_view key, bool fallback) const {
 
 std::string ConfigFields::Word(std::string_view key,
                                std::optional<std::string_view> fallback) const {
-  std::string word = fallback && !Has(key) ? std::string(*fallback) : ToString(key, Require(key));
-  std::transform(word.begin(), word.end(), word.begin(),
-                 [](unsigned char letter) { return std::tolower(letter); });
-  return word;
+  return AsciiLower(fallback && !Has(key) ? std::string(*fallback) : ToString(key, Require(key)));
 }
 
 std::vector<int> ConfigFields::Ints(std::string_view key, Bounds<int> bounds) const {
