@@ -8,12 +8,6 @@
 namespace hadal {
 namespace {
 
-void Pause() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#endif
-}
-
 // Returns whether `ready` came true in time. Yields now and then, since the cores may be
 // oversubscribed.
 template <typename Condition>
@@ -22,7 +16,7 @@ bool SpinUntil(std::chrono::microseconds spin_time, const Condition& ready) {
   do {
     for (int i = 0; i < 1024; ++i) {
       if (ready()) return true;
-      Pause();
+      PauseInSpin();
     }
     std::this_thread::yield();
   } while (std::chrono::steady_clock::now() < deadline);

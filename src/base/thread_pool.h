@@ -15,6 +15,13 @@
 
 namespace hadal {
 
+// Tells the core that this thread only waits.
+inline void PauseInSpin() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
 class ThreadPool {
  public:
   // The caller counts as one of the threads. Idle workers sleep after `spin_time`.

@@ -1,6 +1,7 @@
 #include "cli/inspect.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <memory>
@@ -21,20 +22,11 @@ void PrintFact(std::string_view name, std::string_view value) {
   fmt::print("{:<17}{}\n", name, value);
 }
 
-std::string Join(const std::vector<std::string>& parts, std::string_view separator) {
-  std::string text;
-  for (const std::string& part : parts) {
-    if (!text.empty()) text += separator;
-    text += part;
-  }
-  return text;
-}
-
 std::string NamesOf(const std::vector<WeightFormat>& formats) {
   std::vector<std::string> names;
   names.reserve(formats.size());
   for (const WeightFormat format : formats) names.emplace_back(TraitsOf(format).name);
-  return Join(names, " and ");
+  return fmt::format("{}", fmt::join(names, " and "));
 }
 
 std::string_view NameOf(CacheFormat format) {
@@ -73,7 +65,7 @@ std::string Ranges(const std::vector<int>& numbers) {
     ranges.push_back(first == last ? std::to_string(numbers[first])
                                    : fmt::format("{}-{}", numbers[first], numbers[last]));
   }
-  return Join(ranges, ", ");
+  return fmt::format("{}", fmt::join(ranges, ", "));
 }
 
 // Layers that are alike share an entry.
@@ -112,7 +104,7 @@ std::string CacheFormatsOf(const ModelPlan& model) {
     const std::string name(NameOf(pool.format));
     if (std::ranges::count(names, name) == 0) names.push_back(name);
   }
-  return Join(names, ", ");
+  return fmt::format("{}", fmt::join(names, ", "));
 }
 
 void PrintMemory(const MemoryPlan& plan, const ModelPlan& model) {

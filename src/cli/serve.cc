@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdlib>
 
+#include "base/socket.h"
 #include "cli/command.h"
 
 namespace hadal {
@@ -31,9 +32,8 @@ void RunServe(const Command& command) {
   http.Listen();
 
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  const bool ipv6 = options.host.find(':') != std::string::npos;
-  Log(LogLevel::kInfo, "serving {} at http://{}:{} (ready in {:.2f} s)", model.name(),
-      ipv6 ? "[" + options.host + "]" : options.host, http.port(), elapsed.count());
+  Log(LogLevel::kInfo, "serving {} at http://{} (ready in {:.2f} s)", model.name(),
+      SocketAddress{options.host, http.port()}.ToString(), elapsed.count());
   try {
     server.Run();
   } catch (const Error& error) {

@@ -29,14 +29,7 @@ Generator::Generator(Backend& backend, const EngineOptions& options)
   backend.Synchronize();
 }
 
-// Queued work still refers to the members' memory.
-Generator::~Generator() {
-  try {
-    backend_.Synchronize();
-  } catch (const Error& error) {
-    Log(LogLevel::kWarning, "the device did not finish its work: {}", error.what());
-  }
-}
+Generator::~Generator() { FinishQueuedWork(backend_); }
 
 void Generator::Advance() {
   const Step step = scheduler_.Schedule();

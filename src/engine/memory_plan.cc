@@ -20,7 +20,6 @@ constexpr int64_t kGib = int64_t{1} << 30;
 // Beyond these, rows and positions would not fit their 32-bit indices.
 constexpr int kMaxRunningRequests = 1 << 14;
 constexpr int kMaxPrefillTokens = 1 << 17;
-constexpr int kMaxContextLength = 1 << 24;
 constexpr int64_t kMaxPages = std::numeric_limits<int32_t>::max() / kPageTokens;
 
 // Drafts pay only while a step is bound by memory, which ends at about this many rows.
@@ -60,7 +59,7 @@ void CheckRange(std::string_view flag, std::optional<T> value, int64_t least,
 
 void CheckOptions(const EngineOptions& options) {
   CheckRange("--num-layers", options.num_layers, 1);
-  CheckRange("--context-length", options.context_length, 2, kMaxContextLength);
+  CheckRange("--context-length", options.context_length, 2, kMaxPositions);
   CheckRange("--max-total-tokens", options.max_total_tokens, 2, kMaxPages * kPageTokens / 2);
   CheckRange("--max-running-requests", options.max_running_requests, 1, kMaxRunningRequests);
   CheckRange("--chunked-prefill-size", options.chunked_prefill_size, 1, kMaxPrefillTokens);
@@ -124,7 +123,7 @@ int MaxSequences(const EngineOptions& options, const BackendInfo& backend, const
 }
 
 int WantedContext(const EngineOptions& options, const ModelConfig& config) {
-  const int longest = std::min(config.max_position_embeddings, kMaxContextLength);
+  const int longest = config.max_position_embeddings;
   const int context = options.context_length.value_or(longest);
   if (context > longest) {
     Fail(ErrorCode::kInvalidArgument, "--context-length is {}, but this model's context is {}",

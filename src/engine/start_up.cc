@@ -69,4 +69,12 @@ LoadProgress LogLoadProgress() {
   };
 }
 
+void FinishQueuedWork(Backend& backend) {
+  try {
+    backend.Synchronize();
+  } catch (const Error& error) {
+    Log(LogLevel::kWarning, "the device did not finish its work: {}", error.what());
+  }
+}
+
 }  // namespace hadal

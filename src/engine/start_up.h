@@ -1,4 +1,4 @@
-// What a single rank and each of several work out alike when they start.
+// What a single rank and each of several do alike when they start and end.
 #pragma once
 
 #include "engine/draft_policy.h"
@@ -16,5 +16,8 @@ int MaxGraphSequences(const EngineOptions& options, const BackendInfo& backend,
 
 // Writes a line every few seconds.
 LoadProgress LogLoadProgress();
+
+// Before memory that queued work refers to is freed. A failure is only logged.
+void FinishQueuedWork(Backend& backend);
 
 }  // namespace hadal

@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/numeric.h"
+#include "base/thread_pool.h"
 
 namespace hadal::experts {
 namespace {
@@ -34,9 +35,7 @@ std::array<size_t, 5> OffsetsOf(const MailboxShape& shape) {
 bool Changes(std::atomic_ref<uint32_t> word, uint32_t from) {
   for (int i = 0; i < 1024; ++i) {
     if (word.load(std::memory_order_acquire) != from) return true;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
+    PauseInSpin();
   }
   return false;
 }

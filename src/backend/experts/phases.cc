@@ -47,9 +47,7 @@ void Phases::AwaitEnd(int phase, std::span<const std::byte> wanted) const {
     const size_t bytes = std::min(wanted.size(), kBytesAtOnce);
     for (size_t line = 0; line < bytes; line += kLineBytes) __builtin_prefetch(&wanted[line], 0, 2);
     wanted = wanted.subspan(bytes);
-#if defined(__x86_64__)
-    if (bytes == 0) __builtin_ia32_pause();
-#endif
+    if (bytes == 0) PauseInSpin();
     if (turn % 1024 == 0) std::this_thread::yield();  // The cores may be oversubscribed.
   }
 }

@@ -84,14 +84,7 @@ BackendOptions BackendOptionsOfRank(const EngineOptions& options, int local_rank
 Rank::Rank(std::unique_ptr<Backend> backend, const RankLinks& links)
     : links_(links), backend_(std::move(backend)) {}
 
-// Queued work still refers to the members' memory.
-Rank::~Rank() {
-  try {
-    backend_->Synchronize();
-  } catch (const Error& error) {
-    Log(LogLevel::kWarning, "the device did not finish its work: {}", error.what());
-  }
-}
+Rank::~Rank() { FinishQueuedWork(*backend_); }
 
 void Rank::Start(const EngineOptions& options, const RankDevices& devices) {
   ModelOptions model_options = ModelOptionsFor(options, backend_->info());
