@@ -16,7 +16,8 @@ namespace hadal {
 // Widths that every published DeepSeek model shares.
 inline constexpr int kLatentDim = 512;  // kv_lora_rank, and head_dim in V4.
 inline constexpr int kRopeDim = 64;
-inline constexpr int kNopeDim = 128;  // qk_nope_head_dim and v_head_dim.
+inline constexpr int kLatentEntryDim = kLatentDim + kRopeDim;  // An entry of MLA's cache.
+inline constexpr int kNopeDim = 128;                           // qk_nope_head_dim and v_head_dim.
 inline constexpr int kIndexDim = 128;
 inline constexpr int kStreams = 4;  // hc_mult.
 

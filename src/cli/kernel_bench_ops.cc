@@ -15,7 +15,6 @@ constexpr int kWindow = 128;
 constexpr int kIndexHeads = 64;
 constexpr int kV4FlashHidden = 4096;
 constexpr int kVocabulary = 129280;
-constexpr int kMlaWidth = kLatentDim + kRopeDim;
 
 DType ActivationType(const BenchData& data) { return data.backend().info().activation_dtype; }
 
@@ -88,7 +87,7 @@ MlaAttentionArgs NewMlaArgs(BenchData& data, int heads, int rows, const PagedCac
   // V2-Lite, which has 16 heads, is published in BF16.
   const WeightFormat format = heads <= 16 ? WeightFormat::kBf16 : WeightFormat::kFp8Block;
   return {.q = data.Activations(rows, heads * (kNopeDim + kRopeDim)),
-          .kv = data.Activations(rows, kMlaWidth),
+          .kv = data.Activations(rows, kLatentEntryDim),
           .kv_norm = data.RandomNorm(kLatentDim),
           .kv_b = data.Weights({format, heads, 2 * kNopeDim, kLatentDim, MatrixUse::kLatentUp}),
           .rope = data.rope(),
@@ -159,7 +158,7 @@ Workload MlaWorkload(int heads, const BenchSequences& sequences, int top_k) {
   const bool decodes = sequences.new_tokens <= kMaxDecodeRows;
   const PagedCache layout = {
       .format = top_k > 0 && decodes ? CacheFormat::kLatentFp8 : CacheFormat::kBf16,
-      .width = kMlaWidth};
+      .width = kLatentEntryDim};
   const auto prepare = [=](BenchData& data) -> OpCall {
     const PagedCache cache =
         data.NewCache(layout, sequences, kPageTokens, [&](const Batch& batch, const PagedCache& c) {
@@ -173,7 +172,8 @@ Workload MlaWorkload(int heads, const BenchSequences& sequences, int top_k) {
   };
   const Reach reach = ReachOf(sequences, 1, top_k);
   // Dense prefill is credited with the expanded form's products, and the rest with the absorbed.
-  const int products = decodes || top_k > 0 ? kMlaWidth + kLatentDim : 2 * kNopeDim + kRopeDim;
+  const int products =
+      decodes || top_k > 0 ? kLatentEntryDim + kLatentDim : 2 * kNopeDim + kRopeDim;
   return {.shape = fmt::format("h={} {}", heads, Describe(sequences)),
           .bytes = reach.entries * EntryBytes(layout.format, layout.width) +
                    (heads <= 16 ? 2.0 : 1.0) * heads * 2 * kNopeDim * kLatentDim +

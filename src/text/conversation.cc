@@ -1,7 +1,6 @@
 #include "text/conversation.h"
 
 #include "base/ascii.h"
-#include "text/scan.h"
 
 namespace hadal {
 

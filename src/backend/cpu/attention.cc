@@ -16,7 +16,6 @@ namespace {
 
 using reference::Block;
 using reference::ChosenEntries;
-using reference::kLatentEntryDim;
 using reference::Rotation;
 using reference::RowOf;
 using reference::Vector;

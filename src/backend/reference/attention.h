@@ -18,8 +18,6 @@ void Compress(const Batch& batch, const CompressArgs& args);
 void SelectEntries(const Batch& batch, const SelectEntriesArgs& args);
 void WindowAttention(const Batch& batch, const WindowAttentionArgs& args);
 
-inline constexpr int kLatentEntryDim = kLatentDim + kRopeDim;
-
 // `entry` is room for cache.width values. It holds the rotated keys, then the values.
 void StoreGqaEntry(const Batch& batch, const GqaAttentionArgs& args, int row, Vector entry);
 void StoreMlaEntry(const Batch& batch, const MlaAttentionArgs& args, int row);

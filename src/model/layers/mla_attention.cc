@@ -9,7 +9,6 @@ namespace hadal {
 namespace {
 
 constexpr int kQueryDim = kNopeDim + kRopeDim;
-constexpr int kEntryDim = kLatentDim + kRopeDim;
 constexpr float kIndexNormEps = 1e-6F;
 
 }  // namespace
@@ -40,8 +39,8 @@ MlaAttention::MlaAttention(Builder& builder, const LayerSpec& layer)
   }
   q_ = {builder.AttentionLinear(q, heads.Times(kQueryDim)),
         builder.Activation("q", heads.count * kQueryDim)};
-  kv_a_ = {builder.AttentionLinear(prefix + "kv_a_proj_with_mqa", kEntryDim, d),
-           builder.Activation("kv", kEntryDim)};
+  kv_a_ = {builder.AttentionLinear(prefix + "kv_a_proj_with_mqa", kLatentEntryDim, d),
+           builder.Activation("kv", kLatentEntryDim)};
   kv_norm_ = builder.RmsNorm(prefix + "kv_a_layernorm", kLatentDim);
   kv_b_ = builder.weights().Grouped(prefix + "kv_b_proj", all_heads, heads, 2 * kNopeDim,
                                     kLatentDim, MatrixUse::kLatentUp);
@@ -51,7 +50,7 @@ MlaAttention::MlaAttention(Builder& builder, const LayerSpec& layer)
   heads_ = builder.Activation("heads", heads.count * kNopeDim);
   cache_ = builder.caches().Pool({.name = layer.name + ".latent",
                                   .format = builder.ChooseCacheFormat(CacheFormat::kLatentFp8),
-                                  .width = kEntryDim,
+                                  .width = kLatentEntryDim,
                                   .top_k = config.index_topk,
                                   .drafter = layer.drafter});
   if (config.index_topk > 0) DeclareIndexer(builder, layer);

@@ -12,7 +12,6 @@ namespace hadal::gpu {
 namespace {
 
 constexpr int kQueryDim = kNopeDim + kRopeDim;
-constexpr int kEntryDim = kLatentDim + kRopeDim;
 constexpr int kExpandedDim = 2 * kNopeDim;
 
 // Limits on scratch: rows times heads absorbed at once, and keys times heads expanded at once.
@@ -28,7 +27,7 @@ bool ShouldExpand(const Segment& segment, const MlaAttentionArgs& args) {
   const int keys = segment.first_position + segment.num_tokens;
   if (!args.selection.absent() && keys > args.selection.cols) return false;
   const int64_t pairs = int64_t{segment.num_tokens} * (segment.first_position + keys) / 2;
-  const int64_t saved = pairs * (kEntryDim + kLatentDim - kQueryDim - kNopeDim);
+  const int64_t saved = pairs * (kLatentEntryDim + kLatentDim - kQueryDim - kNopeDim);
   return saved >= int64_t{segment.first_position} * kExpandedDim * kLatentDim;
 }
 
@@ -117,8 +116,8 @@ __global__ void __launch_bounds__(kGatherWaves* kWaveSize)
   if (token >= segment.num_tokens) return;
 
   const std::byte* entry = PagedEntry(args.cache, page_table.Row<int32_t>(segment.slot), position);
-  Bf16* copy = entries + int64_t{table.first_keys[blockIdx.y] + position} * kEntryDim;
-  for (int column = 8 * LaneIndex(); column < kEntryDim; column += 8 * kWaveSize) {
+  Bf16* copy = entries + int64_t{table.first_keys[blockIdx.y] + position} * kLatentEntryDim;
+  for (int column = 8 * LaneIndex(); column < kLatentEntryDim; column += 8 * kWaveSize) {
     *reinterpret_cast<uint4*>(copy + column) =
         args.cache.format == CacheFormat::kBf16
             ? LoadEntryRun<EntryKind<true, false>>(entry, column)
@@ -156,7 +155,7 @@ class ExpandedForm {
       max_keys_ = std::min(max_keys_, args.selection.cols + batch.num_tokens);
     }
     max_vectors_ = std::max(max_keys_, std::min(max_keys_ * Heads(args), kMaxExpandedHeads));
-    entries_ = scratch_.Take<Bf16>(max_keys_ * kEntryDim);
+    entries_ = scratch_.Take<Bf16>(max_keys_ * kLatentEntryDim);
     expanded_ = scratch_.Take<Bf16>(max_vectors_ * kExpandedDim);
     q_tails_ = scratch_.Take<Bf16>(int64_t{batch.num_tokens} * Heads(args) * kRopeDim);
   }
@@ -180,7 +179,7 @@ class ExpandedForm {
     const dim3 grid(CeilDiv(table.max_keys, kGatherWaves), table.size);
     stream_.Launch(GatherLatentsKernel, {grid, kGatherWaves * kWaveSize}, table, args_,
                    batch_.page_table, entries_, q_tails_);
-    const Tensor latents = {entries_, DType::kBf16, table.total_keys, kLatentDim, kEntryDim};
+    const Tensor latents = {entries_, DType::kBf16, table.total_keys, kLatentDim, kLatentEntryDim};
     const int heads = Heads(args_);
     const int passes = static_cast<int>(CeilDiv(int64_t{heads}, max_vectors_ / table.total_keys));
     const int step = CeilDiv(heads, passes);
@@ -197,7 +196,7 @@ class ExpandedForm {
                     .q = {args_.q.Row<Bf16>(0) + first * kQueryDim, args_.q.stride, kQueryDim},
                     .q_tail = {q_tails_ + first * kRopeDim, heads * kRopeDim, kRopeDim},
                     .keys = {expanded_, width, kExpandedDim},
-                    .key_tail = {entries_ + kLatentDim, kEntryDim, 0},
+                    .key_tail = {entries_ + kLatentDim, kLatentEntryDim, 0},
                     .values = {expanded_ + kNopeDim, width, kExpandedDim},
                     .out = args_.out.Cols(first * kNopeDim, count * kNopeDim)},
                    table);
