@@ -12,6 +12,7 @@
 #include "base/testing/errors.h"
 #include "base/testing/temp_folder.h"
 #include "checkpoint/shards.h"
+#include "checkpoint/testing/write_safetensors.h"
 
 namespace hadal {
 namespace {

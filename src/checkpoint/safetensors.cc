@@ -205,18 +205,4 @@ void SafetensorsFile::Release(std::span<const std::byte> bytes) const {
   madvise(static_cast<std::byte*>(mapping_.get()) + begin, end - begin, MADV_DONTNEED);
 }
 
-void WriteSafetensors(const std::filesystem::path& path, std::span<const StoredTensor> tensors) {
-  nlohmann::json header = nlohmann::json::object();
-  std::string data;
-  for (const StoredTensor& tensor : tensors) {
-    header[tensor.name] = {{"dtype", DTypeName(tensor.dtype)},
-                           {"shape", tensor.shape},
-                           {"data_offsets", {data.size(), data.size() + tensor.bytes.size()}}};
-    data.append(reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size());
-  }
-  const std::string text = header.dump();
-  const uint64_t length = text.size();
-  WriteFile(path, std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text + data);
-}
-
 }  // namespace hadal

@@ -56,6 +56,4 @@ class SafetensorsFile {
   std::vector<StoredTensor> tensors_;
 };
 
-void WriteSafetensors(const std::filesystem::path& path, std::span<const StoredTensor> tensors);
-
 }  // namespace hadal

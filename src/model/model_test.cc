@@ -11,6 +11,7 @@
 #include "base/testing/errors.h"
 #include "base/testing/temp_folder.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/testing/write_safetensors.h"
 #include "model/testing/model_runner.h"
 #include "model/testing/tiny_config.h"
 

@@ -1,8 +1,5 @@
 #include "engine/testing/random_checkpoint.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <cmath>
 #include <map>
 #include <random>
@@ -11,8 +8,8 @@
 
 #include "backend/create.h"
 #include "base/error.h"
-#include "base/file.h"
 #include "base/numeric.h"
+#include "checkpoint/testing/write_safetensors.h"
 #include "model/network.h"
 
 namespace hadal {
@@ -31,16 +28,16 @@ class CheckpointWriter final : public WeightSource {
 
   void Claim(const MatrixWeight& weight) override {
     for (const MatrixPart& part : weight.parts) {
-      if (entries_.contains(part.module + ".weight")) continue;
+      if (bytes_.contains(part.module + ".weight")) continue;
       const bool is_lookup = weight.role == MatrixRole::kLookup;
       AddMatrix(part, weight.matrix.shape.format, is_lookup ? 1 : 1 / std::sqrt(part.cols));
     }
   }
   void Claim(const FloatWeight& weight) override {
-    Add(weight.name, "F32", weight.shape, random_->Read(weight));
+    Add(weight.name, DType::kF32, weight.shape, random_->Read(weight));
   }
   void Claim(const IndexWeight& weight) override {
-    Add(weight.name, "I32", {weight.rows, weight.cols}, random_->Read(weight));
+    Add(weight.name, DType::kI32, {weight.rows, weight.cols}, random_->Read(weight));
   }
 
   void Skip(const std::string& /*prefix*/) override {}
@@ -49,15 +46,7 @@ class CheckpointWriter final : public WeightSource {
   std::vector<float> Read(const FloatWeight& /*weight*/) override { return {}; }
   std::vector<int32_t> Read(const IndexWeight& /*weight*/) override { return {}; }
 
-  std::string Contents() const {
-    std::string header;
-    for (const auto& [name, entry] : entries_) {
-      header += fmt::format("{}\"{}\":{}", header.empty() ? "{" : ",", name, entry);
-    }
-    header += "}";
-    const uint64_t size = header.size();
-    return std::string(reinterpret_cast<const char*>(&size), sizeof(size)) + header + data_;
-  }
+  void Write(const std::filesystem::path& path) const { WriteSafetensors(path, tensors_); }
 
  private:
   // In [-1, 1).
@@ -76,37 +65,35 @@ class CheckpointWriter final : public WeightSource {
     const std::string scales = part.module + ".weight_scale";
     const int64_t rows = part.rows, cols = part.cols;
     if (format == WeightFormat::kBf16) {
-      return Add(values, "BF16", {rows, cols},
+      return Add(values, DType::kBf16, {rows, cols},
                  Generate(rows * cols, [&] { return FloatToBf16(2 * deviation * Uniform()); }));
     }
     if (format == WeightFormat::kMxfp4) {
-      Add(values, "U8", {rows, cols / 2},
+      Add(values, DType::kU8, {rows, cols / 2},
           Generate(rows * cols / 2, [&] { return static_cast<uint8_t>(generator_()); }));
-      return Add(scales, "U8", {rows, cols / kMxfp4GroupSize},
+      return Add(scales, DType::kU8, {rows, cols / kMxfp4GroupSize},
                  Generate(rows * cols / kMxfp4GroupSize,
                           [&] { return CeilToE8m0(deviation / 4 * std::exp2(Uniform())); }));
     }
     HADAL_CHECK(format == WeightFormat::kFp8Block);
-    Add(values, "F8_E4M3", {rows, cols},
+    Add(values, DType::kE4m3, {rows, cols},
         Generate(rows * cols, [&] { return FloatToE4m3(2 * Uniform()); }));
     const std::vector<int64_t> grid = {CeilDiv(rows, kFp8BlockSize), CeilDiv(cols, kFp8BlockSize)};
-    Add(scales, "F32", grid,
+    Add(scales, DType::kF32, grid,
         Generate(grid[0] * grid[1], [&] { return deviation * std::exp2(Uniform()); }));
   }
 
   template <typename T>
-  void Add(const std::string& name, const char* dtype, const std::vector<int64_t>& shape,
-           const std::vector<T>& values) {
-    const size_t start = data_.size();
-    data_.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T));
-    entries_[name] = fmt::format(R"({{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", dtype,
-                                 fmt::join(shape, ","), start, data_.size());
+  void Add(const std::string& name, DType dtype, const Shape& shape, const std::vector<T>& values) {
+    const auto bytes = std::as_bytes(std::span(values));
+    const auto [entry, is_new] = bytes_.try_emplace(name, bytes.begin(), bytes.end());
+    if (is_new) tensors_.push_back({name, dtype, shape, entry->second});
   }
 
   std::unique_ptr<WeightSource> random_;
   std::mt19937_64 generator_;
-  std::map<std::string, std::string> entries_;
-  std::string data_;
+  std::map<std::string, std::vector<std::byte>> bytes_;
+  std::vector<StoredTensor> tensors_;
 };
 
 }  // namespace
@@ -119,7 +106,7 @@ void WriteRandomCheckpoint(const std::filesystem::path& folder) {
   const Builder::Memory no_memory;
   Builder builder(*backend, config, options, writer, no_memory);
   BuildNetwork(builder, config.num_hidden_layers);
-  WriteFile(folder / "model.safetensors", writer.Contents());
+  writer.Write(folder / "model.safetensors");
 }
 
 }  // namespace hadal
