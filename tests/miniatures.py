@@ -52,19 +52,24 @@ def run_checker(server: Server, minis: Path, name: str, arguments: list[str]) ->
     return shorten(result.stdout)
 
 
-def check_miniature(
-    args: argparse.Namespace, name: str, device: str, chunk: str, host_share: float
-) -> str:
-    checks = [check for check in CHECKS[name] if check in args.checks]
-    flags = ["--device", device]
-    if chunk != DEFAULT_CHUNK:
-        flags += ["--chunked-prefill-size", chunk]
-    if host_share > 0:
-        flags += ["--host-expert-share", str(host_share), "--expert-swap-interval", "1"]
+def flags_for_checks(args: argparse.Namespace, name: str, checks: list[str]) -> list[str]:
+    flags = []
     if name == "v3-fp8" and "tools" in checks:
         flags += ["--tool-instructions", str(args.minis / "../data/chat/prompts/tools_v3.1.txt")]
     if "drafts" in checks and "--speculative-num-steps" not in args.flags:
         flags += ["--speculative-num-steps", "5" if name == "v4-dspark" else "1"]
+    return flags
+
+
+def check_miniature(
+    args: argparse.Namespace, name: str, device: str, chunk: str, host_share: float
+) -> str:
+    checks = [check for check in CHECKS[name] if check in args.checks]
+    flags = ["--device", device, *flags_for_checks(args, name, checks)]
+    if chunk != DEFAULT_CHUNK:
+        flags += ["--chunked-prefill-size", chunk]
+    if host_share > 0:
+        flags += ["--host-expert-share", str(host_share), "--expert-swap-interval", "1"]
     with serve(args.binary, args.minis / name, flags + args.flags) as server:
         exact = ["--exact"] if device == "reference" else []
         figures = run_checker(server, args.minis, name, checks + exact)
