@@ -3,6 +3,9 @@
 
 A file counts as unchanged when its flags, its text, every header that it includes, .clang-tidy and
 clang-tidy itself are. The place of the checkout does not count, so clones share their results.
+
+Most of clang-tidy's time goes to system headers, so neighbouring files with the same flags are read
+as one. If that fails, as it does when two use the same private name, each half is tried alone.
 """
 
 import argparse
@@ -12,6 +15,7 @@ import json
 import shlex
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,16 +29,18 @@ TIDY = "clang-tidy-19"
 class Source:
     path: Path
     folder: Path
-    command: list[str]
+    command: tuple[str, ...]  # Without the input and the output.
 
 
 def list_sources() -> list[Source]:
     entries = json.loads((BUILD / "compile_commands.json").read_text())
-    return [
-        Source(Path(entry["file"]), Path(entry["directory"]), shlex.split(entry["command"]))
-        for entry in entries
-        if entry["file"].endswith(".cc") and Path(entry["file"]).is_relative_to(ROOT / "src")
-    ]
+    sources = {}
+    for entry in entries:
+        path, command = Path(entry["file"]), shlex.split(entry["command"])
+        if path.suffix == ".cc" and path.is_relative_to(ROOT / "src"):
+            flags = tuple(command[: command.index("-o")])
+            sources[path] = Source(path, Path(entry["directory"]), flags)
+    return list(sources.values())
 
 
 @functools.cache
@@ -49,26 +55,34 @@ def describe_tool() -> str:
 
 
 def cache_key(source: Source) -> str:
-    output = source.command.index("-o")
-    command = source.command[:output] + source.command[output + 2 :]
+    command = [*source.command, str(source.path)]
     rule = subprocess.check_output([*command, "-M"], cwd=source.folder, text=True)
     inputs = shlex.split(rule.replace("\\\n", " "))[1:]
     parts = [describe_tool(), *command, *(hash_file(source.folder / name) for name in inputs)]
     return hashlib.sha256("\n".join(parts).replace(str(ROOT), "").encode()).hexdigest()
 
 
-def check(source: Source, cache: Path) -> bool:
-    record = cache / cache_key(source)
-    if record.exists():
-        return True
+def make_batches(sources: list[Source]) -> list[list[Source]]:
+    batches = defaultdict(list)
+    for source in sources:
+        batches[source.path.parent, source.command].append(source)
+    return sorted(batches.values(), key=len, reverse=True)
+
+
+def find_clean(batch: list[Source]) -> list[Source]:
+    """Prints the findings of the others."""
+    *others, last = batch
     # GCC's flags include warnings that Clang does not know.
-    command = [TIDY, "-p", str(BUILD), "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
-    result = subprocess.run([*command, str(source.path)], capture_output=True, text=True)
-    if result.returncode != 0:
-        print(result.stdout + result.stderr, flush=True)
-        return False
-    record.touch()
-    return True
+    extra = ["-Wno-unknown-warning-option", *(f"-include{other.path}" for other in others)]
+    command = [TIDY, "-p", str(BUILD), "--quiet", *(f"--extra-arg={flag}" for flag in extra)]
+    result = subprocess.run([*command, str(last.path)], capture_output=True, text=True)
+    if result.returncode == 0:
+        return batch
+    if others:
+        half = len(batch) // 2
+        return find_clean(batch[:half]) + find_clean(batch[half:])
+    print(result.stdout + result.stderr, flush=True)
+    return []
 
 
 def main() -> int:
@@ -84,7 +98,13 @@ def main() -> int:
     if not sources:
         parser.error("the build has no such sources")
     with ThreadPoolExecutor(args.jobs) as pool:
-        passed = sum(pool.map(functools.partial(check, cache=args.cache), sources))
+        keys = dict(zip(sources, pool.map(cache_key, sources), strict=True))
+        changed = [source for source in sources if not (args.cache / keys[source]).exists()]
+        passed = len(sources) - len(changed)
+        for clean in pool.map(find_clean, make_batches(changed)):
+            passed += len(clean)
+            for source in clean:
+                (args.cache / keys[source]).touch()
     print(f"clang-tidy: {passed} of {len(sources)} files are clean")
     return 0 if passed == len(sources) else 1
 
