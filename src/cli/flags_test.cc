@@ -34,9 +34,8 @@ TEST(FlagsTest, TakesAnSglangLaunchLine) {
 TEST(FlagsTest, TakesAVllmLaunchLine) {
   const Command command = Parse(
       "serve my_model --tensor-parallel-size 1 --max_model_len=32K --max-num-seqs 8 "
-      "--enforce-eager "
-      "--tool-call-parser deepseek_v4 --enable-auto-tool-choice --kv-cache-dtype FP8 --block-size "
-      "256 "
+      "--enforce-eager --tool-call-parser deepseek_v4 --enable-auto-tool-choice "
+      "--kv-cache-dtype FP8 --block-size 256 "
       R"(--speculative-config {"method":"mtp","num_speculative_tokens":2} )"
       R"(--default-chat-template-kwargs {"thinking":false})");
   const EngineOptions& engine = command.model.engine;

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "engine/testing/deferred_backend.h"
+#include "engine/testing/equivalence.h"
 #include "engine/testing/hash_constraint.h"
-#include "engine/testing/same_scores.h"
 #include "engine/testing/tiny_model.h"
 #include "engine/testing/workload.h"
 #include "engine/validate.h"
@@ -47,33 +47,6 @@ struct Rig {
   Generator generator;
   Harness harness;
 };
-
-// Whole prompts, no drafts and no reuse.
-EngineOptions Plain(const EngineOptions& options) {
-  return {.model_path = options.model_path,
-          .backend = options.backend,
-          .load_format = options.load_format,
-          .context_length = options.context_length,
-          .speculative_num_steps = 0,
-          .radix_cache = false};
-}
-
-void ExpectSameAsAlone(const Harness& harness, const EngineOptions& options) {
-  Rig alone(Plain(options), Rig::kDirect);
-  for (int i = 0; i < std::ssize(harness.requests()); ++i) {
-    SCOPED_TRACE(i);
-    const RequestEvent& outcome = harness.outcome(i);
-    Request request = harness.requests()[i];
-    const bool cancelled = outcome.finish_reason == FinishReason::kCancelled;
-    if (cancelled && outcome.tokens.empty()) continue;
-    if (request.constraint != nullptr) request.constraint = std::make_shared<HashConstraint>();
-    if (cancelled) request.max_tokens = outcome.tokens.size();
-    const RequestEvent expected = alone.harness.Run(request);
-    ASSERT_EQ(outcome.tokens, expected.tokens);
-    ExpectSameScores(outcome.scores, expected.scores);
-    ExpectSameScores(outcome.prompt_scores, expected.prompt_scores);
-  }
-}
 
 struct LoadCase {
   std::string model;
@@ -192,7 +165,7 @@ TEST(Generator, SampledSpeculationKeepsTheModelsDistribution) {
   for (int i = 0; i < kSamples; ++i) ++observed[rig.harness.outcome(i).tokens];
   EXPECT_GT(rig.stats().accepted_tokens, kSamples / 20);
 
-  Rig plain(Plain(options), Rig::kDirect);
+  Rig plain(PlainOptions(options), Rig::kDirect);
   double chi_square = 0;
   for (int cell = 0; cell < 64; ++cell) {
     const std::vector<int32_t> output = {cell % 4, cell / 4 % 4, cell / 16};

@@ -114,7 +114,7 @@ TEST(Rope, YarnMatchesThePublishedModels) {
   };
   const RopeConfig v3 = Parse("deepseek_v3").rope;
   expect_table(v3, 0.74989421F, 0.0055F, 3.3338036e-6F);
-  EXPECT_NEAR(v3.softmax_boost / std::sqrt(192), 0.13523378, 1e-8);
+  EXPECT_NEAR(v3.softmax_boost / std::sqrt(192), 0.13523378, 1e-8);  // Its last digit.
 
   const ModelConfig v4 =
       Parse("deepseek_v4",
@@ -130,6 +130,7 @@ TEST(Rope, Llama3SlowsOnlyTheLongWaves) {
                               .rope;
   const std::vector<float> table = RopeFrequencies(rope, 128);
   const auto slowdown = [&](int pair) { return std::pow(500000, -pair / 64.0) / table[pair]; };
+  // The table is f32, so a millionth of a value is rounding.
   EXPECT_NEAR(slowdown(28), 1, 1e-6);
   EXPECT_GT(slowdown(29), 1.1);
   EXPECT_LT(slowdown(34), 7);

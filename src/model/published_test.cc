@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "base/testing/errors.h"
+#include "base/testing/shared_data.h"
 #include "model/testing/model_runner.h"
 
 namespace hadal {
@@ -17,16 +18,14 @@ namespace fs = std::filesystem;
 // What f32 evaluation in two orders leaves of a log-probability, with room to spare.
 constexpr double kTolerance = 0.002;
 
-class Shared : public testing::Test {
+class Shared : public SharedDataTest {
  protected:
-  void SetUp() override {
-    if (!fs::exists(Root())) GTEST_SKIP() << Root() << " is not there";
+  static ModelOptions Mini(const std::string& name) {
+    return {.path = kSharedFolder / "minis" / name};
   }
-  static fs::path Root() { return "../shared"; }
-  static ModelOptions Mini(const std::string& name) { return {.path = Root() / "minis" / name}; }
 
   static ModelPlan Plan(const fs::path& config, KvCacheDtype cache = KvCacheDtype::kBf16) {
-    return Model(*OpenReference(), {.path = Root() / "spec/configs" / config,
+    return Model(*OpenReference(), {.path = kSharedFolder / "spec/configs" / config,
                                     .load_format = LoadFormat::kDummy,
                                     .kv_cache_dtype = cache,
                                     .use_drafter = config.string().ends_with("0731.json")})
@@ -77,7 +76,7 @@ TEST_F(Shared, UnsupportedConfigsAreRefusedByName) {
     EXPECT_TRUE(
         FailsWith("NVFP4 is not", [&] { Plan("nvidia-DeepSeek-" + name + "-NVFP4.json"); }));
   }
-  for (const auto& entry : fs::directory_iterator(Root() / "spec/configs/native")) {
+  for (const auto& entry : fs::directory_iterator(kSharedFolder / "spec/configs/native")) {
     EXPECT_TRUE(FailsWith("native inference", [&] { Plan("native" / entry.path().filename()); }));
   }
 }
@@ -101,7 +100,7 @@ TEST_F(Shared, FusedSharedExpertsGiveTheSameLogits) {
 class Miniature : public Shared, public testing::WithParamInterface<std::string> {
  protected:
   static nlohmann::json Expected() {
-    return ReadJsonFile(Root() / "minis/expected" / (GetParam() + ".json"));
+    return ReadJsonFile(kSharedFolder / "minis/expected" / (GetParam() + ".json"));
   }
 };
 class MiniatureDrafter : public Miniature {};

@@ -10,12 +10,14 @@
 #include <vector>
 
 #include "base/testing/errors.h"
+#include "base/testing/shared_data.h"
 #include "text/grammar/rules.h"
 #include "text/markers.h"
 #include "text/prompt/call_writer.h"
 #include "text/scan.h"
 #include "text/testing/schemas.h"
 #include "text/testing/vocabularies.h"
+#include "text/testing/whole_reply.h"
 
 namespace hadal {
 namespace {
@@ -102,24 +104,8 @@ class Subject {
   std::vector<uint32_t> mask_;
 };
 
-struct Reply {
-  std::string content;
-  std::vector<ToolCall> calls;
-};
-
-Reply Parse(const ReplySyntax& syntax, const Tokens& tokens) {
-  OutputParser parser(MergingTokenizer(), syntax);
-  std::vector<OutputDelta> deltas;
-  parser.Push(tokens, deltas);
-  parser.Finish(deltas);
-  Reply reply;
-  for (const OutputDelta& delta : deltas) {
-    if (delta.kind == OutputDelta::Kind::kContent) reply.content += delta.text;
-    if (delta.kind == OutputDelta::Kind::kCallName) reply.calls.push_back({.name = delta.text});
-    if (delta.kind == OutputDelta::Kind::kCallArguments) reply.calls.back().arguments += delta.text;
-  }
-  EXPECT_EQ(parser.made_calls(), !reply.calls.empty());
-  return reply;
+WholeReply Parse(const ReplySyntax& syntax, const Tokens& tokens) {
+  return ParseWholeReply(MergingTokenizer(), syntax, tokens);
 }
 
 Tool MakeTool(const std::string& name, std::string_view schema, bool strict = false) {
@@ -163,7 +149,7 @@ TEST(Constraints, ForcedCallsFitRandomSchemasInEverySyntax) {
         .named_tool = named ? "f" : ""};
     Subject subject(syntax, {});
     for (int sample = 0; sample < 2; ++sample) {
-      const Reply reply = Parse(syntax, subject.Generate(random));
+      const WholeReply reply = Parse(syntax, subject.Generate(random));
       ASSERT_TRUE(reply.content.empty() && !reply.calls.empty()) << reply.content;
       for (const auto& [id, name, arguments] : reply.calls) {
         ASSERT_TRUE(!named || name == "f");
@@ -216,7 +202,7 @@ TEST(Constraints, UnderAutoTheReplyIsFreeUntilACallBeginsAndTheCallIsWellFormed)
         subject.IsFreeAfter(fmt::format("</think>It is ｜DSML｜, `{0}` or \"{0}", opening)));
     EXPECT_TRUE(subject.Allows("Hm</think>No call."));
     for (int sample = 0; sample < 5; ++sample) {
-      const Reply reply = Parse(syntax, subject.Generate(random, "Hm</think>So:" + opening));
+      const WholeReply reply = Parse(syntax, subject.Generate(random, "Hm</think>So:" + opening));
       EXPECT_EQ(reply.content, "So:");
       ASSERT_FALSE(reply.calls.empty());
       for (const ToolCall& call : reply.calls) {
@@ -322,8 +308,9 @@ TEST(Constraints, RefusesWhatItCannotEnforceAndSaysWhy) {
   EXPECT_TRUE(FailsWith("tool \"f\"", [&] { Subject(looping, {}); }));
 }
 
-TEST(Constraints, TheRealVocabularyAllowsACallAsItsTokenizerCutsIt) {
-  if (!std::filesystem::exists(kSharedFolder)) GTEST_SKIP() << "no " << kSharedFolder;
+using RealVocabulary = SharedDataTest;
+
+TEST_F(RealVocabulary, AllowsACallAsItsTokenizerCutsIt) {
   const ReplySyntax syntax = {.start = ReplyStart::kReasoning,
                               .calls = CallSyntax::kDsmlV4,
                               .tools = {MakeTool("go", kCity)},

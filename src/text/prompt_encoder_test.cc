@@ -7,12 +7,14 @@
 
 #include "base/file.h"
 #include "base/testing/errors.h"
+#include "base/testing/shared_data.h"
 #include "base/testing/temp_folder.h"
 #include "text/json_text.h"
 #include "text/markers.h"
 #include "text/prompt/python_constants.h"
 #include "text/scan.h"
 #include "text/testing/vocabularies.h"
+#include "text/testing/whole_reply.h"
 
 namespace hadal {
 namespace {
@@ -325,11 +327,7 @@ TEST_F(CheckpointFolder, FixedTextsComeFromTheEncoderFileOrTheFlag) {
   EXPECT_TRUE(FailsWith("{{TOOLS}}", [&] { Load({.tool_instructions = Write("t", "T")}); }));
 }
 
-class ReferencePrompts : public testing::Test {
-  void SetUp() override {
-    if (!std::filesystem::exists(kSharedFolder)) GTEST_SKIP() << "needs " << kSharedFolder;
-  }
-};
+using ReferencePrompts = SharedDataTest;
 
 const std::filesystem::path kChatData = kSharedFolder / "data/chat";
 
@@ -408,21 +406,6 @@ TEST_F(ReferencePrompts, MatchTheOfficialV4Cases) {
   }
 }
 
-Json ParseReply(const Tokenizer& tokenizer, const Prompt& prompt, const std::string& output) {
-  OutputParser parser(tokenizer, prompt.reply);
-  std::vector<OutputDelta> deltas;
-  parser.Push(tokenizer.Encode(output), deltas);
-  parser.Finish(deltas);
-  Json reply = {{"content", ""}, {"reasoning", ""}, {"calls", Json::array()}};
-  for (const auto& [kind, text, index] : deltas) {
-    if (kind == OutputDelta::Kind::kContent) reply["content"] = text;
-    if (kind == OutputDelta::Kind::kReasoning) reply["reasoning"] = TrimSpace(text);
-    if (kind == OutputDelta::Kind::kCallName) reply["calls"][index][0] = text;
-    if (kind == OutputDelta::Kind::kCallArguments) reply["calls"][index][1] = Json::parse(text);
-  }
-  return reply;
-}
-
 TEST_F(ReferencePrompts, MiniaturesGetTheirPromptsAndGiveTheirReplies) {
   for (const std::string name :
        {"v2-bf16", "v3-fp8", "r1-mxfp4", "v32-fp8", "v4-mtp", "v4-dspark"}) {
@@ -437,10 +420,15 @@ TEST_F(ReferencePrompts, MiniaturesGetTheirPromptsAndGiveTheirReplies) {
       const Prompt prompt = encoder.Encode(ReadConversation(chat["request"]));
       EXPECT_EQ(tokenizer.Decode(prompt.tokens), TextOf(chat, "prompt")) << name;
       EXPECT_EQ(prompt.tokens.size(), chat["prompt_tokens"].get<size_t>()) << name;
-      const Json reply = ParseReply(tokenizer, prompt, TextOf(chat, "output"));
-      for (const char* part : {"content", "reasoning", "calls"}) {
-        EXPECT_EQ(reply[part].dump(), chat[part].dump()) << name;
+      const WholeReply reply =
+          ParseWholeReply(tokenizer, prompt.reply, tokenizer.Encode(TextOf(chat, "output")));
+      Json calls = Json::array();
+      for (const ToolCall& call : reply.calls) {
+        calls.push_back(Json::array({call.name, Json::parse(call.arguments)}));
       }
+      EXPECT_EQ(reply.content, TextOf(chat, "content")) << name;
+      EXPECT_EQ(TrimSpace(reply.reasoning), TextOf(chat, "reasoning")) << name;
+      EXPECT_EQ(calls.dump(), chat["calls"].dump()) << name;
     }
   }
 }

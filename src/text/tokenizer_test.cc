@@ -9,6 +9,7 @@
 
 #include "base/file.h"
 #include "base/testing/errors.h"
+#include "base/testing/shared_data.h"
 #include "base/testing/temp_folder.h"
 #include "text/bpe/splitter.h"
 #include "text/detokenizer.h"
@@ -216,11 +217,7 @@ TEST(Tokenizer, DecodingSkipsOnlySpecialTokensAndUnknownIds) {
   EXPECT_EQ(tokenizer.Decode(tokens, SpecialTokens::kSkip), "<think>a");
 }
 
-class DeepSeekTokenizer : public testing::Test {
-  void SetUp() override {
-    if (!std::filesystem::exists(kSharedFolder)) GTEST_SKIP() << "needs " << kSharedFolder;
-  }
-};
+using DeepSeekTokenizer = SharedDataTest;
 
 TEST_F(DeepSeekTokenizer, MatchesHuggingFaceOnTheVectors) {
   for (const auto& row : ReadJsonLines(kSharedFolder / "data/chat/tokenizer/vectors_v3_v4.jsonl")) {

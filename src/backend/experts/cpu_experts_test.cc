@@ -37,8 +37,9 @@ class TestMatrix {
     const int strips = kExperts * packed_.group_strips;
     bytes_.resize(strips * packed_.units_per_strip * gpu::UnitBytes(element));
     packed_.values = bytes_.data();
-    for (int i = 0; i < strips * kStripRows; ++i)
+    for (int i = 0; i < strips * kStripRows; ++i) {
       scales_.push_back(0.02F + 0.01F * random.Below(8));
+    }
     if (element == Element::kE4m3) packed_.block_scales = scales_.data();
     if (row_scales) packed_.row_scales = scales_.data();
     for (int strip = 0; strip < strips; ++strip) {
@@ -217,8 +218,9 @@ TEST(CpuExperts, AddUpFromPartsOfTheirChannels) {
       std::vector<uint16_t> out(kRows * kD, sum.empty() ? kUntouched : 0);
       cpu.Run({&part, TestLayer::kLimit, kTiles, layer.row_tokens().data(), kTokens,
                layer.x().data(), out.data()});
-      for (size_t i = 0; i < sum.size(); ++i)
+      for (size_t i = 0; i < sum.size(); ++i) {
         out[i] = FloatToBf16(Bf16ToFloat(sum[i]) + Bf16ToFloat(out[i]));
+      }
       sum = out;
     }
     layer.Expect(sum.data(), 0);
@@ -280,8 +282,9 @@ TEST(RankTile, GivesTheLinkTheFullestTilesUntilTheLaterSideEndsSoonest) {
       const int rows_left = std::accumulate(ranked.begin() + link, ranked.end(), 0);
       return std::max(link * costs.link, costs.Cpu(std::ssize(ranked) - link, rows_left));
     };
-    for (int link = 0; link <= std::ssize(ranked); ++link)
+    for (int link = 0; link <= std::ssize(ranked); ++link) {
       ASSERT_LE(seconds(num_link), seconds(link));
+    }
   }
 }
 

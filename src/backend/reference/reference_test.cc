@@ -18,6 +18,7 @@ using testing::ElementsAre;
 using testing::FloatNear;
 using testing::Pointwise;
 
+// A few f32 roundings of values below 8.
 auto Near(const std::vector<float>& expected) { return Pointwise(FloatNear(1e-5F), expected); }
 
 Tensor View(std::vector<float>& values, int rows = 1) {

@@ -14,9 +14,9 @@
 #include "base/testing/errors.h"
 #include "engine/generator.h"
 #include "engine/testing/deferred_backend.h"
+#include "engine/testing/equivalence.h"
 #include "engine/testing/hash_constraint.h"
 #include "engine/testing/random_checkpoint.h"
-#include "engine/testing/same_scores.h"
 #include "engine/testing/tiny_model.h"
 #include "engine/testing/workload.h"
 #include "engine/validate.h"
@@ -97,30 +97,6 @@ EngineOptions WithCheckpoint(const TinyModel& model, const ParallelOptions& para
   return options;
 }
 
-// Against one rank that takes each request alone, with whole prompts, no drafts and no reuse.
-void ExpectSameAsOneRank(const Harness& harness, const EngineOptions& options) {
-  const std::unique_ptr<Backend> backend = CreateBackend(options.backend);
-  Generator generator(*backend, {.model_path = options.model_path,
-                                 .context_length = options.context_length,
-                                 .speculative_num_steps = 0,
-                                 .radix_cache = false});
-  Harness alone(generator.scheduler(), [&] { generator.Advance(); });
-  for (int i = 0; i < std::ssize(harness.requests()); ++i) {
-    SCOPED_TRACE(i);
-    const RequestEvent& outcome = harness.outcome(i);
-    Request request = harness.requests()[i];
-    if (request.constraint != nullptr) request.constraint = std::make_shared<HashConstraint>();
-    if (outcome.finish_reason == FinishReason::kCancelled) {
-      if (outcome.tokens.empty()) continue;
-      request.max_tokens = outcome.tokens.size();
-    }
-    const RequestEvent expected = alone.Run(request);
-    ASSERT_EQ(outcome.tokens, expected.tokens);
-    ExpectSameScores(outcome.scores, expected.scores);
-    ExpectSameScores(outcome.prompt_scores, expected.prompt_scores);
-  }
-}
-
 ModelPlan PlanOfRank(const EngineOptions& options, int rank) {
   const std::unique_ptr<Backend> backend = CreateBackend(options.backend);
   ModelOptions model_options = ModelOptionsFor(options, backend->info());
@@ -165,7 +141,7 @@ TEST_P(Cuts, GiveTheScoresOfOneRankAndReplicateNothingThatCanBeCut) {
              .prompt_logprobs = 1});
   }
   rig.harness.Drain();
-  ExpectSameAsOneRank(rig.harness, options);
+  ExpectSameAsAlone(rig.harness, options);
 }
 
 INSTANTIATE_TEST_SUITE_P(
@@ -204,10 +180,9 @@ TEST(Ranks, EachHoldsLittleMoreThanItsPartOfTheWeights) {
 }
 
 TEST(Ranks, SayWhereBlocksForbidACutAndStillGiveTheScoresOfOneRank) {
-  const TinyModel model("deepseek_v3",
-                        R"({"vocab_size": 100, "num_attention_heads": 4, "n_shared_experts": 1,
-                                           "moe_intermediate_size": 256)" +
-                            kFp8 + "}");
+  const std::string narrow = R"({"vocab_size": 100, "num_attention_heads": 4,
+      "n_shared_experts": 1, "moe_intermediate_size": 256)";
+  const TinyModel model("deepseek_v3", narrow + kFp8 + "}");
   const EngineOptions options = WithCheckpoint(model, {.tp_size = 4});
   EXPECT_THAT(PlanOfRank(options, 0).sharding_notes,
               ElementsAre(HasSubstr("the ranks replicate the head"),
@@ -216,7 +191,7 @@ TEST(Ranks, SayWhereBlocksForbidACutAndStillGiveTheScoresOfOneRank) {
   RanksRig rig(options);
   rig.Add({.prompt = {5, 6, 7, 8}, .sampling = {.seed = 1}, .max_tokens = 6, .logprobs = 1});
   rig.harness.Drain();
-  ExpectSameAsOneRank(rig.harness, options);
+  ExpectSameAsAlone(rig.harness, options);
 }
 
 struct RanksLoadCase {
@@ -259,7 +234,7 @@ TEST_P(RandomLoadOnRanks, GivesTheTokensOfRunningEachRequestAloneOnOneRank) {
                                   .max_new_prompt_tokens = 100,
                                   .max_output_tokens = 40,
                                   .max_steps_apart = 12});
-  ExpectSameAsOneRank(rig.harness, options);
+  ExpectSameAsAlone(rig.harness, options);
 
   const EngineStats stats = rig.driver->Stats();
   EXPECT_GT(stats.cached_tokens, 0);

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/testing/shared_data.h"
 #include "base/testing/temp_folder.h"
 #include "text/bpe/definition.h"
 #include "text/markers.h"

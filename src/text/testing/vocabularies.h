@@ -12,9 +12,6 @@
 
 namespace hadal {
 
-// Reference data that is not part of the repository. Tests that need it skip without it.
-inline const std::filesystem::path kSharedFolder = "../shared";
-
 using MergeList = std::vector<std::pair<std::string, std::string>>;
 
 // A tokenizer.json with every byte at the id of its value, then the merged tokens, then `added`.

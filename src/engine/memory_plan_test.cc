@@ -1,0 +1,102 @@
+#include "engine/memory_plan.h"
+
+#include <gtest/gtest.h>
+
+#include <memory>
+#include <string>
+
+#include "base/testing/errors.h"
+#include "engine/step_buffers.h"
+#include "engine/testing/deferred_backend.h"
+#include "engine/testing/tiny_model.h"
+
+namespace hadal {
+namespace {
+
+MemoryPlan Plan(const EngineOptions& options, size_t free_bytes) {
+  DeferredCounts counts;
+  const std::unique_ptr<Backend> backend = CreateDeferredBackend(counts, free_bytes);
+  Model model(*backend, ModelOptionsFor(options, backend->info()));
+  return PlanMemory(options, *backend, model);
+}
+
+TEST(MemoryPlan, AdvertisesTheLongestContextThatFits) {
+  constexpr size_t kFreeBytes = 400 << 20;
+  const TinyModel model("deepseek_v32", R"({"max_position_embeddings": 1000000})");
+  EngineOptions options = model.options();
+  options.host_expert_share = 0;
+  const MemoryPlan plan = Plan(options, kFreeBytes);
+  EXPECT_LE(plan.TotalBytes(), kFreeBytes * kDefaultMemoryFraction);
+  EXPECT_GE(plan.cache.num_pages * kPageTokens, MaxPositions(plan.limits));
+
+  options.context_length = plan.limits.context_length + kPageTokens;
+  EXPECT_TRUE(
+      FailsWith("--context-length", [&] { Plan(options, kFreeBytes); }, ErrorCode::kOutOfMemory));
+}
+
+TEST(MemoryPlan, RefusesWeightsThatCannotFitWithoutAllocatingThem) {
+  const TinyModel model("llama", R"({"hidden_size": 256, "intermediate_size": 1048576})");
+  EXPECT_TRUE(FailsWith(
+      "weights 3.0 GiB", [&] { Plan(model.options(), 1 << 30); }, ErrorCode::kOutOfMemory));
+}
+
+TEST(MemoryPlan, MovesOnlyTheExpertsThatDoNotFitToTheHost) {
+  constexpr int64_t kGib = int64_t{1} << 30;
+  const TinyModel model("deepseek_v2", R"({"hidden_size": 1024, "moe_intermediate_size": 1024,
+      "n_routed_experts": 256, "num_hidden_layers": 20})");
+  EngineOptions options = model.options();
+  options.max_total_tokens = 4096;
+  options.backend.planned_gpu_bytes = 1;  // This machine's memory does not count.
+  const MemoryPlan roomy = Plan(options, 100 * kGib);
+  EXPECT_EQ(roomy.host_weight_bytes, 0);
+
+  const MemoryPlan plan = Plan(options, roomy.weight_bytes / 2);
+  EXPECT_EQ(plan.limits.context_length, roomy.limits.context_length);
+  EXPECT_NEAR(plan.weight_bytes + plan.host_weight_bytes, roomy.weight_bytes, 1 << 20);
+  EXPECT_LE(plan.TotalBytes(), plan.budget_bytes);
+  EXPECT_LT(plan.budget_bytes - plan.TotalBytes(), plan.host_weight_bytes / 200);
+
+  options.host_expert_share = 0;
+  EXPECT_TRUE(FailsWith(
+      "weights", [&] { Plan(options, roomy.weight_bytes / 2); }, ErrorCode::kOutOfMemory));
+  options.host_expert_share = 0.5;
+  EXPECT_EQ(Plan(options, 100 * kGib).host_expert_share, 0.5);
+}
+
+TEST(MemoryPlan, RefusesExpertsThatTheHostCannotHold) {
+  const TinyModel model("deepseek_v2", R"({"hidden_size": 8192, "moe_intermediate_size": 65536,
+      "n_routed_experts": 512, "num_hidden_layers": 40})");
+  EXPECT_TRUE(FailsWith(
+      "must go to host memory", [&] { Plan(model.options(), size_t{8} << 40); },
+      ErrorCode::kOutOfMemory));
+}
+
+TEST(MemoryPlan, KeepsATinyModelsCacheModestUnlessAsked) {
+  constexpr size_t kFreeBytes = size_t{80} << 30;
+  const TinyModel model("deepseek_v2");
+  EngineOptions options = model.options();
+  EXPECT_LE(Plan(options, kFreeBytes).page_bytes, 1 << 30);
+  options.max_total_tokens = 1000;
+  const MemoryPlan plan = Plan(options, kFreeBytes);
+  EXPECT_EQ(plan.limits.context_length, 1000);
+  EXPECT_EQ(plan.cache.num_pages, 9);
+}
+
+TEST(MemoryPlan, NamesTheFlagThatCannotBeHonoured) {
+  const TinyModel model("deepseek_v2");
+  const auto expect = [&](auto EngineOptions::* field, auto value, ErrorCode code,
+                          const std::string& flag) {
+    EngineOptions options = model.options();
+    options.*field = value;
+    EXPECT_TRUE(FailsWith(flag, [&] { Plan(options, 1 << 30); }, code));
+  };
+  constexpr ErrorCode kInvalid = ErrorCode::kInvalidArgument;
+  expect(&EngineOptions::chunked_prefill_size, 0, kInvalid, "--chunked-prefill-size");
+  expect(&EngineOptions::context_length, 4097, kInvalid, "--context-length");
+  expect(&EngineOptions::mem_fraction_static, 1.5, kInvalid, "--mem-fraction-static");
+  expect(&EngineOptions::speculative_num_steps, 8, kInvalid, "--speculative-num-steps");
+  expect(&EngineOptions::speculative_num_steps, 1, ErrorCode::kUnsupported, "no drafter");
+}
+
+}  // namespace
+}  // namespace hadal
