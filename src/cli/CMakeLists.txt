@@ -1,9 +1,9 @@
 find_package(CLI11 2.1 REQUIRED)
 
-hadal_library(cli PUBLIC hadal_server
+hadal_library(cli PUBLIC hadal_server hadal_bench
   PRIVATE hadal_checkpoint hadal_model hadal_suite $<BUILD_INTERFACE:CLI11::CLI11>)
 # Flags are parsed once, so optimising CLI11 would only slow the build.
-set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(flag_group.cc flags.cc PROPERTIES COMPILE_OPTIONS -O0)
 hadal_tests(cli hadal_cli)
 
 add_executable(hadal main.cc)

@@ -56,7 +56,7 @@ void RunCommand(const Command& command) {
   }
   switch (command.subcommand) {
     case Subcommand::kServe:
-      return RunServe(command);
+      return RunServe(command.serve, [&] { return FetchModel(command); });
     case Subcommand::kChat:
       return RunChat(command);
     case Subcommand::kSelftest:
@@ -70,7 +70,9 @@ void RunCommand(const Command& command) {
       return RunKernelBench(command.kernel_bench);
     case Subcommand::kInspect: {
       const ServedModelOptions options = FetchModel(command);
-      return RunInspect({.engine = options.engine, .chat_format = DescribeChatFormat(options)});
+      return RunInspect({.engine = options.engine,
+                         .chat_format = DescribeChatFormat(options),
+                         .json = command.inspect.json});
     }
   }
 }

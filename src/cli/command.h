@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "base/log.h"
-#include "cli/bench.h"
-#include "cli/kernel_bench.h"
-#include "server/http.h"
+#include "bench/engine_bench.h"
+#include "bench/kernels/kernel_bench.h"
+#include "cli/inspect.h"
+#include "cli/serve.h"
 #include "server/served_model.h"
-#include "server/server.h"
 
 namespace hadal {
 
@@ -21,13 +21,6 @@ struct ModelSource {
   std::string name;  // A folder or a Hub id.
   std::string revision;
   std::string download_dir;
-};
-
-struct ServeOptions {
-  std::string host = "127.0.0.1";
-  int port = 30000;
-  HttpLimits limits;
-  ServerOptions server;
 };
 
 struct TerminalOptions {
@@ -44,7 +37,8 @@ struct Command {
   ServedModelOptions model;  // Without its path, which FetchModel finds.
   ServeOptions serve;
   TerminalOptions terminal;
-  BenchOptions bench;  // Without `engine`.
+  BenchOptions bench;      // Without `engine`.
+  InspectOptions inspect;  // Only `json`.
   KernelBenchOptions kernel_bench;
   bool selftest_real_shapes = false;
 };
@@ -59,7 +53,6 @@ void RunCommand(const Command& command);
 // The command's model options, with the path of a local folder that holds the model.
 ServedModelOptions FetchModel(const Command& command);
 
-void RunServe(const Command& command);
 void RunChat(const Command& command);
 void RunSelftest(const Command& command);
 

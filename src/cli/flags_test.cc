@@ -92,7 +92,6 @@ TEST(FlagsTest, RefusesByName) {
       {"serve m --tp 2 --nnodes 2", "needs --dist-init-addr"},
       {"serve m --tp 2 --nnodes 2 --dist-init-addr host", "--dist-init-addr: expected HOST:PORT"},
       {"serve m --tp 2 --node-rank 1", "--node-rank 1 must be below --nnodes 1"},
-      {"bench m --tp 2", "measures one device"},
       {"serve m --enable-lora", "--enable-lora is not supported"},
       {"serve m --kt-method=AMXINT4", "--kt-method AMXINT4 is not supported"},
       {"serve m --speculative-algorithm NGRAM", "NGRAM is not supported"},

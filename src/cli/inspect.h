@@ -2,6 +2,7 @@
 // configs and file headers, and no weights.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include "engine/options.h"
@@ -10,7 +11,9 @@ namespace hadal {
 
 struct InspectOptions {
   EngineOptions engine;
-  std::string chat_format;  // The name of the prompt format that `serve` would use.
+  std::string chat_format;     // The name of the prompt format that `serve` would use.
+  int64_t download_bytes = 0;  // What `serve` would still have to fetch.
+  bool json = false;
 };
 
 // Throws Error.

@@ -1,11 +1,12 @@
-// `hadal serve`
+#include "cli/serve.h"
+
 #include <sys/resource.h>
 
 #include <chrono>
 #include <cstdlib>
 
+#include "base/log.h"
 #include "base/socket.h"
-#include "cli/command.h"
 
 namespace hadal {
 namespace {
@@ -20,12 +21,11 @@ void RaiseOpenFileLimit() {
 
 }  // namespace
 
-void RunServe(const Command& command) {
+void RunServe(const ServeOptions& options, const std::function<ServedModelOptions()>& fetch_model) {
   const auto start = std::chrono::steady_clock::now();
-  const ServeOptions& options = command.serve;
   // First, so that a port in use is reported before the model is fetched and loaded.
   HttpServer http(options.host, options.port, options.limits);
-  ServedModel model(FetchModel(command));
+  ServedModel model(fetch_model());
   Server server(http, model, options.server);
   RaiseOpenFileLimit();
   http.OnTerminationSignal([&server] { server.Drain(); });

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/expert_stats.h"
 #include "engine/options.h"
 #include "engine/request.h"
 
@@ -26,6 +27,8 @@ struct EngineInfo {
   int64_t num_host_pages = 0;
   int tp_size = 1;
   int dp_size = 1;
+  // What is made up, for every output to say: "random weights", "replayed routing" and the like.
+  std::vector<std::string> simulations;
 };
 
 struct EngineStats {
@@ -34,6 +37,8 @@ struct EngineStats {
   int64_t used_pages = 0;    // Held by running requests.
   int64_t cached_pages = 0;  // Held only by the prefix cache, and so available.
   int64_t host_pages = 0;    // Spilled to host memory.
+
+  int64_t pending_prompt_tokens = 0;  // That running requests have yet to compute.
 
   // Totals since the start.
   int64_t steps = 0;
@@ -44,6 +49,10 @@ struct EngineStats {
   int64_t drafts = 0;  // Times that one sequence had its draft tokens verified.
   int64_t draft_tokens = 0;
   int64_t accepted_tokens = 0;
+  int64_t prefill_tokens = 0;  // Prompt tokens computed, counted step by step.
+  double prefill_seconds = 0;  // In steps that had any.
+  double decode_seconds = 0;   // In the other steps.
+  ExpertStats experts;
 };
 
 struct EngineHealth {

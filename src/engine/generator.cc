@@ -21,7 +21,10 @@ Generator::Generator(Backend& backend, const EngineOptions& options)
       DescribeMemory(plan_), info_.context_length, info_.num_pages * kPageTokens,
       info_.max_running_requests);
   backend.ReserveScratch(plan_.scratch_bytes);
-  model_.Load(LogLoadProgress());
+  model_.Load([&, log = LogLoadProgress()](int64_t loaded_bytes, int64_t total_bytes) {
+    log(loaded_bytes, total_bytes);
+    if (options.on_load_progress) options.on_load_progress(loaded_bytes, total_bytes);
+  });
   if (const ExpertPlacement* placement = model_.placement()) {
     Log(LogLevel::kInfo, "host experts: {}", placement->Describe());
   }

@@ -57,6 +57,8 @@ struct EngineOptions {
   std::optional<int64_t> host_cache_bytes;  // For evicted prefixes; 0 turns spilling off.
   bool cuda_graph = true;
   std::optional<int> cuda_graph_max_bs;
+
+  LoadProgress on_load_progress;  // Optional. Called often, by the thread that loads.
 };
 
 }  // namespace hadal

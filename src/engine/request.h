@@ -42,6 +42,8 @@ struct Request {
   std::vector<int32_t> stop_token_ids;
   bool ignore_eos = false;  // The model's end tokens do not stop it; stop_token_ids still do.
 
+  int priority = 0;  // As in vLLM, lower values are served first.
+
   // Optional. It outranks biases and min_tokens. From Submit on, only the engine may use it.
   std::shared_ptr<TokenConstraint> constraint;
 

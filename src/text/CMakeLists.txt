@@ -9,8 +9,3 @@ hadal_tests(text hadal_text)
 # Like the test bodies, their helpers take longer to optimise than to run.
 set_source_files_properties(testing/schemas.cc testing/vocabularies.cc
   PROPERTIES COMPILE_OPTIONS -O0)
-
-foreach(bench grammar_bench tokenizer_bench)
-  add_executable(${bench} EXCLUDE_FROM_ALL bench/${bench}.cc)
-  target_link_libraries(${bench} PRIVATE hadal_text)
-endforeach()

@@ -1,5 +1,5 @@
 // The peers' times are medians per call inside a CUDA graph, with random data and a cold L2.
-#include "cli/kernel_bench_rows.h"
+#include "bench/kernels/kernel_bench_rows.h"
 
 #include <array>
 

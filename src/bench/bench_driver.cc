@@ -1,4 +1,4 @@
-#include "cli/bench_driver.h"
+#include "bench/bench_driver.h"
 
 #include <algorithm>
 #include <chrono>

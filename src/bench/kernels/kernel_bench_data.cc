@@ -1,4 +1,4 @@
-#include "cli/kernel_bench_data.h"
+#include "bench/kernels/kernel_bench_data.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "cli/kernel_bench_timer.h"
+#include "bench/kernels/kernel_bench_timer.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "cli/bench.h"
+#include "bench/engine_bench.h"
 
 #include <fmt/core.h>
 #include <unistd.h>
@@ -18,7 +18,7 @@
 #include "backend/host/machine.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "cli/bench_driver.h"
+#include "bench/bench_driver.h"
 #include "engine/generator.h"
 #include "model/config.h"
 

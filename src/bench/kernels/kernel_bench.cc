@@ -1,4 +1,4 @@
-#include "cli/kernel_bench.h"
+#include "bench/kernels/kernel_bench.h"
 
 #include <fmt/core.h>
 
@@ -9,8 +9,8 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "cli/kernel_bench_rows.h"
-#include "cli/kernel_bench_timer.h"
+#include "bench/kernels/kernel_bench_rows.h"
+#include "bench/kernels/kernel_bench_timer.h"
 
 namespace hadal {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backend/kernel_probe.h"
-#include "cli/kernel_bench_ops.h"
+#include "bench/kernels/kernel_bench_ops.h"
 
 namespace hadal {
 

@@ -1,4 +1,4 @@
-#include "cli/kernel_bench_ops.h"
+#include "bench/kernels/kernel_bench_ops.h"
 
 #include <fmt/core.h>
 

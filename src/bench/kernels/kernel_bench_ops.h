@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "cli/kernel_bench_data.h"
+#include "bench/kernels/kernel_bench_data.h"
 
 namespace hadal {
 

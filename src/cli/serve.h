@@ -1,0 +1,28 @@
+// `hadal serve` and its flags.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "cli/flag_group.h"
+#include "server/http.h"
+#include "server/served_model.h"
+#include "server/server.h"
+
+namespace hadal {
+
+struct ServeOptions {
+  std::string host = "127.0.0.1";
+  int port = 30000;
+  HttpLimits limits;
+  ServerOptions server;
+};
+
+// These borrow the options, which parsing fills in.
+void AddPromptFlags(CLI::App& app, ServedModelOptions& model);
+void AddServeFlags(CLI::App& app, ServeOptions& serve, ServedModelOptions& model);
+
+// `fetch_model` may download for a long time. Returns after a signal to stop, or throws Error.
+void RunServe(const ServeOptions& options, const std::function<ServedModelOptions()>& fetch_model);
+
+}  // namespace hadal

@@ -1,0 +1,54 @@
+// The flags of the server and of its prompts.
+#include <nlohmann/json.hpp>
+
+#include "cli/flag_group.h"
+#include "cli/serve.h"
+#include "server/routes/request_fields.h"
+
+namespace hadal {
+
+void AddPromptFlags(CLI::App& app, ServedModelOptions& model) {
+  FlagGroup flags(app, "Prompts");
+  flags.Value("--chat-format", "NAME", "In place of the one recognised from the checkpoint",
+              [&](const std::string& text) {
+                model.chat.chat_format = TraitsOf(ParseChatFormat(text)).name;
+              });
+  flags.Text("--chat-template", "FILE", "A Jinja template, which is recognised and not run",
+             model.chat.chat_template);
+  flags.Text("--tool-instructions", "FILE", "The text that presents tools, with a {{TOOLS}} slot",
+             model.chat.tool_instructions);
+  flags.Value("--default-chat-template-kwargs", "JSON", "Default thinking and reasoning_effort",
+              [&](const std::string& text) {
+                const Json body = {{"chat_template_kwargs", ParseClientJson(text, "the value")}};
+                model.default_thinking = ReadThinking(Field(body));
+              });
+  flags.Value("--reasoning-effort", "none|low|high|max", "The default; none turns thinking off",
+              [&](const std::string& text) {
+                model.default_thinking = ReadThinking(Field(Json{{"reasoning_effort", text}}));
+              });
+}
+
+void AddServeFlags(CLI::App& app, ServeOptions& serve, ServedModelOptions& model) {
+  FlagGroup flags(app, "Server");
+  flags.Text("--host", "ADDRESS", "To listen on (default: 127.0.0.1)", serve.host);
+  flags.Value("--port", "N", "To listen on; 0 for any that is free (default: 30000)",
+              [&](const std::string& text) { serve.port = ParseCount(text, 0, 65535); });
+  flags.Text("--served-model-name", "NAME", "In the API (default: MODEL)", model.name);
+  const auto set_key = [&](const std::string& text) {
+    // Most likely an unset shell variable, which must not leave the server open.
+    if (text.empty()) Fail(ErrorCode::kInvalidArgument, "the key is empty");
+    serve.server.dispatcher.api_key = text;
+  };
+  flags.Value("--api-key", "KEY", "That clients must send", set_key, "HADAL_API_KEY");
+  flags.Value("--allowed-origins", "ORIGIN,...", "Web pages that may call it, or * (default: none)",
+              [&](const std::string& text) { serve.server.dispatcher.cors = CorsPolicy(text); });
+  flags.Count("--max-queued-requests", "Beyond which the answer is 429 (default: 4096)",
+              model.engine.max_queued_requests);
+  flags.Count("--max-body-bytes", "Of one request (default: 32M)", serve.limits.max_body_bytes);
+  flags.Seconds("--watchdog-timeout", "Exit if a step takes longer (default: 300; 20 with --tp)",
+                serve.server.watchdog_timeout);
+  flags.Seconds("--drain-timeout", "For open requests after SIGTERM (default: 25)",
+                serve.server.drain_timeout);
+}
+
+}  // namespace hadal
