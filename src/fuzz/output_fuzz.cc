@@ -35,10 +35,12 @@ Case ReadCase(FuzzInput input) {
   test.options.include_stop = input.Choose(2) == 1;
   test.options.parallel_calls = input.Choose(2) == 0;
   test.syntax.tools = {{"f", std::string(input.Part())}};
+  std::vector<std::string> stops;
   for (const std::string_view stop : {input.Part(), input.Part()}) {
     // Stop strings come out of JSON.
-    if (!stop.empty() && IsUtf8(stop)) test.options.stop.emplace_back(stop);
+    if (!stop.empty() && IsUtf8(stop)) stops.emplace_back(stop);
   }
+  test.options.stop = stops;
   test.output = input.Rest();
   return test;
 }

@@ -11,6 +11,7 @@
 
 #include "text/chat_format.h"
 #include "text/conversation.h"
+#include "text/reply/stream_search.h"
 #include "text/tokenizer.h"
 
 namespace hadal {
@@ -34,8 +35,8 @@ struct ReplySyntax {
 };
 
 struct ParserOptions {
-  std::vector<std::string> stop;  // Matched in content only, never in reasoning or calls.
-  bool include_stop = false;      // Whether a matched stop string is part of the content.
+  SearchPatterns stop;        // Matched in content only, never in reasoning or calls.
+  bool include_stop = false;  // Whether a matched stop string is part of the content.
   SpecialTokens special = SpecialTokens::kSkip;
   bool parallel_calls = true;  // If false, the reply stops after its first call.
 };

@@ -7,19 +7,21 @@
 
 namespace hadal {
 
-size_t StreamSearch::Pattern::Step(size_t length, char byte) const {
+uint32_t SearchPatterns::Pattern::Step(uint32_t length, char byte) const {
   while (length > 0 && text[length] != byte) length = fallback[length];
   return text[length] == byte ? length + 1 : 0;
 }
 
-StreamSearch::StreamSearch(const std::vector<std::string>& patterns) {
-  for (const std::string& text : patterns) {
-    Pattern pattern{.text = text, .fallback = std::vector<size_t>(text.size() + 1)};
+SearchPatterns::SearchPatterns(const std::vector<std::string>& texts) {
+  std::vector<Pattern> patterns;
+  for (const std::string& text : texts) {
+    Pattern pattern{.text = text, .fallback = std::vector<uint32_t>(text.size() + 1)};
     for (size_t length = 1; length < text.size(); ++length) {
       pattern.fallback[length + 1] = pattern.Step(pattern.fallback[length], text[length]);
     }
-    patterns_.push_back(std::move(pattern));
+    patterns.push_back(std::move(pattern));
   }
+  patterns_ = std::make_shared<const std::vector<Pattern>>(std::move(patterns));
 }
 
 std::optional<size_t> StreamSearch::Feed(std::string_view& text, std::string& released) {
@@ -27,11 +29,10 @@ std::optional<size_t> StreamSearch::Feed(std::string_view& text, std::string& re
     held_ += Take(text, 1);
     std::optional<size_t> match;
     for (size_t i = 0; i < patterns_.size(); ++i) {
-      Pattern& candidate = patterns_[i];
-      if (candidate.text.empty()) continue;
-      candidate.matched = candidate.Step(candidate.matched, held_.back());
-      if (candidate.matched < candidate.text.size()) continue;
-      if (!match || candidate.matched > patterns_[*match].matched) match = i;
+      if (pattern(i).empty()) continue;
+      matched_[i] = patterns_.Step(i, matched_[i], held_.back());
+      if (matched_[i] < pattern(i).size()) continue;
+      if (!match || matched_[i] > matched_[*match]) match = i;
     }
     if (match) {
       held_.resize(held_.size() - pattern(*match).size());
@@ -39,15 +40,14 @@ std::optional<size_t> StreamSearch::Feed(std::string_view& text, std::string& re
       return match;
     }
   }
-  size_t undecided = 0;
-  for (const Pattern& candidate : patterns_) undecided = std::max(undecided, candidate.matched);
+  const size_t undecided = matched_.empty() ? 0 : std::ranges::max(matched_);
   released.append(held_, 0, held_.size() - undecided);
   held_.erase(0, held_.size() - undecided);
   return std::nullopt;
 }
 
 std::string StreamSearch::Flush() {
-  for (Pattern& candidate : patterns_) candidate.matched = 0;
+  std::ranges::fill(matched_, 0);
   return std::exchange(held_, {});
 }
 
