@@ -5,9 +5,10 @@ set -euo pipefail
 
 case "${1:-}" in
   build)
-    packages=(ca-certificates cmake g++ ninja-build pkg-config python3 python3-venv
-      libboost-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgmock-dev libgtest-dev libhwy-dev
-      libpcre2-dev libspdlog-dev libutf8proc-dev nlohmann-json3-dev) ;;
+    packages=(ca-certificates ccache cmake g++ ninja-build pkg-config python3 python3-venv
+      libboost-dev libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev libgmock-dev libgtest-dev
+      libhwy-dev libnuma-dev libpcre2-dev libspdlog-dev libssl-dev liburing-dev libutf8proc-dev
+      libyaml-cpp-dev nlohmann-json3-dev) ;;
   tools) packages=(clang-format-19 clang-tidy-19 python3-venv) ;;
   package) packages=(dpkg-dev file) ;;
   browser) packages=(chromium fonts-dejavu-core python3-venv) ;;
