@@ -35,6 +35,7 @@ test: configure
 	@cmake --build build --parallel $(JOBS)
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure
 	python3 tests/smoke.py
+	python3 tests/bench.py
 	python3 tests/without_gpu.py
 	python3 tests/constrained.py
 

@@ -61,11 +61,8 @@ void RunCommand(const Command& command) {
       return RunChat(command);
     case Subcommand::kSelftest:
       return RunSelftest(command);
-    case Subcommand::kBench: {
-      BenchOptions options = command.bench;
-      options.engine = FetchModel(command).engine;
-      return RunBench(options);
-    }
+    case Subcommand::kBench:
+      return RunBenchCommand(command);
     case Subcommand::kKernelBench:
       return RunKernelBench(command.kernel_bench);
     case Subcommand::kInspect: {

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "bench/engine_bench.h"
 #include "bench/kernels/kernel_bench.h"
+#include "bench/served/served_bench.h"
 #include "cli/inspect.h"
 #include "cli/serve.h"
 #include "server/served_model.h"
@@ -21,6 +22,12 @@ struct ModelSource {
   std::string name;  // A folder or a Hub id.
   std::string revision;
   std::string download_dir;
+};
+
+// For a command whose model is a running server's URL.
+struct RemoteOptions {
+  std::string api_key;
+  std::string model_name;
 };
 
 struct TerminalOptions {
@@ -37,7 +44,9 @@ struct Command {
   ServedModelOptions model;  // Without its path, which FetchModel finds.
   ServeOptions serve;
   TerminalOptions terminal;
-  BenchOptions bench;      // Without `engine`.
+  RemoteOptions remote;
+  BenchOptions bench;  // Without `engine`.
+  ServedBenchOptions served_bench;
   InspectOptions inspect;  // Only `json`.
   KernelBenchOptions kernel_bench;
   bool selftest_real_shapes = false;
@@ -53,6 +62,10 @@ void RunCommand(const Command& command);
 // The command's model options, with the path of a local folder that holds the model.
 ServedModelOptions FetchModel(const Command& command);
 
+// Borrows the command, which parsing fills in.
+void AddBenchFlags(CLI::App& app, Command& command);
+
+void RunBenchCommand(const Command& command);
 void RunChat(const Command& command);
 void RunSelftest(const Command& command);
 

@@ -46,6 +46,13 @@ int ParseCount(const std::string& text, int min, double max) {
   return static_cast<int>(value);
 }
 
+std::vector<int> ParseCounts(const std::vector<std::string>& items) {
+  std::vector<int> counts;
+  counts.reserve(items.size());
+  for (const std::string& item : items) counts.push_back(ParseCount(item, 1));
+  return counts;
+}
+
 CLI::Option* FlagGroup::Value(const std::string& name, const std::string& kind, const char* help,
                               const Setter& set, const char* variable) {
   CLI::Option* option =
@@ -75,10 +82,8 @@ void FlagGroup::List(const char* name, const char* kind, const char* help,
 }
 
 void FlagGroup::Counts(const char* name, const char* help, std::vector<int>& target) {
-  List(name, "N,...", help, [&target](const std::vector<std::string>& items) {
-    target.clear();
-    for (const std::string& item : items) target.push_back(ParseCount(item, 1));
-  });
+  List(name, "N,...", help,
+       [&target](const std::vector<std::string>& items) { target = ParseCounts(items); });
 }
 
 void FlagGroup::Seconds(const char* name, const char* help, std::chrono::milliseconds& target) {

@@ -21,6 +21,7 @@ namespace hadal {
 double ParseNumber(const std::string& text, double min, double max);
 // As in vLLM, 32k is 32,000 and 32K is 32,768.
 int ParseCount(const std::string& text, int min, double max = 2e9);
+std::vector<int> ParseCounts(const std::vector<std::string>& items);
 
 class FlagGroup {
  public:

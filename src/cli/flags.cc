@@ -41,17 +41,12 @@ void AddTerminalFlags(CLI::App& app, TerminalOptions& terminal) {
   flags.Count("--max-tokens", "Of one reply", terminal.max_tokens);
 }
 
-void AddBenchFlags(CLI::App& app, BenchOptions& bench) {
-  FlagGroup flags(app, "Measurement");
-  flags.OneOf("--mode", "What to measure", bench.mode,
-              {{"throughput", BenchMode::kThroughput},
-               {"speculation", BenchMode::kSpeculation},
-               {"prefix", BenchMode::kPrefix}});
-  flags.Counts("--batch-size", "Requests at once (default: 1)", bench.batch_sizes);
-  flags.Counts("--input-len", "Prompt tokens (default: 1024)", bench.input_lengths);
-  flags.Count("--output-len", "Generated tokens (default: 128)", bench.output_length);
-  flags.Counts("--draft-tokens", "For --mode speculation (default: 1,3,5)", bench.draft_tokens);
-  flags.Switch("--json", "Print JSON in place of a table", bench.json, true);
+void AddRemoteFlags(CLI::App& app, RemoteOptions& remote) {
+  FlagGroup flags(app, "With a server's URL as MODEL");
+  flags.Value(
+      "--api-key", "KEY", "To send to it", [&](const std::string& text) { remote.api_key = text; },
+      "OPENAI_API_KEY");
+  flags.Text("--served-model-name", "NAME", "Default: the first that it lists", remote.model_name);
 }
 
 void AddKernelBenchFlags(CLI::App& app, KernelBenchOptions& bench) {
@@ -69,18 +64,26 @@ void AddSubcommands(CLI::App& app, Command& command, ParallelSwitches& switches)
   };
   CLI::App* serve = add(app, Subcommand::kServe, "serve", "Serve a model over HTTP");
   CLI::App* chat = add(app, Subcommand::kChat, "chat", "Talk to a model in the terminal");
-  CLI::App* bench = add(app, Subcommand::kBench, "bench", "Measure prefill and decode");
+  CLI::App* bench = add(app, Subcommand::kBench, "bench", "Measure a model, or a running server");
   CLI::App* inspect =
       add(app, Subcommand::kInspect, "inspect", "Describe a model and its memory plan");
   for (CLI::App* subcommand : {serve, chat, bench, inspect}) {
     AddModelFlags(*subcommand, command);
     AddEngineFlags(*subcommand, command.model.engine, switches);
-    if (subcommand != bench) AddPromptFlags(*subcommand, command.model);
+    AddPromptFlags(*subcommand, command.model);
   }
   AddServeFlags(*serve, command.serve, command.model);
   AddInspectFlags(*inspect, command.model.engine, command.inspect);
   AddTerminalFlags(*chat, command.terminal);
-  AddBenchFlags(*bench, command.bench);
+  AddBenchFlags(*bench, command);
+  AddServeFlags(*bench, command.serve, command.model);
+  // The server that bench starts has no other client. These flags describe a server at a URL.
+  for (CLI::Option* option : bench->get_options()) {
+    const std::string name = option->get_name();
+    if (name.starts_with("--api-key") || name == "--served-model-name")
+      bench->remove_option(option);
+  }
+  AddRemoteFlags(*bench, command.remote);
   AddKernelBenchFlags(
       *add(*bench, Subcommand::kKernelBench, "kernels", "Check and time single ops, with no model"),
       command.kernel_bench);
@@ -122,7 +125,9 @@ std::optional<Command> ParseCommandLine(const std::vector<std::string>& argument
   SettleParallelOptions(switches, parallel);
   if (parallel.tp_size == 1) return command;
   parallel.command_line = arguments;
-  if (app.get_subcommand("serve")->count("--watchdog-timeout") == 0) {
+  const CLI::Option* watchdog =
+      app.get_subcommands().front()->get_option_no_throw("--watchdog-timeout");
+  if (watchdog == nullptr || watchdog->empty()) {
     command.serve.server.watchdog_timeout = kWatchdogTimeoutOfRanks;
   }
   return command;

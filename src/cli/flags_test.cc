@@ -74,6 +74,16 @@ TEST(FlagsTest, ReadsListsAndLetsALaterValueWin) {
   EXPECT_TRUE(command.bench.json);
 }
 
+TEST(FlagsTest, BenchTakesTheServersFlagsAndRunsCasesInTheOrderGiven) {
+  using enum ServedCase;
+  const Command command =
+      Parse("bench m --mode users,agent --output-len 1385,128 --max-queued-requests 7 --api-key k");
+  EXPECT_EQ(command.served_bench.cases, (std::vector{kAtOnce, kLongPrompt, kAgent}));
+  EXPECT_EQ(command.served_bench.output_lengths, (std::vector{1385, 128}));
+  EXPECT_EQ(command.model.engine.max_queued_requests, 7);
+  EXPECT_EQ(command.remote.api_key, "k");
+}
+
 TEST(FlagsTest, KernelsAreMeasuredWithoutAModel) {
   const Command command = Parse("bench kernels --device cpu --filter gemm");
   EXPECT_EQ(command.subcommand, Subcommand::kKernelBench);

@@ -84,6 +84,10 @@ void AddEngineMetrics(const EngineInfo& info, const EngineStats& stats, MetricsP
   page.Counter("spec_decode_num_draft_tokens_total", "Draft tokens verified.", stats.draft_tokens);
   page.Counter("spec_decode_num_accepted_tokens_total", "Draft tokens accepted.",
                stats.accepted_tokens);
+  page.Family("expert_hits_total", "counter", "Routed experts chosen, by where they were found.");
+  page.Sample(stats.experts.device_hits, R"(,tier="device")");
+  page.Sample(stats.experts.host_hits, R"(,tier="host")");
+  page.Sample(stats.experts.disk_hits, R"(,tier="disk")");
 }
 
 void AddRequestMetrics(const RequestMetrics& requests, MetricsPage& page) {
