@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <random>
 #include <system_error>
 #include <utility>
 
@@ -20,7 +21,7 @@ std::string LastSystemError() { return std::generic_category().message(errno); }
 
 File::File(std::filesystem::path path, Mode mode) : path_(std::move(path)) {
   std::error_code error;
-  if (mode == Mode::kAppend && path_.has_parent_path()) {
+  if (mode != Mode::kRead && path_.has_parent_path()) {
     std::filesystem::create_directories(path_.parent_path(), error);
     if (error) {
       Fail(ErrorCode::kInvalidArgument, "{}: cannot create its folder: {}", path_.string(),
@@ -31,7 +32,9 @@ File::File(std::filesystem::path path, Mode mode) : path_(std::move(path)) {
   if (std::filesystem::exists(path_, error) && !std::filesystem::is_regular_file(path_, error)) {
     Fail(ErrorCode::kInvalidArgument, "{}: is not a regular file", path_.string());
   }
-  const int flags = mode == Mode::kRead ? O_RDONLY : O_WRONLY | O_APPEND | O_CREAT;
+  int flags = O_RDONLY;
+  if (mode == Mode::kAppend) flags = O_WRONLY | O_APPEND | O_CREAT;
+  if (mode == Mode::kUpdate) flags = O_RDWR | O_CREAT;
   descriptor_ = open(path_.c_str(), flags | O_CLOEXEC, 0666);
   if (descriptor_ < 0) FailTo("open");
 }
@@ -65,6 +68,15 @@ void File::Append(std::string_view bytes) {
   }
 }
 
+void File::Write(int64_t offset, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
+    if (written < 0) FailTo("write");
+    bytes.remove_prefix(written);
+    offset += written;
+  }
+}
+
 void File::Clear() {
   if (ftruncate(descriptor_, 0) != 0) FailTo("write");
 }
@@ -91,10 +103,14 @@ std::string ReadTextFile(const std::filesystem::path& path, int64_t max_bytes) {
   return text;
 }
 
+std::string UniqueSuffix() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}", random(), random());
+}
+
 void WriteFile(const std::filesystem::path& path, std::string_view contents) {
-  const std::string draft_path = fmt::format("{}.{}.tmp", path.string(), gettid());
+  const std::string draft_path = fmt::format("{}.{}.tmp", path.string(), UniqueSuffix());
   File draft(draft_path, File::Mode::kAppend);
-  draft.Clear();
   draft.Append(contents);
   if (std::rename(draft_path.c_str(), path.c_str()) != 0) {
     Fail(ErrorCode::kInvalidArgument, "{}: cannot write it: {}", path.string(), LastSystemError());

@@ -17,6 +17,7 @@ class File {
   enum class Mode {
     kRead,
     kAppend,  // Creates the file and its folders if they are missing.
+    kUpdate,  // Likewise, for Read and Write.
   };
 
   File(std::filesystem::path path, Mode mode);
@@ -29,6 +30,7 @@ class File {
   // Fewer bytes come back at the end of the file.
   std::string Read(int64_t offset, int64_t count) const;
   void Append(std::string_view bytes);
+  void Write(int64_t offset, std::string_view bytes);
   void Clear();
 
  private:
@@ -41,6 +43,9 @@ class File {
 // The file without its UTF-8 byte order mark. Throws kNotFound, or kInvalidArgument if it is
 // unreadable, too large or a Git LFS pointer.
 std::string ReadTextFile(const std::filesystem::path& path, int64_t max_bytes = kMaxTextFileBytes);
+
+// For the name of a file that no other thread, process or machine will choose.
+std::string UniqueSuffix();
 
 // Creates missing folders. Readers see the old contents or the new, never a part.
 void WriteFile(const std::filesystem::path& path, std::string_view contents);

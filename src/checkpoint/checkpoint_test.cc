@@ -196,6 +196,10 @@ TEST_F(CheckpointTest, MalformedHeadersAreRefused) {
                        shape, offsets);
   };
   const std::vector<std::pair<std::string, std::string>> cases = {
+      {"model.safetensors: has a gap of 4 bytes before a", entry("a", "3", "4, 16")},
+      {"a gap of 4 bytes before b", entry("a", "1", "0, 4") + "," + entry("b", "2", "8, 16")},
+      {"model.safetensors: has 8 trailing bytes", entry("a", "2", "0, 8")},
+      {"has 16 trailing bytes", ""},
       {"a and b overlap", entry("a", "2", "0, 8") + "," + entry("b", "2", "4, 12")},
       {"a ends 4 bytes past the end", entry("a", "1", "16, 20")},
       {"does not match its 4 bytes", entry("a", "2", "0, 4")},

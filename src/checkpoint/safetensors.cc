@@ -22,7 +22,6 @@ namespace {
 
 // A file is the header's length as a little-endian u64, the header, then the data.
 constexpr int64_t kLengthBytes = sizeof(uint64_t);
-constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 
 // In the order of DType.
 constexpr std::array<std::string_view, 9> kDTypeNames = {"F32", "BF16", "F16", "F8_E4M3", "F8_E8M0",
@@ -90,7 +89,7 @@ std::string ReadHeader(const File& file, const std::filesystem::path& path) {
   }
   uint64_t header_bytes = 0;
   if (std::ssize(start) >= kLengthBytes) std::memcpy(&header_bytes, start.data(), kLengthBytes);
-  if (header_bytes > kMaxHeaderBytes) {
+  if (header_bytes > kMaxSafetensorsHeaderBytes) {
     Fail(ErrorCode::kInvalidArgument, "{}: is not a safetensors file: its header claims {} bytes",
          path.string(), header_bytes);
   }
@@ -101,17 +100,29 @@ std::string ReadHeader(const File& file, const std::filesystem::path& path) {
   return file.Read(kLengthBytes, static_cast<int64_t>(header_bytes));
 }
 
-// Leaves the tensors in the order of the file.
-void CheckDisjoint(std::vector<StoredTensor>& tensors, std::string_view file) {
+// The format allows no byte outside a tensor, and one is the mark of a download gone wrong. Leaves
+// the tensors in the order of the file.
+void CheckTensorsTile(std::vector<StoredTensor>& tensors, std::span<const std::byte> data,
+                      std::string_view file) {
   std::ranges::sort(tensors, {}, [](const StoredTensor& tensor) {
     return std::pair(tensor.bytes.data(), tensor.bytes.size());
   });
-  for (size_t i = 1; i < tensors.size(); ++i) {
-    const StoredTensor& previous = tensors[i - 1];
-    if (previous.bytes.data() + previous.bytes.size() > tensors[i].bytes.data()) {
-      Fail(ErrorCode::kInvalidArgument, "{}: {} and {} overlap", file, previous.name,
+  const std::byte* end = data.data();
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const std::byte* start = tensors[i].bytes.data();
+    if (start < end) {
+      Fail(ErrorCode::kInvalidArgument, "{}: {} and {} overlap", file, tensors[i - 1].name,
            tensors[i].name);
     }
+    if (start > end) {
+      Fail(ErrorCode::kInvalidArgument, "{}: has a gap of {} bytes before {}; download it again",
+           file, start - end, tensors[i].name);
+    }
+    end += tensors[i].bytes.size();
+  }
+  if (const int64_t rest = data.data() + data.size() - end; rest > 0) {
+    Fail(ErrorCode::kInvalidArgument,
+         "{}: has {} trailing bytes after its last tensor; download it again", file, rest);
   }
 }
 
@@ -189,7 +200,7 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) {
   for (const auto& [name, entry] : header.items()) {
     if (name != "__metadata__") tensors_.push_back(ReadEntry(name, entry, data, path.native()));
   }
-  CheckDisjoint(tensors_, path.native());
+  CheckTensorsTile(tensors_, data, path.native());
 }
 
 void SafetensorsFile::Release(std::span<const std::byte> bytes) const {

@@ -15,6 +15,8 @@
 
 namespace hadal {
 
+inline constexpr uint64_t kMaxSafetensorsHeaderBytes = 100'000'000;  // The format's own limit.
+
 using Shape = std::vector<int64_t>;
 
 // Borrows `bytes`, which need not be aligned.
@@ -42,7 +44,7 @@ std::string FormatShape(const Shape& shape);
 
 class SafetensorsFile {
  public:
-  // Reads only the header. Throws unless every tensor lies inside the file, apart from the others.
+  // Reads only the header. Throws unless the tensors fill the rest of the file exactly.
   explicit SafetensorsFile(const std::filesystem::path& path);
 
   const std::vector<StoredTensor>& tensors() const { return tensors_; }

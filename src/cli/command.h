@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -15,13 +16,15 @@
 
 namespace hadal {
 
-enum class Subcommand { kServe, kChat, kBench, kKernelBench, kInspect, kSelftest };
+enum class Subcommand { kServe, kChat, kBench, kKernelBench, kInspect, kDownload, kSelftest };
 
 // Where a model comes from. Empty fields leave the choice to the environment.
 struct ModelSource {
   std::string name;  // A folder or a Hub id.
   std::string revision;
   std::string download_dir;
+  bool check_first = true;  // That the model would start, before its weights are downloaded.
+  std::stop_token stop;     // Ends a download with an Error.
 };
 
 // For a command whose model is a running server's URL.
@@ -67,6 +70,8 @@ void AddBenchFlags(CLI::App& app, Command& command);
 
 void RunBenchCommand(const Command& command);
 void RunChat(const Command& command);
+void RunDownload(const Command& command);
+void RunInspectCommand(const Command& command);
 void RunSelftest(const Command& command);
 
 }  // namespace hadal

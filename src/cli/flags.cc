@@ -67,13 +67,20 @@ void AddSubcommands(CLI::App& app, Command& command, ParallelSwitches& switches)
   CLI::App* bench = add(app, Subcommand::kBench, "bench", "Measure a model, or a running server");
   CLI::App* inspect =
       add(app, Subcommand::kInspect, "inspect", "Describe a model and its memory plan");
-  for (CLI::App* subcommand : {serve, chat, bench, inspect}) {
+  CLI::App* download =
+      add(app, Subcommand::kDownload, "download", "Fetch and verify a model, and print its folder");
+  for (CLI::App* subcommand : {serve, chat, bench, inspect, download}) {
     AddModelFlags(*subcommand, command);
     AddEngineFlags(*subcommand, command.model.engine, switches);
     AddPromptFlags(*subcommand, command.model);
   }
   AddServeFlags(*serve, command.serve, command.model);
   AddInspectFlags(*inspect, command.model.engine, command.inspect);
+  AddInspectFlags(*download, command.model.engine, command.inspect);
+  download->remove_option(download->get_option("--json"));
+  FlagGroup(*download, "Model")
+      .Switch("--force", "Download it even if it would not start", command.source.check_first,
+              false);
   AddTerminalFlags(*chat, command.terminal);
   AddBenchFlags(*bench, command);
   AddServeFlags(*bench, command.serve, command.model);

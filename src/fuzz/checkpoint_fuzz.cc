@@ -1,7 +1,10 @@
 // Parts: the shard index; the header of a.safetensors; the whole of b.safetensors.
+#include <algorithm>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
+#include "base/json.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/shards.h"
 #include "fuzz/input.h"
@@ -9,12 +12,26 @@
 namespace hadal {
 namespace {
 
-constexpr size_t kDataBytes = 4096;
+constexpr size_t kMaxDataBytes = 4096;
+
+// A file of any other size would be refused for that alone.
+size_t DataBytesOf(std::string_view header) {
+  size_t end = 0;
+  AllowRefusal([&] {
+    const nlohmann::json::json_pointer place("/data_offsets/1");
+    for (const nlohmann::json& entry : ParseJson(header, "the header")) {
+      if (entry.contains(place) && entry[place].is_number_unsigned()) {
+        end = std::max(end, entry[place].get<size_t>());
+      }
+    }
+  });
+  return std::min(end, kMaxDataBytes);
+}
 
 std::string WithLengthAndData(std::string_view header) {
   const uint64_t length = header.size();
   std::string file(reinterpret_cast<const char*>(&length), sizeof(length));
-  return file.append(header).append(kDataBytes, '\0');
+  return file.append(header).append(DataBytesOf(header), '\0');
 }
 
 void ReadAsMatrix(Checkpoint& checkpoint, const StoredTensor& tensor) {

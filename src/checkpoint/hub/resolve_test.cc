@@ -1,19 +1,18 @@
-#include "checkpoint/hub.h"
+#include "checkpoint/hub/resolve.h"
 
 #include <gtest/gtest.h>
 
 #include <cstdlib>
 #include <future>
-#include <map>
 #include <optional>
 #include <string>
 
 #include "base/file.h"
-#include "base/log.h"
 #include "base/testing/errors.h"
 #include "base/testing/temp_folder.h"
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/shards.h"
-#include "checkpoint/testing/loopback_server.h"
+#include "checkpoint/testing/mock_hub.h"
 
 namespace hadal {
 namespace {
@@ -21,97 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 using enum ModelFiles;
 
-constexpr const char* kShard = "model-1.safetensors";
-
-std::string Reply(int status, std::string_view headers = {}, std::string_view body = {}) {
-  return fmt::format("HTTP/1.1 {} X\r\nContent-Length: {}\r\n{}\r\n{}", status, body.size(),
-                     headers, body);
-}
-
-std::string EtagOf(const std::string& contents) {
-  return fmt::format("{:040x}", std::hash<std::string>()(contents));
-}
-
-// As on the real Hub, shards redirect to a storage server, and small files to another path.
-class HubTest : public testing::Test {
- protected:
-  HubTest() {
-    SetLogLevel(LogLevel::kError);
-    setenv("no_proxy", "127.0.0.1", 1);
-    for (int i = 0; i < 500; ++i) files[kShard] += std::to_string(i);
-  }
-
-  fs::path Resolve(ModelFiles wanted = kAll) const {
-    return ResolveModel("owner/name", wanted, options);
-  }
-
-  static std::string FileName(const std::string& request) {
-    const size_t start = request.find('/', request.find("/resolve/") + 9) + 1;
-    return request.substr(start, request.find(' ', start) - start);
-  }
-
-  std::string AnswerAsHub(const std::string& request) {
-    if (intercept) {
-      if (const std::optional<std::string> reply = intercept(request)) return *reply;
-    }
-    if (request.starts_with("GET /api/models/owner/name/revision/")) {
-      std::string siblings;
-      for (const auto& file : files) {
-        siblings += fmt::format(R"(,{{"rfilename": "{}"}})", file.first);
-      }
-      return Reply(200, "",
-                   fmt::format(R"({{"sha": "{}", "siblings": [{}]}})", commit, siblings.substr(1)));
-    }
-    if (request.find(" /cached/") != std::string::npos) return AnswerAsStorage(request);
-    const std::string name = FileName(request);
-    if (!files.contains(name)) return Reply(404);
-    if (!name.ends_with(".safetensors")) {
-      return Reply(307, fmt::format("Location: /cached/resolve/0/{}\r\n", name));
-    }
-    return Reply(
-        302,
-        fmt::format("Location: {}/resolve/0/{}\r\nX-Linked-ETag: \"{}\"\r\nX-Linked-Size: {}\r\n",
-                    storage.url(), name, EtagOf(files[name]),
-                    announced_bytes.value_or(files[name].size())));
-  }
-
-  std::string AnswerAsStorage(const std::string& request) const {
-    const std::string& contents = files.at(FileName(request));
-    const std::string etag = fmt::format("ETag: W/\"{}\"\r\n", EtagOf(contents));
-    const size_t range = request.find("Range: bytes=");
-    if (range == std::string::npos || !honours_ranges) return Cut(Reply(200, etag, contents));
-    const size_t first = std::stoul(request.substr(range + 13));
-    return Cut(Reply(206, etag, contents.substr(first)));
-  }
-
-  std::string Cut(const std::string& reply) const {
-    return reply.substr(0, reply.find("\r\n\r\n") + 4 + bytes_per_connection);
-  }
-
-  fs::path ModelCache() const { return cache.path() / "models--owner--name"; }
-  fs::path PartialShard() {
-    return ModelCache() / "blobs" / (EtagOf(files[kShard]) + ".incomplete");
-  }
-
-  std::map<std::string, std::string> files = {
-      {"README.md", "unneeded"},
-      {"config.json", "{}"},
-      {"consolidated.safetensors", "unneeded"},
-      {"encoding/encoding_dsv4.py", "TEXT = ''"},
-      {"inference/model.py", "unneeded"},
-      {"model.safetensors.index.json", R"({"weight_map": {"w": "model-1.safetensors"}})"},
-  };
-  std::string commit = std::string(40, 'a');
-  std::function<std::optional<std::string>(const std::string&)> intercept;
-  std::optional<size_t> announced_bytes;
-  size_t bytes_per_connection = 1 << 20;
-  bool honours_ranges = true;
-
-  TempFolder cache;
-  LoopbackServer storage{[this](const std::string& request) { return AnswerAsStorage(request); }};
-  LoopbackServer hub{[this](const std::string& request) { return AnswerAsHub(request); }};
-  HubOptions options = {.endpoint = hub.url(), .cache_folder = cache.path(), .first_retry_delay{}};
-};
+using HubTest = MockHubTest;
 
 TEST_F(HubTest, DownloadsOnlyNeededFilesIntoTheStandardLayout) {
   const fs::path folder = Resolve();
@@ -120,8 +29,10 @@ TEST_F(HubTest, DownloadsOnlyNeededFilesIntoTheStandardLayout) {
   EXPECT_EQ(ListFolder(folder), (std::vector<std::string>{"config.json", "encoding", kShard,
                                                           "model.safetensors.index.json"}));
   EXPECT_EQ(ReadTextFile(folder / kShard), files[kShard]);
+  // As `git hash-object` gives it.
+  EXPECT_TRUE(fs::exists(ModelCache() / "blobs/9e26dfeeb6e641a33dae4961196235bdb965b21b"));
   EXPECT_EQ(fs::read_symlink(folder / "encoding/encoding_dsv4.py"),
-            "../../../blobs/" + EtagOf("TEXT = ''"));
+            "../../../blobs/" + HashOf("encoding/encoding_dsv4.py"));
 }
 
 TEST_F(HubTest, WeightsWaitUntilAskedForAndComeOnce) {
@@ -145,32 +56,14 @@ TEST_F(HubTest, TokenGoesToTheHubAndNotToStorage) {
 TEST_F(HubTest, ResumesAfterEachBrokenConnection) {
   bytes_per_connection = 100;
   EXPECT_EQ(ReadTextFile(Resolve() / kShard), files[kShard]);
-  EXPECT_EQ(storage.CountRequests("Range: bytes=1300-"), 1);
-}
-
-TEST_F(HubTest, ResumesWhatAnEarlierRunLeftEvenWithoutRanges) {
-  for (const bool ranges : {true, false}) {
-    honours_ranges = ranges;
-    fs::remove_all(ModelCache());
-    WriteFile(PartialShard(), "kept");
-    EXPECT_EQ(ReadTextFile(Resolve() / kShard), "kept" + files[kShard].substr(4));
-  }
-}
-
-TEST_F(HubTest, GivesUpWithoutHeadwayAndKeepsWhatItHas) {
-  Resolve(kWithoutWeights);
-  bytes_per_connection = 100;
-  honours_ranges = false;
-  EXPECT_TRUE(FailsWith(kShard, [&] { Resolve(); }));
-  EXPECT_EQ(ReadTextFile(PartialShard()), files[kShard].substr(0, 100));
-  EXPECT_FALSE(fs::exists(Resolve(kWithoutWeights) / kShard));
+  EXPECT_EQ(storage.CountRequests("Range: bytes=1000-"), 1);
 }
 
 TEST_F(HubTest, RefusesAFileOfAnotherSizeThanAnnounced) {
   announced_bytes = 10;
   EXPECT_TRUE(FailsWith("more than the 10 bytes", [&] { Resolve(); }));
   announced_bytes = 2000;
-  EXPECT_TRUE(FailsWith("only 1390 of 2000 bytes", [&] { Resolve(); }));
+  EXPECT_TRUE(FailsWith("only 1080 of 2000 bytes", [&] { Resolve(); }));
 }
 
 TEST_F(HubTest, ChecksDiskSpaceBeforeDownloading) {
@@ -181,14 +74,100 @@ TEST_F(HubTest, ChecksDiskSpaceBeforeDownloading) {
 }
 
 TEST_F(HubTest, RetriesABusyHubButNotARefusal) {
-  int busy_replies = 2;
+  int busy_replies = 3;
   intercept = [&](const auto&) {
-    return busy_replies-- > 0 ? std::optional(Reply(429)) : std::nullopt;
+    return busy_replies-- > 0 ? std::optional(HttpReplyText(503)) : std::nullopt;
   };
   EXPECT_TRUE(fs::exists(Resolve() / kShard));
-  intercept = [](const auto&) { return Reply(401); };
+  intercept = [](const auto&) { return HttpReplyText(401); };
   EXPECT_TRUE(FailsWith("set HF_TOKEN", [&] { ResolveModel("owner/gated", kAll, options); }));
   EXPECT_EQ(hub.CountRequests("owner/gated"), 1);
+}
+
+TEST_F(HubTest, WaitsForAsLongAsARateLimitSays) {
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point reset = Clock::now() + std::chrono::seconds(1);
+  intercept = [&](const std::string& request) -> std::optional<std::string> {
+    if (request.find(kShard) == std::string::npos || Clock::now() >= reset) return std::nullopt;
+    return HttpReplyText(429, "RateLimit: \"resolvers\";r=0;t=1\r\n");
+  };
+  EXPECT_EQ(ReadTextFile(Resolve() / kShard), files[kShard]);
+  EXPECT_LE(hub.CountRequests(kShard), 3);
+}
+
+TEST_F(HubTest, RateLimitThatDoesNotEndIsNamed) {
+  intercept = [](const auto&) { return HttpReplyText(429); };
+  EXPECT_TRUE(FailsWith("429, too many requests; try again later", [&] { Resolve(); }));
+  EXPECT_EQ(hub.CountRequests(""), 11);
+  intercept = [](const auto&) { return HttpReplyText(429, "Retry-After: 86400\r\n"); };
+  EXPECT_TRUE(FailsWith("try again in 86400 s", [&] { Resolve(); }));
+}
+
+TEST_F(HubTest, RateLimitDoesNotHoldUpACachedModel) {
+  const fs::path folder = Resolve();
+  intercept = [](const auto&) { return HttpReplyText(429, "Retry-After: 300\r\n"); };
+  EXPECT_EQ(Resolve(), folder);
+}
+
+TEST_F(HubTest, StopEndsAWait) {
+  std::stop_source source;
+  options.stop = source.get_token();
+  intercept = [](const auto&) { return HttpReplyText(429, "Retry-After: 300\r\n"); };
+  auto result = std::async(std::launch::async, [&] { Resolve(); });
+  result.wait_for(std::chrono::milliseconds(50));
+  source.request_stop();
+  EXPECT_TRUE(FailsWith("was stopped", [&] { result.get(); }));
+}
+
+TEST_F(HubTest, StaleTokenDoesNotBlockAPublicModel) {
+  options.token = "hf_stale";
+  intercept = [](const std::string& request) -> std::optional<std::string> {
+    const auto has = [&](const char* part) { return request.find(part) != std::string::npos; };
+    if (!has("hf_stale") && !has("owner/gated")) return std::nullopt;
+    return HttpReplyText(401);
+  };
+  EXPECT_EQ(ReadTextFile(Resolve() / kShard), files[kShard]);
+  EXPECT_EQ(hub.CountRequests("hf_stale"), 1);
+  EXPECT_TRUE(FailsWith("hf auth login", [&] { ResolveModel("owner/gated", kAll, options); }));
+}
+
+TEST_F(HubTest, CheckSeesHeadersAndRefusesBeforeAnyWeightIsFetched) {
+  fs::path seen;
+  const ModelPreview refuse = [&](const fs::path& folder, int64_t download_bytes) {
+    seen = folder;
+    EXPECT_EQ(download_bytes, 1080);
+    EXPECT_EQ(ReadTextFile(folder / "encoding/encoding_dsv4.py"), "TEXT = ''");
+    EXPECT_EQ(Checkpoint(folder).Find("w")->shape, Shape{1000});
+    Fail(ErrorCode::kUnsupported, "{}: is refused", (folder / kShard).string());
+  };
+  const auto resolve = [&] { ResolveModel("owner/name", kAll, options, refuse); };
+  EXPECT_TRUE(FailsWith("owner/name/model-1.safetensors: is refused", resolve));
+  EXPECT_EQ(storage.CountRequests("bytes=0-7\r") + storage.CountRequests("bytes=8-79\r"),
+            storage.CountRequests(""));
+  EXPECT_FALSE(fs::exists(seen));
+  honours_ranges = false;
+  EXPECT_TRUE(FailsWith("is refused", resolve));
+  EXPECT_FALSE(fs::exists(BlobOf(kShard)));
+
+  Resolve();
+  EXPECT_NO_THROW(resolve());
+}
+
+TEST_F(HubTest, PreviewCountsWhatIsLeftToDownload) {
+  using Seen = std::pair<int64_t, bool>;
+  const auto preview = [&] {
+    Seen seen;
+    PreviewModel("owner/name", options, [&](const fs::path& folder, int64_t download_bytes) {
+      seen = {download_bytes, fs::exists(folder / kShard)};
+    });
+    return seen;
+  };
+  EXPECT_EQ(preview(), Seen(1080, true));
+  options.offline = true;
+  EXPECT_EQ(preview(), Seen(1000, false));
+  options.offline = false;
+  Resolve();
+  EXPECT_EQ(preview(), Seen(0, true));
 }
 
 TEST_F(HubTest, FallsBackToTheLastCompleteCopy) {
@@ -218,7 +197,8 @@ TEST_F(HubTest, NamesFromTheHubStayInsideTheCache) {
 
   commit = std::string(40, 'b');
   intercept = [](const std::string& request) {
-    return request.starts_with("HEAD") ? std::optional(Reply(200, "ETag: ../x\r\n")) : std::nullopt;
+    return request.starts_with("HEAD") ? std::optional(HttpReplyText(200, "ETag: ../x\r\n"))
+                                       : std::nullopt;
   };
   EXPECT_TRUE(FailsWith("no valid hash", [&] { Resolve(); }));
   fs::remove_all(ModelCache());
@@ -227,10 +207,10 @@ TEST_F(HubTest, NamesFromTheHubStayInsideTheCache) {
 }
 
 TEST_F(HubTest, RedirectsMustEndAndStayOnTheWeb) {
-  intercept = [](const auto&) { return Reply(302, "Location: /again\r\n"); };
+  intercept = [](const auto&) { return HttpReplyText(302, "Location: /again\r\n"); };
   EXPECT_TRUE(FailsWith("more than 10 times", [&] { Resolve(); }));
   intercept = [&](const auto&) {
-    return Reply(302, fmt::format("Location: file://{}/x\r\n", cache.path().string()));
+    return HttpReplyText(302, fmt::format("Location: file://{}/x\r\n", cache.path().string()));
   };
   EXPECT_TRUE(FailsWith("is not HTTPS", [&] { Resolve(); }));
 }
@@ -260,7 +240,7 @@ TEST_F(HubTest, LocalPathsNeverReachTheHub) {
 TEST(HubOptionsTest, FollowsTheVariablesOfThePythonLibraries) {
   const TempFolder home;
   for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE",
-                           "HUGGINGFACE_HUB_CACHE"}) {
+                           "HUGGINGFACE_HUB_CACHE", "HF_HUB_DISABLE_IMPLICIT_TOKEN"}) {
     unsetenv(name);
   }
   setenv("HF_HOME", home.path().c_str(), 1);
@@ -278,6 +258,9 @@ TEST(HubOptionsTest, FollowsTheVariablesOfThePythonLibraries) {
   EXPECT_EQ(options.token, "from_variable");
   EXPECT_EQ(options.cache_folder, "elsewhere");
   EXPECT_TRUE(options.offline);
+
+  setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1", 1);
+  EXPECT_EQ(HubOptions::FromEnvironment().token, "");
 }
 
 }  // namespace
