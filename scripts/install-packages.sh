@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian or Ubuntu packages of one group that are missing.
-# Usage: install-packages.sh GROUP. HADAL_NO_INSTALL=1 turns it off.
+# Usage: install-packages.sh GROUP [--no-sudo]. HADAL_NO_INSTALL=1 turns it off.
 set -euo pipefail
 
 case "${1:-}" in
@@ -8,12 +8,13 @@ case "${1:-}" in
     packages=(ca-certificates ccache cmake g++ ninja-build pkg-config python3 python3-venv
       libboost-dev libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev libgmock-dev libgtest-dev
       libhwy-dev libnuma-dev libpcre2-dev libspdlog-dev libssl-dev liburing-dev libutf8proc-dev
-      libyaml-cpp-dev nlohmann-json3-dev) ;;
+      libyaml-cpp-dev nlohmann-json3-dev libjs-katex libjs-marked node-dompurify node-prismjs) ;;
   tools) packages=(clang-format-19 clang-tidy-19 python3-venv) ;;
   package) packages=(dpkg-dev file) ;;
   browser) packages=(chromium fonts-dejavu-core python3-venv) ;;
   hip) packages=(clang-19 clang-tools-19 libamdhip64-dev lld-19) ;;
-  router) packages=(python3-venv) ;;
+  coders | router) packages=(python3-venv) ;;
+  wheel) packages=(python3-dev python3-venv) ;;
   oracles) packages=(hey python3-venv) ;;
   sanitizers) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;
   *) echo "usage: $0 GROUP" >&2; exit 2 ;;
@@ -39,8 +40,8 @@ done
 
 apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120 -o Acquire::Retries=3)
 if ((EUID != 0)); then
-  if ! command -v sudo >/dev/null; then
-    echo "Packages are missing and there is no sudo. As root, run:" >&2
+  if [[ ${2:-} == --no-sudo ]] || ! command -v sudo >/dev/null; then
+    echo "Packages are missing. As root, run:" >&2
     echo "  apt-get update && apt-get install ${missing[*]}" >&2
     exit 1
   fi

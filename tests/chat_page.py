@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from playwright.sync_api import expect, sync_playwright
 
@@ -20,8 +21,47 @@ from harness.report import require, run_checks
 from harness.server import ROOT, Json, Server, add_server_arguments, serve
 
 SCREENSHOTS = ROOT / "build/screenshots"
-MARKUP = "<img src=x onerror=alert(1)></p><script>alert(2)</script> &amp; **b** 深海"
+MARKUP = "<img src=x onerror=alert(1)></p><script>alert(2)</script> & 深海"
 KEY = "clé"
+MARKDOWN = r"""## Sorting
+
+Use **sorted**, as in `sorted(a) < b && c`:
+
+```python
+def order(items):  # <b>Stable</b> &amp; quick
+    return sorted(items, key="深海".index)
+```
+
+3. It takes \( n \log_2 n \) steps, and costs $5 or $6.
+4. See [the manual](https://docs.example/sort).
+
+| Items | Steps |
+|---|--:|
+| 8 | 24 |
+
+\[
+\frac{a_1}{b_1} < \sqrt{2}
+\]
+"""
+HOSTILE = r"""<script>window.ran = 1</script>
+
+<img src=x onerror="window.ran = 1"> <iframe src="/health"></iframe> <style>p{scale:9}</style>
+<form id="composer"><input name="turns"></form> <svg onload="window.ran = 1"></svg>
+
+[one](javascript:window.ran=1) [two](&#106;avascript:window.ran=1) [three](/flush_cache)
+[four](data:text/html,x) <javascript:window.ran=1> ![five](https://images.example/secret.png)
+[six](https://a.example '" onmouseover="window.ran=1') $\href{javascript:window.ran=1}{x}$
+
+```"><img src=x onerror=window.ran=1>
+</code></pre><img src=x onerror="window.ran = 1">
+```
+
+```constructor
+x
+```
+"""
+CAPITALS = {"Peru": "Lima", "Japan": "Tokyo", "France": "Paris"}
+OTHER_HOST = "workstation.test"  # The browser finds it on loopback, but does not trust it.
 ENDLESS = {"ignore_eos": True, "max_tokens": 16000}
 
 
@@ -51,14 +91,38 @@ class Chat:
         expect(self.last(".answer")).to_have_text(text)
         expect(self.last("#send")).to_be_visible()
 
+    def have_it_say(self, text: str) -> None:
+        self.fields = {"guided_choice": [text], "reasoning_effort": "none"}
+        count = self.page.locator(".turn").count()
+        self.ask("Hello")
+        expect(self.page.locator(".turn")).to_have_count(count + 1)
+        expect(self.last("#send")).to_be_visible()
+
+    def ask_capital(self, country: str) -> None:
+        self.fields = {}
+        self.ask(f"What is the capital of {country}?")
+        self.await_answer(f"The capital of {country} is {CAPITALS[country]}.")
+
+    def press(self, name: str) -> None:
+        self.page.get_by_role("button", name=name, exact=True).last.click()
+
+    def require_questions(self, *texts: str) -> None:
+        expect(self.page.locator(".question")).to_have_text(list(texts))
+
+    def require_copied(self, button: Any, text: str) -> None:
+        button.click()
+        expect(button).to_have_text("Copied")
+        self.last("#prompt").fill("")
+        self.page.keyboard.press("Control+V")
+        expect(self.last("#prompt")).to_have_value(text)
+
     def screenshot(self, name: str) -> None:
         self.page.screenshot(path=SCREENSHOTS / f"{name}.png")
 
 
 def converses(chat: Chat) -> str:
     chat.screenshot("empty")
-    chat.ask("What is the capital of Peru?")
-    chat.await_answer("The capital of Peru is Lima.")
+    chat.ask_capital("Peru")
     expect(chat.last(".reasoning p")).to_be_hidden()
     chat.last(".reasoning summary").click()
     expect(chat.last(".reasoning p")).to_be_visible()
@@ -74,8 +138,7 @@ def converses(chat: Chat) -> str:
     require(history[1:] == ["The capital of Peru is Lima.", "Count to ten."], f"sent {history}")
 
     chat.page.get_by_text("New chat").click()
-    chat.ask("What is the capital of Japan?")
-    chat.await_answer("The capital of Japan is Tokyo.")
+    chat.ask_capital("Japan")
     require(len(chat.sent[-1]["messages"]) == 1, "a new chat kept old messages")
     return stats
 
@@ -115,14 +178,132 @@ def keeps_text_as_text(chat: Chat) -> str:
     return "from the model, the user and the model's name"
 
 
+def renders_markdown(chat: Chat) -> str:
+    chat.page.set_viewport_size({"width": 1000, "height": 820})
+    chat.have_it_say(MARKDOWN)
+    chat.screenshot("markdown")
+    code = MARKDOWN.split("```python\n")[1].split("\n```")[0]
+    for selector, text in {
+        "h2": "Sorting",
+        "strong": "sorted",
+        "p > code": "sorted(a) < b && c",
+        "pre code": code,
+        "pre .token-keyword": "return",
+        "ol[start='3'] a[href='https://docs.example/sort']": "the manual",
+        "td[align=right]": "24",
+        "li msub mn": "2",
+        "math[display=block] msqrt": "2",
+    }.items():
+        expect(chat.last(f".answer {selector}")).to_have_text(text)
+    expect(chat.last(".answer ol")).to_contain_text("costs $5 or $6.")
+    font = chat.last("pre code").evaluate("code => getComputedStyle(code).fontFamily")
+    require("monospace" in font, f"code is in {font}")
+    chat.require_copied(chat.last(".code button"), code)
+    chat.require_copied(chat.last(".actions .copy"), MARKDOWN)
+    return "with code, a table and formulas, and copies it"
+
+
+def runs_no_markup(chat: Chat) -> str:
+    chat.have_it_say(HOSTILE)
+    chat.screenshot("hostile")
+    for _ in ("as streamed", "as stored"):
+        for line in (line for line in HOSTILE.splitlines() if line.startswith("<")):
+            expect(chat.last(".answer")).to_contain_text(line)
+        active = ".answer :is(script, img, iframe, style, form, input, svg, [onmouseover], [id])"
+        expect(chat.page.locator(active)).to_have_count(0)
+        links = chat.page.locator(".answer [href]").evaluate_all("all => all.map(a => a.hostname)")
+        require(links == ["images.example", "a.example"], f"it links to {links}")
+        require(chat.page.evaluate("window.ran") is None, "the reply's script ran")
+        chat.page.reload()
+    return "nor fetches an image, nor links to a script"
+
+
+def edits_and_retries(chat: Chat) -> str:
+    def edit(index: int, text: str) -> None:
+        chat.page.get_by_role("button", name="Edit").nth(index).click()
+        chat.page.keyboard.press("Control+A")
+        chat.page.keyboard.insert_text(text)
+        chat.page.keyboard.press("Enter")
+
+    peru, japan = "What is the capital of Peru?", "What is the capital of Japan?"
+    chat.ask_capital("Peru")
+    chat.have_it_say("First try")
+    chat.fields["guided_choice"] = ["Second try"]
+    chat.press("Retry")
+    chat.await_answer("Second try")
+    require(chat.sent[-1] == chat.sent[-2], "a retry sent another conversation")
+
+    chat.fields["guided_choice"] = ["Edited"]
+    edit(1, "Hello again")
+    chat.await_answer("Edited")
+    chat.require_questions(peru, "Hello again")
+
+    chat.fields = {"top_p": 7}
+    edit(0, japan)
+    expect(chat.page.get_by_role("alert")).to_contain_text("top_p")
+    chat.require_questions(peru, "Hello again")
+    chat.screenshot("editing")
+    chat.fields = {}
+    chat.press("Ask")
+    chat.await_answer("The capital of Japan is Tokyo.")
+    chat.require_questions(japan)
+    chat.press("Chats")
+    chat.page.get_by_role("button", name=peru).click()
+    chat.require_questions(peru, "Hello again")
+    return "and loses no later turn"
+
+
+def survives_a_reload(chat: Chat) -> str:
+    chat.choose_effort("low")
+    chat.ask_capital("Peru")
+    stats = chat.last(".stats").text_content()
+    chat.last("#prompt").fill("Not sent yet")
+    chat.page.reload()
+    chat.await_answer("The capital of Peru is Lima.")
+    expect(chat.last(".stats")).to_have_text(stats)
+    expect(chat.last("#prompt")).to_have_value("Not sent yet")
+
+    other_tab = chat.page.context.new_page()
+    other_tab.goto(chat.page.url)
+    chat.have_it_say("Hello!")
+    expect(other_tab.locator(".answer").last).to_have_text("Hello!")
+    other_tab.close()
+    sent = chat.sent[-1]
+    require(len(sent["messages"]) == 3 and sent["reasoning_effort"] == "low", f"it sent {sent}")
+
+    chat.press("New chat")
+    chat.fields = ENDLESS
+    chat.ask("Count to ten.")
+    expect(chat.last(".reasoning p")).not_to_be_empty()
+    chat.page.reload()
+    chat.require_questions("Count to ten.")
+    expect(chat.last(".reasoning p")).not_to_be_empty()
+
+    chat.press("Chats")
+    chat.screenshot("chats")
+    chat.page.on("dialog", lambda dialog: dialog.accept())
+    chat.press("Delete")
+    chat.page.reload()
+    chat.press("Chats")
+    expect(chat.page.locator("dialog .title")).to_have_text(["Count to ten."])
+    return "with its settings, its draft and a reply that was cut short"
+
+
+def works_from_another_machine(chat: Chat) -> str:
+    chat.page.goto(f"http://{OTHER_HOST}:{chat.server.port}")
+    require(not chat.page.evaluate("isSecureContext"), "the browser trusts this address")
+    chat.ask_capital("France")
+    chat.require_copied(chat.last(".actions .copy"), "The capital of France is Paris.")
+    return "over plain HTTP, where browsers withhold the clipboard"
+
+
 def keeps_a_refused_message(chat: Chat) -> str:
     text = "long " * 300
     chat.ask(text)
     expect(chat.page.get_by_role("alert")).to_contain_text("maximum context length")
     expect(chat.last("#prompt")).to_have_value(text)
     chat.screenshot("refused")
-    chat.ask("What is the capital of Peru?")
-    chat.await_answer("The capital of Peru is Lima.")
+    chat.ask_capital("Peru")
     expect(chat.last("#problem")).to_be_hidden()
     return "and shows the server's reason"
 
@@ -134,15 +315,20 @@ def asks_for_the_key(chat: Chat) -> str:
         chat.page.get_by_label("API key").fill(key)
         chat.page.keyboard.press("Enter")
         expect(chat.last("#problem")).to_have_text(problem)
-    chat.ask("What is the capital of Peru?")
-    chat.await_answer("The capital of Peru is Lima.")
-    return "and answers with the right one"
+    chat.page.reload()
+    chat.ask_capital("Peru")
+    return "and keeps the right one over a reload"
 
 
 SCENARIOS: list[tuple[Callable[[Chat], str], list[str]]] = [
     (converses, []),
     (stops, []),
     (keeps_text_as_text, ["--served-model-name", MARKUP]),
+    (renders_markdown, []),
+    (runs_no_markup, []),
+    (edits_and_retries, []),
+    (survives_a_reload, []),
+    (works_from_another_machine, []),
     (keeps_a_refused_message, ["--context-length", "256"]),
     (asks_for_the_key, ["--api-key", KEY]),
 ]
@@ -154,8 +340,9 @@ def run_scenario(
     flags = ["--device", args.devices[0], *flags, *args.flags]
     with (
         serve(args.binary, ROOT / "examples/toy-v4", flags) as server,
-        browser.new_page(viewport={"width": 1000, "height": 640}) as page,
+        browser.new_context(viewport={"width": 1000, "height": 640}) as context,
     ):
+        page = context.new_page()
         errors: list[Any] = []
         urls: list[str] = []
         page.on("pageerror", lambda error: errors.append(error))
@@ -165,7 +352,7 @@ def run_scenario(
         page.goto(server.url)
         result = scenario(chat)
         require(not errors, f"the script failed: {errors}")
-        require(all(url.startswith(server.url) for url in urls), f"the page fetched {urls}")
+        require({urlsplit(url).port for url in urls} == {server.port}, f"the page fetched {urls}")
         return result
 
 
@@ -178,7 +365,10 @@ def main() -> int:
         parser.error("chromium is not installed; name another build of it with --browser")
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=args.browser)
+        browser = playwright.chromium.launch(
+            executable_path=args.browser,
+            args=["--no-proxy-server", f"--host-resolver-rules=MAP {OTHER_HOST} 127.0.0.1"],
+        )
         return run_checks(
             (
                 scenario.__name__.replace("_", " "),

@@ -1,4 +1,5 @@
-// The chat page at /. The build joins the files of page/ into one document inside the program.
+// The chat page at /. The build joins the files of page/, and the libraries that they use, into one
+// document inside the program.
 #pragma once
 
 #include "server/http.h"

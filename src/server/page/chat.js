@@ -1,119 +1,54 @@
-// Text from the model, the server and the user only ever becomes text nodes. Paths are relative, so
-// the page also works behind a proxy that adds a prefix.
+// The open chat, the list of the others, and the settings. The address names the open chat.
 
-const byId = (id) => document.getElementById(id);
+const SETTINGS = ["effort", "temperature", "system"];
+const LOADING_RETRY_MS = 1000;
 
-let messages = [];  // The finished turns.
+let chat = null;
+let views = [];  // One for each of the chat's turns.
 let running = null;  // The AbortController of the reply that is being written.
-let apiKey = "";
+let apiKey = readStored("sessionStorage", "hadal.key") ?? "";
 
-function showProblem(message) {
-  byId("problem").textContent = message;
-  byId("problem").hidden = !message;
+function showProblem(error) {
+  byId("problem").textContent = error?.message ?? "";
+  byId("problem").hidden = !error;
+  byId("unlock").hidden = !(error instanceof KeyError);
+  if (error instanceof KeyError) byId("key").focus();
 }
 
-// Throws an Error whose message is meant for the user.
-async function request(path, options = {}) {
-  const headers = new Headers({"Content-Type": "application/json"});
-  // A header holds bytes, and the server compares them with its key's UTF-8.
-  const keyBytes = String.fromCharCode(...new TextEncoder().encode(apiKey));
-  if (apiKey) headers.set("Authorization", `Bearer ${keyBytes}`);
-  const response = await fetch(path, {...options, headers}).catch(() => {
-    throw new Error("The server cannot be reached.");
-  });
-  byId("unlock").hidden = response.status !== 401;
-  if (response.ok) return response;
-  if (response.status === 401) {
-    byId("key").focus();
-    throw new Error(apiKey ? "That API key is wrong." : "This server needs an API key.");
-  }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+function save(changed) {
+  if (storeChat(changed)) return;
+  showProblem(new Error("The browser has no room to keep this chat. Delete others under Chats."));
 }
 
-async function* readChunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  while (true) {
-    const {value, done} = await reader.read().catch(() => ({done: true}));
-    if (done) throw new Error("The connection broke before the reply was complete.");
-    const lines = (unfinished + value).split("\n");
-    unfinished = lines.pop();
-    for (const line of lines) {
-      if (line === "data: [DONE]") return;
-      if (!line.startsWith("data: ")) continue;
-      const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+// Shows the turns from `first` on anew.
+function showTurns(first = 0) {
+  for (const view of views.splice(first)) view.element.remove();
+  for (let index = first; index < chat.turns.length; ++index) {
+    views.push(new TurnView(chat.turns[index], (text) => ask(text, index)));
+    byId("turns").append(views[index].element);
   }
+  history.replaceState(null, "", `#${chat.id}`);
+  byId("scroller").scrollTop = byId("scroller").scrollHeight;
 }
 
-// One reply on the page. It is drawn at most once a frame, however fast tokens come.
-class Reply {
-  element = byId("reply").content.firstElementChild.cloneNode(true);
-  reasoning = "";
-  answer = "";
-  #asked = performance.now();
-  #first = null;  // The time and token count at the first chunk, and at the latest.
-  #latest = null;
-  #ending = "";
-  #drawPending = false;
-
-  constructor() { this.#draw(); }
-
-  add({choices: [{delta, finish_reason}], usage}) {
-    // The reasoning folds away when the answer starts. After that it is the user's to open.
-    if (delta.content && !this.answer) this.element.querySelector(".reasoning").open = false;
-    this.reasoning += delta.reasoning_content ?? "";
-    this.answer += delta.content ?? "";
-    if (finish_reason === "length") this.#ending = "cut off at the length limit";
-    this.#latest = {ms: performance.now(), tokens: usage.completion_tokens};
-    this.#first ??= this.#latest;
-    if (!this.#drawPending) requestAnimationFrame(() => this.#draw());
-    this.#drawPending = true;
-  }
-
-  end(ending) {
-    this.#ending ||= ending;
-    this.#draw();
-  }
-
-  #stats() {
-    if (!this.#first) return "Reading the prompt…";
-    const ms = this.#latest.ms - this.#first.ms;
-    const rate = 1000 * (this.#latest.tokens - this.#first.tokens) / ms;
-    return [
-      `${this.#latest.tokens} tokens`,
-      ms > 0 && `${rate.toFixed(1)} tokens/s`,
-      `first after ${((this.#first.ms - this.#asked) / 1000).toFixed(2)} s`,
-      this.#ending,
-    ].filter(Boolean).join(" · ");
-  }
-
-  #draw() {
-    this.#drawPending = false;
-    const scroller = byId("scroller");
-    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-    // Appending keeps what the user has selected.
-    const extend = (selector, text) => {
-      const parent = this.element.querySelector(selector);
-      const node = parent.firstChild ?? parent.appendChild(new Text());
-      node.appendData(text.slice(node.length));
-    };
-    extend(".reasoning p", this.reasoning);
-    extend(".answer", this.answer);
-    this.element.querySelector(".reasoning").hidden = !this.reasoning;
-    this.element.querySelector(".stats").textContent = this.#stats();
-    if (atEnd) scroller.scrollTop = scroller.scrollHeight;
-  }
+function openChat(next) {
+  running?.abort();
+  chat = next;
+  showTurns();
+  byId("prompt").focus();
 }
 
-function requestBody(question) {
+const openAddressedChat = () => openChat(loadChat(location.hash.slice(1)) ?? newChat());
+
+function requestBody(turns) {
   const system = byId("system").value;
   const temperature = byId("temperature").value;
+  const messages = turns.flatMap(({question, answer, reasoning}) => [
+    {role: "user", content: question},
+    {role: "assistant", content: answer, reasoning_content: reasoning},
+  ]);
   return JSON.stringify({
-    messages: [...(system ? [{role: "system", content: system}] : []), ...messages, question],
+    messages: [...(system ? [{role: "system", content: system}] : []), ...messages.slice(0, -1)],
     reasoning_effort: byId("effort").value || null,
     temperature: temperature ? Number(temperature) : null,
     stream: true,
@@ -125,98 +60,143 @@ function setRunning(controller) {
   running = controller;
   byId("send").hidden = controller !== null;
   byId("stop").hidden = controller === null;
+  byId("turns").ariaBusy = controller !== null;
 }
 
 function setPrompt(text) {
-  const prompt = byId("prompt");
-  if (prompt.value !== text) prompt.value = text;
-  prompt.style.height = "auto";
-  prompt.style.height = `${prompt.scrollHeight + prompt.offsetHeight - prompt.clientHeight}px`;
+  byId("prompt").value = text;
+  fitHeight(byId("prompt"));
 }
 
-async function ask(text) {
-  const question = {role: "user", content: text};
-  const history = messages;  // "New chat" may replace `messages` before the reply ends.
-  const bubble = Object.assign(document.createElement("p"),
-                               {className: "question", dir: "auto", textContent: text});
-  const reply = new Reply();
-  byId("turns").append(bubble, reply.element);
-  byId("scroller").scrollTop = byId("scroller").scrollHeight;
-  showProblem("");
-  setPrompt("");
-
+// Streams the reply to the chat's last turn. Returns whether anything came of it.
+async function answerLastTurn(asked, view) {
+  const turn = asked.turns.at(-1);
+  const writer = new TurnWriter(turn);
+  view.draw();
   setRunning(new AbortController());
   const {signal} = running;
+  const keepWhatCame = () => {
+    writer.end("stopped");
+    save(asked);
+  };
+  addEventListener("pagehide", keepWhatCame);
   let ending = "";
   try {
-    const options = {method: "POST", body: requestBody(question), signal};
-    for await (const chunk of readChunks(await request("chat/completions", options))) {
-      reply.add(chunk);
+    const options = {method: "POST", body: requestBody(asked.turns), signal};
+    for await (const chunk of readChunks(await request("chat/completions", apiKey, options))) {
+      writer.add(chunk);
+      view.drawSoon();
     }
   } catch (error) {
-    ending = signal.aborted ? "stopped" : "failed";
-    if (!signal.aborted) showProblem(error.message);
+    ending = signal.aborted ? "stopped" : "interrupted";
+    if (!signal.aborted) showProblem(error);
   }
+  removeEventListener("pagehide", keepWhatCame);
   setRunning(null);
-  reply.end(ending);
-  if (history !== messages) return;
+  writer.end(ending);
+  view.draw();
+  return Boolean(!ending || turn.reasoning || turn.answer);
+}
 
-  if (!ending || reply.reasoning || reply.answer) {
-    messages.push(question,
-                  {role: "assistant", content: reply.answer, reasoning_content: reply.reasoning});
-  } else {
-    // Nothing came of it, so the question goes back to be sent again.
-    bubble.remove();
-    reply.element.remove();
-    setPrompt([text, byId("prompt").value].filter(Boolean).join("\n"));
+// Asks in place of turn `index`. If later turns follow it, they stay, and a new chat branches off.
+async function ask(question, index) {
+  if (running) return;
+  const before = {...chat};
+  const turns = [...chat.turns.slice(0, index), {question, reasoning: "", answer: "", stats: ""}];
+  const asked = index + 1 < chat.turns.length ? newChat(turns) : {id: chat.id, turns};
+  chat = asked;
+  showTurns(index);
+  showProblem(null);
+  if (await answerLastTurn(asked, views[index])) return save(asked);
+  if (chat !== asked) return;
+
+  // Nothing came of it, so the question goes back to where it was written.
+  chat = before;
+  showTurns(index);
+  if (index === chat.turns.length) {
+    setPrompt([question, byId("prompt").value].filter(Boolean).join("\n"));
+  } else if (question !== chat.turns[index].question) {
+    views[index].edit(question);
   }
+}
+
+function deleteChat(id) {
+  if (id === chat.id) {
+    chat.turns = [];  // So that a reply which is still coming does not store it again.
+    openChat(newChat());
+  }
+  storeChat({id, turns: []});
+}
+
+function chatListItem({id, updated, turns}) {
+  const item = fromTemplate("chat");
+  item.querySelector(".title").textContent = turns[0].question.slice(0, 200);
+  item.querySelector("time").textContent =
+      new Date(updated).toLocaleString([], {dateStyle: "medium", timeStyle: "short"});
+  item.ariaCurrent = id === chat.id;
+  item.querySelector(".open").addEventListener("click", () => {
+    byId("chats").close();
+    if (id !== chat.id) openChat(loadChat(id) ?? newChat());
+  });
+  item.querySelector(".delete").addEventListener("click", () => {
+    if (!confirm("Delete this chat?")) return;
+    deleteChat(id);
+    item.remove();
+  });
+  return item;
 }
 
 async function showModel() {
   try {
-    const {data: [model]} = await (await request("models")).json();
+    const {data: [model]} = await (await request("models", apiKey)).json();
     byId("model").textContent = model.id;
-    showProblem("");
+    showProblem(null);
     byId("prompt").focus();
   } catch (error) {
-    showProblem(error.message);
+    showProblem(error);
+    if (error.status === 503) setTimeout(showModel, LOADING_RETRY_MS);
   }
 }
 
-function onSubmit(id, action) {
-  byId(id).addEventListener("submit", (event) => {
-    event.preventDefault();
-    action();
-  });
-}
-
-onSubmit("composer", () => {
-  if (!running && byId("prompt").value.trim()) ask(byId("prompt").value);
+makeMessageBox(byId("prompt"));
+onSubmit(byId("composer"), () => {
+  const text = byId("prompt").value;
   byId("prompt").focus();
+  if (running || !text.trim()) return;
+  setPrompt("");
+  ask(text, chat.turns.length);
 });
-onSubmit("options", () => byId("prompt").focus());
-onSubmit("unlock", () => {
+onSubmit(byId("options"), () => byId("prompt").focus());
+onSubmit(byId("unlock"), () => {
   apiKey = byId("key").value.trim();
+  writeStored("sessionStorage", "hadal.key", apiKey);
   showModel();
 });
+for (const name of SETTINGS) {
+  const [field, key] = [byId(name), `hadal.${name}`];
+  field.value = readStored("localStorage", key) ?? "";
+  field.addEventListener("input", () => writeStored("localStorage", key, field.value));
+}
 
-byId("prompt").addEventListener("input", (event) => setPrompt(event.target.value));
-byId("prompt").addEventListener("keydown", (event) => {
-  // In a Chinese or Japanese input method, Enter chooses a word. Safari marks that with 229.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
-  event.preventDefault();
-  byId("composer").requestSubmit();
-});
 byId("stop").addEventListener("click", () => {
   running?.abort();
   byId("prompt").focus();
 });
 byId("clear").addEventListener("click", () => {
-  running?.abort();
-  messages = [];
-  byId("turns").replaceChildren();
-  showProblem("");
-  byId("prompt").focus();
+  openChat(newChat());
+  if (byId("unlock").hidden) showProblem(null);
 });
+byId("list").addEventListener("click", () => {
+  byId("chats").querySelector("ul").replaceChildren(...listChats().map(chatListItem));
+  byId("chats").showModal();
+});
+addEventListener("hashchange", openAddressedChat);
+// Another tab has the same chat open.
+addEventListener("storage", ({key}) => {
+  if (key === CHAT_PREFIX + chat.id && !running) openAddressedChat();
+});
+addEventListener("pagehide", () => writeStored("sessionStorage", "hadal.draft", byId("prompt").value));
 
+setPrompt(readStored("sessionStorage", "hadal.draft") ?? "");
+openAddressedChat();
 showModel();
