@@ -18,7 +18,7 @@ SANITIZER_FLAGS := -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DHADAL_CUDA=OFF -DH
 .PHONY: build run package test lint format clean fuzz-briefly check-all check-agents check-chips \
 	check-client check-fuzz check-hip check-miniatures check-oracles check-packages check-page \
 	check-ranks check-router check-sanitizers check-soak configure configure-sanitizers browser \
-	oracles router tools
+	oracles router tools check-python wheel
 
 build: configure
 	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
@@ -70,6 +70,10 @@ check-packages: package
 check-page: build browser
 	$(HADAL_CACHE)/browser/bin/python tests/chat_page.py $(ARGS)
 
+check-python: build wheel
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel.sh $(HADAL_CACHE)/wheel/bin/python
+	$(HADAL_CACHE)/wheel/bin/python tests/python_package.py --minis "$(MINIS)"
+
 check-hip: configure
 	scripts/check-hip.sh $(JOBS)
 
@@ -108,10 +112,10 @@ check-router: build router
 	$(HADAL_CACHE)/router/bin/python tests/router.py --minis "$(MINIS)" $(ARGS)
 
 check-all: test lint check-miniatures check-agents check-client check-oracles check-packages \
-	check-page check-hip check-chips check-ranks check-router check-soak check-sanitizers check-fuzz
+	check-page check-python check-hip check-chips check-ranks check-router check-soak check-sanitizers check-fuzz
 
 clean:
-	rm -rf build
+	rm -rf build build-wheel
 
 configure:
 	@scripts/install-packages.sh build
@@ -124,6 +128,6 @@ configure-sanitizers: configure
 	@cmake -S . -B build/address $(SANITIZER_FLAGS) -DHADAL_SANITIZE=address,undefined
 	@cmake -S . -B build/thread $(SANITIZER_FLAGS) -DHADAL_SANITIZE=thread
 
-tools oracles browser router:
+tools oracles browser router wheel:
 	@scripts/install-packages.sh $@
 	@scripts/make-venv.sh "$(HADAL_CACHE)/$@" tests/requirements-$@.txt

@@ -12,8 +12,19 @@ install(DIRECTORY docs deploy DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES README.md LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
 # These are compiled into the program. picojson's licence is at the top of its one file.
 get_target_property(xgrammar_dir xgrammar HADAL_SOURCES)
+set(licence_folder ${CMAKE_INSTALL_DOCDIR})
+set(licence_component program)
+if(SKBUILD)
+  set(licence_folder ${SKBUILD_METADATA_DIR}/licenses)
+  set(licence_component wheel)
+endif()
 install(FILES ${xgrammar_dir}/LICENSE ${xgrammar_dir}/NOTICE
-  ${xgrammar_dir}/3rdparty/picojson/picojson.h DESTINATION ${CMAKE_INSTALL_DOCDIR}/xgrammar)
+  ${xgrammar_dir}/3rdparty/picojson/picojson.h DESTINATION ${licence_folder}/xgrammar
+  COMPONENT ${licence_component})
+foreach(package libjs-katex libjs-marked node-dompurify node-prismjs)
+  install(FILES /usr/share/doc/${package}/copyright DESTINATION ${licence_folder}/${package}
+    COMPONENT ${licence_component} OPTIONAL)
+endforeach()
 
 # Appends `target`, and each target of ours that it links, to the list `archives`.
 function(hadal_collect_archives target)

@@ -12,6 +12,7 @@ download() {
   echo "Downloading $name into $cache"
   work=$(mktemp --directory "$cache/download.XXXXXX")
   trap 'rm -rf "$work"' EXIT
+  unset PYTHONPATH # Under `pip install`, it names the environment of that build.
   python3 -m venv "$work/venv"
   echo "xgrammar==$version --hash=sha256:$sha256" >"$work/requirements.txt"
   "$work/venv/bin/pip" download --quiet --no-deps --no-binary xgrammar --dest "$work" \

@@ -26,6 +26,7 @@ struct ParallelOptions {
   std::chrono::milliseconds silence_limit = std::chrono::seconds(15);
   // This program's arguments, with which it starts a process for each further GPU.
   std::vector<std::string> command_line;
+  std::filesystem::path program;  // The `hadal` to start, if this program is another.
   int local_rank = 0;  // Not 0 in such a process.
 
   int ranks_per_node() const { return tp_size / nnodes; }

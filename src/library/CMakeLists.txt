@@ -6,3 +6,7 @@ set_target_properties(hadal_library PROPERTIES EXPORT_NAME hadal)
 # It only passes requests on, and JSON takes long to optimise.
 set_source_files_properties(llm.cc PROPERTIES COMPILE_OPTIONS -O0)
 hadal_tests(library hadal_library hadal_base)
+
+if(SKBUILD)
+  add_subdirectory(python)
+endif()

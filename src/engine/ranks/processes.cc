@@ -45,7 +45,10 @@ void RankProcesses::Start(const EngineOptions& options, std::string_view device,
                           const RankLink& link) {
   std::vector<std::string> arguments = options.parallel.command_line;
   HADAL_CHECK(!arguments.empty());
-  arguments.insert(arguments.begin(), std::filesystem::read_symlink(kThisProgram));
+  const std::filesystem::path& named = options.parallel.program;
+  const char* program = named.empty() ? kThisProgram : named.c_str();
+  arguments.insert(arguments.begin(),
+                   named.empty() ? std::filesystem::read_symlink(kThisProgram) : named);
   arguments.insert(arguments.end(),
                    {"--device", std::string(device), "--local-rank", std::to_string(local_rank),
                     "--local-model-path=" + options.model_path.string()});
@@ -62,7 +65,7 @@ void RankProcesses::Start(const EngineOptions& options, std::string_view device,
   }
   posix_spawn_file_actions_addclosefrom_np(&actions, kEndDescriptor);
   pid_t child = 0;
-  const int status = posix_spawn(&child, kThisProgram, &actions, nullptr, pointers.data(), environ);
+  const int status = posix_spawn(&child, program, &actions, nullptr, pointers.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   if (status != 0) {
     Fail(ErrorCode::kUnavailable, "cannot start a process for another rank: {}",

@@ -1,0 +1,26 @@
+"""Python's values as the JSON that the extension module reads."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and numbers.
+        return value.tolist()
+    if hasattr(value, "model_dump"):  # The openai package's messages.
+        return value.model_dump(exclude_none=True)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Iterable) and not isinstance(value, bytes | bytearray):
+        return list(value)
+    raise TypeError(f"expected text, numbers, lists or dicts, found {type(value).__name__}")
+
+
+def dump(value: object) -> str:
+    return json.dumps(value, default=_plain, allow_nan=False)
