@@ -34,12 +34,12 @@ void AddServeFlags(CLI::App& app, ServeOptions& serve, ServedModelOptions& model
   flags.Value("--port", "N", "To listen on; 0 for any that is free (default: 30000)",
               [&](const std::string& text) { serve.port = ParseCount(text, 0, 65535); });
   flags.Text("--served-model-name", "NAME", "In the API (default: MODEL)", model.name);
-  const auto set_key = [&](const std::string& text) {
-    // Most likely an unset shell variable, which must not leave the server open.
-    if (text.empty()) Fail(ErrorCode::kInvalidArgument, "the key is empty");
-    serve.server.dispatcher.api_key = text;
-  };
-  flags.Value("--api-key", "KEY", "That clients must send", set_key, "HADAL_API_KEY");
+  ApiKeys& keys = serve.server.dispatcher.api_keys;
+  flags.Values(
+      "--api-key", "KEY", "One or more, of which clients must send one",
+      [&keys](const std::string& text) { keys.Add(text); }, "HADAL_API_KEY");
+  flags.Value("--api-key-file", "FILE", "With a key on each line, as KEY or KEY # NAME",
+              [&keys](const std::string& text) { keys.AddFile(text); });
   flags.Value("--allowed-origins", "ORIGIN,...", "Web pages that may call it, or * (default: none)",
               [&](const std::string& text) { serve.server.dispatcher.cors = CorsPolicy(text); });
   flags.Count("--max-queued-requests", "Beyond which the answer is 429 (default: 4096)",

@@ -1,4 +1,4 @@
-// The table of routes. It checks the key, and moves each request from the socket thread to a
+// It finds the route, checks the key, and moves each request from the socket thread to a
 // worker that parses and tokenises it.
 #pragma once
 
@@ -8,16 +8,18 @@
 #include <memory>
 #include <string>
 
+#include "server/api_keys.h"
 #include "server/cors.h"
 #include "server/generation_runner.h"
 #include "server/http.h"
+#include "server/route_table.h"
 #include "server/served_model.h"
 #include "server/workers.h"
 
 namespace hadal {
 
 struct DispatcherOptions {
-  std::string api_key;  // Empty: none is asked for.
+  ApiKeys api_keys;
   CorsPolicy cors;
   // Health fails once the engine has had work for this long without finishing a step.
   std::chrono::milliseconds longest_healthy_stall = std::chrono::seconds(60);
@@ -33,20 +35,18 @@ class Dispatcher : public HttpHandler {
   HttpResponse Refusal(int status, std::string_view message) override;
 
  private:
-  struct Route;
   struct Lane {
     std::atomic<size_t> waiting_bytes = 0;
     Workers workers{2};
   };
 
-  static const Route* FindRoute(std::string_view path);
-
-  bool IsAuthorized(const HttpRequest& request) const;
   HttpResponse Preflight(const HttpRequest& request, const Route& route);
   HttpResponse Health() const;
   HttpResponse Metrics() const;
-  void Enqueue(const Route& route, std::string body, const std::shared_ptr<HttpReply>& reply);
-  void Answer(const Route& route, std::string_view body, const std::shared_ptr<HttpReply>& reply);
+  void Enqueue(const Route& route, const Caller& caller, std::string body,
+               const std::shared_ptr<HttpReply>& reply);
+  void Answer(const Route& route, const Caller& caller, std::string_view body,
+              const std::shared_ptr<HttpReply>& reply);
 
   ServedModel& model_;
   GenerationRunner& runner_;

@@ -295,7 +295,7 @@ TEST(BadRequestTest, GetsAnErrorThatNamesTheCause) {
 }
 
 TEST(OperationTest, TheKeyGuardsAllButProbes) {
-  const RunningServer server(Toy(), {.dispatcher = {.api_key = "secret"}});
+  const RunningServer server(Toy(), {.dispatcher = {.api_keys = {"secret"}}});
   for (const char* wrong : {"", "x-api-key: secre\r\n", "Authorization: Bearer secretsecret\r\n"}) {
     EXPECT_EQ(server.Fetch("/v1/models", "", wrong).status, 401);
   }
@@ -308,7 +308,7 @@ TEST(OperationTest, TheKeyGuardsAllButProbes) {
 
 TEST(OperationTest, OnlyListedPagesMayCall) {
   const CorsPolicy cors(R"(["HTTPS://App.example:443/", "http://[::1]:3000"])");
-  const RunningServer server(Toy(), {.dispatcher = {.api_key = "secret", .cors = cors}});
+  const RunningServer server(Toy(), {.dispatcher = {.api_keys = {"secret"}, .cors = cors}});
   TestClient client(server.port());
   const auto ask = [&](const char* method, const std::string& origin) {
     client.Send(method, kChat, "",
@@ -358,7 +358,7 @@ TEST(OperationTest, AnAbortOfAllEndsEveryProtocol) {
 }
 
 TEST(OperationTest, TheChatPageIsWholeAndNeedsNoKey) {
-  const RunningServer server(Toy(), {.dispatcher = {.api_key = "secret"}});
+  const RunningServer server(Toy(), {.dispatcher = {.api_keys = {"secret"}}});
   const ClientResponse page = server.Fetch("/");
   EXPECT_TRUE(Contains(page.head, "text/html"));
   EXPECT_TRUE(Contains(page.head, "default-src 'none'"));
