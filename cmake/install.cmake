@@ -82,5 +82,6 @@ set(CPACK_DEBIAN_LIBRARY_DESCRIPTION "The C++ library, for find_package(hadal)."
 set(CPACK_DEBIAN_LIBRARY_PACKAGE_NAME hadal-dev)
 set(CPACK_DEBIAN_LIBRARY_PACKAGE_SECTION libdevel)
 string(JOIN ", " CPACK_DEBIAN_LIBRARY_PACKAGE_DEPENDS "libcurl4-openssl-dev | libcurl-dev" libfmt-dev
-  libhwy-dev libpcre2-dev libspdlog-dev libssl-dev libutf8proc-dev pkg-config)
+  libhwy-dev libpcre2-dev libspdlog-dev libssl-dev libutf8proc-dev
+  libedit-dev libyaml-cpp-dev pkg-config)
 include(CPack)

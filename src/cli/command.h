@@ -23,6 +23,7 @@ struct ModelSource {
   std::string name;  // A folder or a Hub id.
   std::string revision;
   std::string download_dir;
+  bool offline = false;
   bool check_first = true;  // That the model would start, before its weights are downloaded.
   std::stop_token stop;     // Ends a download with an Error.
 };

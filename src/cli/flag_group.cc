@@ -12,13 +12,7 @@ namespace {
 constexpr double kMaxSeconds = 1e7;
 
 FlagGroup::Setter NamingFlagInErrors(const std::string& name, const FlagGroup::Setter& set) {
-  return [name, set](const std::string& text) {
-    try {
-      set(text);
-    } catch (const Error& error) {
-      Fail(error.code(), "{}: {}", name, error.what());
-    }
-  };
+  return [name, set](const std::string& text) { NamingFlag(name, [&] { set(text); }); };
 }
 
 }  // namespace

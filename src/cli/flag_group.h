@@ -23,6 +23,16 @@ double ParseNumber(const std::string& text, double min, double max);
 int ParseCount(const std::string& text, int min, double max = 2e9);
 std::vector<int> ParseCounts(const std::vector<std::string>& items);
 
+// Returns read(), and puts the flag's name before the message of an Error.
+template <typename Read>
+auto NamingFlag(const std::string& name, const Read& read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    Fail(error.code(), "{}: {}", name, error.what());
+  }
+}
+
 class FlagGroup {
  public:
   using Setter = std::function<void(const std::string&)>;

@@ -1,15 +1,18 @@
 // The subcommands, and the flags that belong to one of them alone.
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <map>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
 #include "cli/flag_group.h"
-#include "cli/foreign_flags.h"
+#include "cli/launch_line.h"
 #include "cli/parallel_flags.h"
 #include "cli/serve.h"
+#include "cli/spelling.h"
 
 namespace hadal {
 namespace {
@@ -23,14 +26,20 @@ void AddModelFlags(CLI::App& app, Command& command) {
       ->group("Positionals")
       ->multi_option_policy(CLI::MultiOptionPolicy::Throw)
       ->excludes(flags.Text("--model-path", "MODEL", "The same, as a flag", command.source.name));
+  // TranslateLaunchLine reads the file.
+  flags.Value("--config", "FILE", "Flags in YAML, such as 'port: 8000'; the command line wins",
+              [](const std::string& /*path*/) {});
   flags.Text("--revision", "NAME", "A branch, tag or commit on the Hub", command.source.revision);
   flags.Text("--download-dir", "FOLDER", "In place of the Hugging Face cache",
              command.source.download_dir);
+  flags.Switch("--offline", "Use only what is downloaded", command.source.offline, true);
   flags.OneOf("--log-level", "The least level that is logged", command.log_level,
               {{"debug", LogLevel::kDebug},
                {"info", LogLevel::kInfo},
                {"warning", LogLevel::kWarning},
-               {"error", LogLevel::kError}});
+               {"warn", LogLevel::kWarning},
+               {"error", LogLevel::kError},
+               {"critical", LogLevel::kError}});
 }
 
 void AddTerminalFlags(CLI::App& app, TerminalOptions& terminal) {
@@ -58,9 +67,8 @@ void AddKernelBenchFlags(CLI::App& app, KernelBenchOptions& bench) {
 
 void AddSubcommands(CLI::App& app, Command& command, ParallelSwitches& switches) {
   const auto add = [&](CLI::App& parent, Subcommand which, const char* name, const char* help) {
-    return parent.add_subcommand(name, help)->preparse_callback([&command, which](size_t) {
-      command.subcommand = which;
-    });
+    CLI::App* subcommand = parent.add_subcommand(name, help)->footer("");
+    return subcommand->preparse_callback([&command, which](size_t) { command.subcommand = which; });
   };
   CLI::App* serve = add(app, Subcommand::kServe, "serve", "Serve a model over HTTP");
   CLI::App* chat = add(app, Subcommand::kChat, "chat", "Talk to a model in the terminal");
@@ -87,8 +95,9 @@ void AddSubcommands(CLI::App& app, Command& command, ParallelSwitches& switches)
   // The server that bench starts has no other client. These flags describe a server at a URL.
   for (CLI::Option* option : bench->get_options()) {
     const std::string name = option->get_name();
-    if (name.starts_with("--api-key") || name == "--served-model-name")
+    if (name.starts_with("--api-key") || name == "--served-model-name") {
       bench->remove_option(option);
+    }
   }
   AddRemoteFlags(*bench, command.remote);
   AddKernelBenchFlags(
@@ -102,17 +111,71 @@ void AddSubcommands(CLI::App& app, Command& command, ParallelSwitches& switches)
               command.selftest_real_shapes, true);
 }
 
+std::map<std::string, Takes> FlagsOf(const CLI::App& subcommand) {
+  std::map<std::string, Takes> flags;
+  for (const CLI::Option* option : subcommand.get_options()) {
+    Takes takes = option->get_allow_extra_args() ? Takes::kValues : Takes::kValue;
+    if (option->get_items_expected_max() == 0) takes = Takes::kNothing;
+    for (const std::string& name : option->get_lnames()) flags["--" + name] = takes;
+    for (const std::string& name : option->get_snames()) flags["-" + name] = takes;
+  }
+  return flags;
+}
+
+// Null if `parent` has none of that name.
+const CLI::App* FindSubcommand(const CLI::App& parent, const std::string& name) {
+  const auto found =
+      parent.get_subcommands([&](const CLI::App* app) { return app->get_name() == name; });
+  return found.empty() ? nullptr : found.front();
+}
+
+[[noreturn]] void FailOnUnknownCommand(const CLI::App& app, const std::string& word) {
+  std::vector<std::string> names = {"help", "--help", "--version"};
+  for (const CLI::App* known : app.get_subcommands({})) names.push_back(known->get_name());
+  const std::string name = word.substr(0, word.find('='));
+  const std::string suggestion = SuggestName(name, names);
+  Fail(ErrorCode::kInvalidArgument, "{} is not a command{}", name,
+       suggestion.empty() ? "; try 'hadal serve MODEL', or see hadal help" : suggestion);
+}
+
+// The subcommand's name, and then the rest in Hadal's own flags.
+TranslatedLine TranslateCommandLine(const CLI::App& app, std::vector<std::string> words) {
+  if (words.empty() || words.front() == "help") {
+    words.emplace_back("--help");
+    if (words.front() == "help") words.erase(words.begin());
+  }
+  if (words.front() == "--help" || words.front() == "-h" || words.front() == "--version") {
+    return {.arguments = {words.front()}};
+  }
+  FlagVocabulary vocabulary = {.command = "hadal"};
+  const CLI::App* subcommand = &app;
+  auto rest = words.begin();
+  while (rest != words.end() && FindSubcommand(*subcommand, *rest) != nullptr) {
+    subcommand = FindSubcommand(*subcommand, *rest);
+    vocabulary.command += " " + *rest++;
+  }
+  if (subcommand == &app) FailOnUnknownCommand(app, words.front());
+  vocabulary.own = FlagsOf(*subcommand);
+  if (vocabulary.own.contains("--model-path")) {
+    vocabulary.of_serve = FlagsOf(*FindSubcommand(app, "serve"));
+  }
+  TranslatedLine line = TranslateLaunchLine({rest, words.end()}, vocabulary);
+  line.arguments.insert(line.arguments.begin(), words.begin(), rest);
+  return line;
+}
+
 }  // namespace
 
 std::optional<Command> ParseCommandLine(const std::vector<std::string>& arguments) {
-  TranslatedLine line = TranslateForeignFlags(arguments);
-  Command command = {.notes = std::move(line.notes)};
+  Command command;
   CLI::App app("Hadal, an inference server for DeepSeek models", "hadal");
   app.set_version_flag("--version", "hadal " HADAL_VERSION);
+  app.footer("'hadal help COMMAND' lists a command's flags.");
   app.require_subcommand(0, 1);
   ParallelSwitches switches;
   AddSubcommands(app, command, switches);
-  if (line.arguments.empty()) line.arguments = {"--help"};
+  TranslatedLine line = TranslateCommandLine(app, arguments);
+  command.notes = std::move(line.notes);
   std::ranges::reverse(line.arguments);  // CLI11 takes them from the back.
   try {
     app.parse(line.arguments);

@@ -1,21 +1,13 @@
 #include <gtest/gtest.h>
 
-#include <iterator>
-#include <sstream>
-
 #include "base/testing/errors.h"
-#include "cli/command.h"
+#include "cli/testing/parse.h"
 
 namespace hadal {
 namespace {
 
-Command Parse(const std::string& line) {
-  std::istringstream words(line);
-  return ParseCommandLine({std::istream_iterator<std::string>(words), {}}).value();
-}
-
 TEST(FlagsTest, TakesAnSglangLaunchLine) {
-  const Command command = Parse(
+  const Command command = ParseWords(
       "serve --model-path deepseek-ai/DeepSeek-V3 --tp 1 --trust-remote-code --host 0.0.0.0 "
       "--port=8000 --attention-backend fa3 --cuda-graph-bs 1 2 4 --mem-fraction-static 0.9 "
       "--speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1 "
@@ -32,7 +24,7 @@ TEST(FlagsTest, TakesAnSglangLaunchLine) {
 }
 
 TEST(FlagsTest, TakesAVllmLaunchLine) {
-  const Command command = Parse(
+  const Command command = ParseWords(
       "serve my_model --tensor-parallel-size 1 --max_model_len=32K --max-num-seqs 8 "
       "--enforce-eager --tool-call-parser deepseek_v4 --enable-auto-tool-choice "
       "--kv-cache-dtype FP8 --block-size 256 "
@@ -49,7 +41,7 @@ TEST(FlagsTest, TakesAVllmLaunchLine) {
 
 TEST(FlagsTest, CountsGpusAsTheServerWhoseLineItIs) {
   const auto sizes = [](const std::string& flags) {
-    const ParallelOptions parallel = Parse("serve m " + flags).model.engine.parallel;
+    const ParallelOptions parallel = ParseWords("serve m " + flags).model.engine.parallel;
     return std::vector{parallel.tp_size, parallel.dp_size, parallel.ep_size};
   };
   EXPECT_EQ(sizes("--tp-size 8"), (std::vector{8, 1, 1}));
@@ -59,7 +51,7 @@ TEST(FlagsTest, CountsGpusAsTheServerWhoseLineItIs) {
 
 TEST(FlagsTest, SeveralRanksShortenTheWatchdogUnlessItIsSet) {
   const auto seconds = [](const std::string& flags) {
-    return Parse("serve m " + flags).serve.server.watchdog_timeout.count() / 1000;
+    return ParseWords("serve m " + flags).serve.server.watchdog_timeout.count() / 1000;
   };
   EXPECT_EQ(seconds("--tp 1"), 300);
   EXPECT_EQ(seconds("--tp 2"), 20);
@@ -67,7 +59,8 @@ TEST(FlagsTest, SeveralRanksShortenTheWatchdogUnlessItIsSet) {
 }
 
 TEST(FlagsTest, ReadsListsAndLetsALaterValueWin) {
-  const Command command = Parse("bench m --batch-size 1,32 --device cpu --device reference --json");
+  const Command command =
+      ParseWords("bench m --batch-size 1,32 --device cpu --device reference --json");
   EXPECT_EQ(command.subcommand, Subcommand::kBench);
   EXPECT_EQ(command.bench.batch_sizes, (std::vector{1, 32}));
   EXPECT_EQ(command.model.engine.backend.device, Device::kReference);
@@ -76,8 +69,8 @@ TEST(FlagsTest, ReadsListsAndLetsALaterValueWin) {
 
 TEST(FlagsTest, BenchTakesTheServersFlagsAndRunsCasesInTheOrderGiven) {
   using enum ServedCase;
-  const Command command =
-      Parse("bench m --mode users,agent --output-len 1385,128 --max-queued-requests 7 --api-key k");
+  const Command command = ParseWords(
+      "bench m --mode users,agent --output-len 1385,128 --max-queued-requests 7 --api-key k");
   EXPECT_EQ(command.served_bench.cases, (std::vector{kAtOnce, kLongPrompt, kAgent}));
   EXPECT_EQ(command.served_bench.output_lengths, (std::vector{1385, 128}));
   EXPECT_EQ(command.model.engine.max_queued_requests, 7);
@@ -85,9 +78,44 @@ TEST(FlagsTest, BenchTakesTheServersFlagsAndRunsCasesInTheOrderGiven) {
 }
 
 TEST(FlagsTest, KernelsAreMeasuredWithoutAModel) {
-  const Command command = Parse("bench kernels --device cpu --filter gemm");
+  const Command command = ParseWords("bench kernels --device cpu --filter gemm");
   EXPECT_EQ(command.subcommand, Subcommand::kKernelBench);
   EXPECT_EQ(command.kernel_bench.backend.device, Device::kCpu);
+}
+
+TEST(FlagsTest, SuggestsTheNearestNameAndShowsNoValue) {
+  const std::pair<std::string, std::string> cases[] = {
+      {"serve m --prot 31101", "--prot is not a flag of hadal serve; did you mean --port?"},
+      {"serve m -port 1", "-port is not a flag of hadal serve; did you mean --port?"},
+      {"serve m --apikey=secret", "--apikey is not a flag of hadal serve; did you mean --api-key?"},
+      {"chat m --max-modle-len 9",
+       "--max-modle-len is not a flag of hadal chat; did you mean --max-model-len?"},
+      {"serve m --context 9",
+       "--context is not a flag of hadal serve; did you mean --context-length?"},
+      {"selftest --zebra", "--zebra is not a flag of hadal selftest; see hadal selftest --help"},
+      {"serve m --hf-token secret",
+       "--hf-token is not supported: set HF_TOKEN, which the process list does not show"},
+      {"serve --api-key first secret", "no model is given; name a folder or a Hugging Face Hub id"},
+      {"sevre m", "sevre is not a command; did you mean serve?"}};
+  for (const auto& [line, message] : cases) {
+    try {
+      ParseWords(line);
+      ADD_FAILURE() << line;
+    } catch (const Error& error) {
+      EXPECT_EQ(error.what(), message);
+    }
+  }
+}
+
+TEST(FlagsTest, HelpIsACommand) {
+  const auto help = [](const std::vector<std::string>& words) {
+    testing::internal::CaptureStdout();
+    EXPECT_FALSE(ParseCommandLine(words));
+    return testing::internal::GetCapturedStdout();
+  };
+  EXPECT_EQ(help({"help"}), help({"--help"}));
+  EXPECT_EQ(help({"help", "bench", "kernels"}), help({"bench", "kernels", "-h"}));
+  EXPECT_NE(help({"help", "serve"}).find("--port"), std::string::npos);
 }
 
 TEST(FlagsTest, RefusesByName) {
@@ -118,7 +146,7 @@ TEST(FlagsTest, RefusesByName) {
       {"serve", "no model"},
       {"launch m", "launch"}};
   for (const auto& entry : cases) {
-    EXPECT_TRUE(FailsWith(entry.second, [&] { Parse(entry.first); })) << entry.first;
+    EXPECT_TRUE(FailsWith(entry.second, [&] { ParseWords(entry.first); })) << entry.first;
   }
   EXPECT_TRUE(FailsWith("is empty", [] { ParseCommandLine({"serve", "m", "--api-key", ""}); }));
 }

@@ -1,196 +1,241 @@
 #include "cli/foreign_flags.h"
 
 #include <algorithm>
-#include <map>
-#include <nlohmann/json.hpp>
-#include <optional>
-#include <string_view>
-
-#include "base/ascii.h"
-#include "base/error.h"
-#include "server/request_json.h"
 
 namespace hadal {
 namespace {
-
-enum class Takes { kNothing, kValue, kValues };
-
-enum class Treatment {
-  kAlias,    // `text` is our name for it.
-  kIgnored,  // `text` says why it is not needed.
-  kRefused,  // `text` says what Hadal lacks. The values in `harmless` are let through.
-};
-
-// Lists are separated by spaces, and a name that ends in '*' is a prefix.
-struct ForeignFlags {
-  std::string_view names;
-  Takes takes;
-  Treatment treatment;
-  std::string_view text;
-  std::string_view harmless;
-};
 
 using enum Takes;
 using enum Treatment;
 
 constexpr std::string_view kFromCheckpoint = "Hadal works this out from the checkpoint";
 constexpr std::string_view kFromMachine = "Hadal chooses its kernels and memory layout itself";
+constexpr std::string_view kOwnPlacement =
+    "experts that do not fit the GPU go to the host by themselves; see --host-expert-share";
+constexpr std::string_view kOwnSchedule =
+    "Hadal has one scheduler, which serves a lower priority value first";
 constexpr std::string_view kAlwaysOn = "Hadal does this by default";
 constexpr std::string_view kNoPython = "Hadal runs no Python";
 constexpr std::string_view kOwnExchange = "Hadal chooses how its ranks exchange data";
-constexpr std::string_view kOwnLog = "Hadal's log has only --log-level";
+constexpr std::string_view kOwnLog = "Hadal logs to standard error, in one form";
+constexpr std::string_view kOwnServer = "Hadal's server has no such setting";
+constexpr std::string_view kOwnDepth = "--speculative-num-steps sets the depth of drafts";
 constexpr std::string_view kOwnDrafter = "Hadal drafts one chain, with the checkpoint's own head";
+constexpr std::string_view kFolderAsItIs = "the model's folder is read as it is";
+constexpr std::string_view kNoSampler = "Hadal has no such sampler";
+constexpr std::string_view kNoTruncation = "a prompt that is too long is refused, and never cut";
+constexpr std::string_view kChooseGpus = "choose the GPUs with CUDA_VISIBLE_DEVICES and --tp";
+constexpr std::string_view kOnlyGeneration = "Hadal only generates text";
+constexpr std::string_view kParsedReasoning = "reasoning is always parsed, and has no budget";
 
 constexpr ForeignFlags kForeignFlags[] = {
-    {"--model", kValue, kAlias, "--model-path"},
-    {"--tp-size --tensor-parallel-size -tp", kValue, kAlias, "--tp"},
+    {"--model -m --hf-repo -hf -hfr", kValue, kAlias, "--model-path"},
+    {"--alias -a", kValue, kAlias, "--served-model-name"},
+    {"--fastapi-root-path --api-prefix", kValue, kAlias, "--root-path"},
+    {"--cors-origins", kValue, kAlias, "--allowed-origins"},
+    {"--enable-log-requests", kNothing, kAlias, "--log-requests"},
+    {"--verbose --log-verbose -v", kNothing, kAlias, "--log-level=debug"},
+    {"--tp-size --tensor-parallel-size --tensor-parallel -tp", kValue, kAlias, "--tp"},
     {"--dp-size --data-parallel-size -dp", kValue, kAlias, "--dp"},
     {"--ep-size --expert-parallel-size", kValue, kAlias, "--ep"},
-    {"--nccl-init-addr", kValue, kAlias, "--dist-init-addr"},
-    {"--max-model-len", kValue, kAlias, "--context-length"},
-    {"--gpu-memory-utilization", kValue, kAlias, "--mem-fraction-static"},
-    {"--max-num-seqs", kValue, kAlias, "--max-running-requests"},
-    {"--max-num-batched-tokens", kValue, kAlias, "--chunked-prefill-size"},
-    {"--max-cudagraph-capture-size", kValue, kAlias, "--cuda-graph-max-bs"},
-    {"--no-enable-prefix-caching", kNothing, kAlias, "--disable-radix-cache"},
+    {"-ep", kNothing, kAlias, "--enable-expert-parallel"},
+    {"--nccl-init-addr --nccl-init", kValue, kAlias, "--dist-init-addr"},
+    {"--max-model-len --context-len", kValue, kAlias, "--context-length"},
+    {"--ctx-size -c", kValue, kAlias, "--context-length", "0"},
+    {"--gpu-memory-utilization --mem-fraction --mem-frac", kValue, kAlias, "--mem-fraction-static"},
+    {"--max-num-seqs --parallel -np", kValue, kAlias, "--max-running-requests"},
+    {"--max-num-batched-tokens --ubatch-size -ub", kValue, kAlias, "--chunked-prefill-size"},
+    {"--max-cudagraph-capture-size --cuda-graph-max-bs-decode", kValue, kAlias,
+     "--cuda-graph-max-bs"},
+    {"--no-enable-prefix-caching --no-cache-prompt", kNothing, kAlias, "--disable-radix-cache"},
+    {"--kv-offloading-size", kValue, kAlias, "--hicache-size"},
     {"--enforce-eager", kNothing, kAlias, "--disable-cuda-graph"},
+    {"-t --kt-cpuinfer", kValue, kAlias, "--threads"},
+    {"--speculative-dspark-block-size --spec-tokens --spec-draft-n-max --draft-max --draft", kValue,
+     kAlias, "--speculative-num-steps"},
+    {"-sc", kValue, kAlias, "--speculative-config"},
+    {"--chat-template-file", kValue, kAlias, "--chat-template"},
+    {"--chat-template-kwargs", kValue, kAlias, "--default-chat-template-kwargs"},
+    {"--system-prompt -sys", kValue, kAlias, "--system"},
+    {"--temp", kValue, kAlias, "--temperature"},
+    {"--n-predict --predict -n", kValue, kAlias, "--max-tokens", "-1 -2"},
+    {"--temperature", kValue, kAlias, "--override-generation-config.temperature"},
+    {"--max-tokens", kValue, kAlias, "--override-generation-config.max_new_tokens"},
+    {"--top-p", kValue, kAlias, "--override-generation-config.top_p"},
+    {"--top-k", kValue, kAlias, "--override-generation-config.top_k"},
+    {"--min-p", kValue, kAlias, "--override-generation-config.min_p"},
+    {"--repeat-penalty", kValue, kAlias, "--override-generation-config.repetition_penalty"},
+    {"--presence-penalty", kValue, kAlias, "--override-generation-config.presence_penalty"},
+    {"--frequency-penalty", kValue, kAlias, "--override-generation-config.frequency_penalty"},
 
-    {"--trust-remote-code --no-trust-remote-code", kNothing, kIgnored, kNoPython},
-    {"--api-server-count --tokenizer-worker-num", kValue, kIgnored, kNoPython},
-    {"--tool-call-parser --reasoning-parser --tokenizer-mode --quantization -q", kValue, kIgnored,
-     kFromCheckpoint},
-    {"--attention-backend --prefill-attention-backend --decode-attention-backend --nsa-* "
-     "--moe-runner-backend --moe-backend --fp8-gemm-backend --sampling-backend --grammar-backend "
-     "--speculative-attention-mode --speculative-moe-runner-backend --page-size --block-size "
-     "--swa-full-tokens-ratio --max-prefill-tokens --schedule-conservativeness --swap-space "
-     "--compilation-config -cc --attention-config* --torch-compile-max-bs --hicache-ratio "
-     "--model-loader-extra-config --safetensors-load-strategy --stream-interval",
-     kValue, kIgnored, kFromMachine},
-    {"--cuda-graph-bs --cudagraph-capture-sizes", kValues, kIgnored, kFromMachine},
-    {"--enable-torch-compile --disable-flashinfer-autotune --no-enable-flashinfer-autotune "
-     "--enable-flashinfer-* --disable-overlap-schedule --disable-piecewise-cuda-graph "
-     "--skip-server-warmup --no-disable-hybrid-kv-cache-manager",
-     kNothing, kIgnored, kFromMachine},
-    {"--enable-metrics --enable-cache-report --enable-prompt-tokens-details "
-     "--enable-auto-tool-choice --enable-reasoning --enable-prefix-caching --enable-mixed-chunk "
-     "--enable-chunked-prefill --enable-hierarchical-cache --async-scheduling",
-     kNothing, kIgnored, kAlwaysOn},
-    {"--enable-dp-lm-head --disable-custom-all-reduce --enable-p2p-check --enable-symm-mem",
-     kNothing, kIgnored, kOwnExchange},
-    {"--moe-a2a-backend --all2all-backend --deepep-mode --deepep-config "
-     "--distributed-executor-backend --moe-dense-tp-size --load-balance-method",
-     kValue, kIgnored, kOwnExchange},
-    {"--disable-log-requests --disable-log-stats --enable-log-requests --log-requests "
-     "--disable-uvicorn-access-log --show-time-cost",
-     kNothing, kIgnored, kOwnLog},
-    {"--uvicorn-log-level --log-level-http --decode-log-interval", kValue, kIgnored, kOwnLog},
-    {"--speculative-num-draft-tokens", kValue, kIgnored, "--speculative-num-steps sets the depth"},
-    {"--seed --random-seed", kValue, kIgnored, "each request can carry a seed"},
+    {"--speculative-config", kValue, kRead, kOwnDrafter},
+    {"--reasoning-config", kValue, kRead, kFromCheckpoint},
+    {"--master-addr --master-port", kValue, kRead},
+    {"--cache-ram -cram", kValue, kRead, kFromMachine, "-1"},
 
-    {"--pp-size --pipeline-parallel-size -pp", kValue, kRefused,
-     "ranks divide each layer; use --tp", "1"},
-    {"--base-gpu-id", kValue, kRefused, "choose the GPUs with CUDA_VISIBLE_DEVICES", "0"},
+    {"--pp-size --pipeline-parallel-size -pp --prefill-context-parallel-size -pcp", kValue,
+     kRefused, "ranks divide each layer; use --tp", "1"},
+    {"--data-parallel-size-local --data-parallel-start-rank --data-parallel-rank "
+     "--data-parallel-address --data-parallel-rpc-port --data-parallel-hybrid-lb "
+     "--data-parallel-external-lb --rpc",
+     kAnything, kRefused, "machines join with --nnodes, --node-rank and --dist-init-addr"},
+    {"--base-gpu-id --main-gpu -mg", kValue, kRefused, kChooseGpus, "0"},
+    {"--gpu-id-step --tensor-split -ts", kValue, kRefused, kChooseGpus, "1"},
+    {"-dev", kValue, kRefused, kChooseGpus, "cuda0 none:--device=cpu"},
     {"--dtype", kValue, kRefused, "weights keep their stored format", "auto bfloat16 bf16"},
-    {"--speculative-algorithm --speculative-algo", kValue, kRefused, kOwnDrafter,
-     "eagle nextn mtp dspark"},
+    {"--kt-method", kValue, kRefused, "weights keep their stored format",
+     "mxfp4 fp8 fp8_perchannel bf16"},
+    {"--cache-type-k -ctk --cache-type-v -ctv", kValue, kRefused, "the cache is in BF16 or FP8",
+     "f16:--kv-cache-dtype=bf16 bf16:--kv-cache-dtype=bf16 q8_0:--kv-cache-dtype=fp8_e4m3"},
+    {"--speculative-algorithm --speculative-algo --spec-method --spec-type", kValue, kRefused,
+     kOwnDrafter,
+     "eagle nextn mtp deepseek_mtp dspark draft-mtp draft-dspark none:--speculative-num-steps=0"},
     {"--speculative-eagle-topk", kValue, kRefused, kOwnDrafter, "1"},
-    {"--speculative-draft-model-path --speculative-draft-model", kValue, kRefused, kOwnDrafter},
+    {"--speculative-accept-threshold-single --speculative-accept-threshold-acc", kValue, kRefused,
+     "drafts never change what is sampled", "1"},
+    {"--speculative-draft-model-path --speculative-draft-model --spec-model --model-draft -md",
+     kValue, kRefused, kOwnDrafter, kServedModelValue},
     {"--disaggregation-mode", kValue, kRefused, "one server does prefill and decode", "null"},
-    {"--kv-transfer-config --kv-events-config --hicache-storage-backend", kValue, kRefused,
+    {"--kv-transfer-config --kv-events-config --hicache-storage-backend --enable-lmcache "
+     "--slot-save-path",
+     kAnything, kRefused,
      "the cache stays inside the server; --hicache-size sets its share of host memory"},
-    {"--cpu-offload-gb --n-cpu-moe --kt-*", kValue, kRefused,
-     "experts that do not fit go to the host by themselves; see --host-expert-share", "0"},
-    {"--cpu-moe", kNothing, kRefused, "use --host-expert-share 1"},
-    {"--enable-lora --lora-*", kNothing, kRefused, "adapters are not supported"},
+    {"--enable-lora --lora* --control-vector*", kNothing, kRefused, "adapters are not supported"},
     {"--ssl-*", kNothing, kRefused, "Hadal speaks plain HTTP; put a proxy in front for TLS"},
-    {"--tokenizer --tokenizer-path --hf-overrides --json-model-override-args", kValue, kRefused,
-     "the model's folder is read as it is"},
+    {"--hf-token -hft", kNothing, kRefused, "set HF_TOKEN, which the process list does not show"},
+    {"--hf-file -hff --model-url -mu", kNothing, kRefused, "MODEL is a folder or a Hub id"},
+    {"--tokenizer --tokenizer-path --hf-config-path --kt-weight-path", kValue, kRefused,
+     kFolderAsItIs, kServedModelValue},
+    {"--hf-overrides --json-model-override-args --override-kv --tokenizer-revision --rope-* "
+     "--yarn-* --model-impl",
+     kValue, kRefused, kFolderAsItIs, "{} auto"},
+    {"--skip-tokenizer-init --disable-sliding-window", kNothing, kRefused, kFolderAsItIs},
     {"--enable-deterministic-inference", kNothing, kRefused,
      "use --max-running-requests 1 --disable-radix-cache --speculative-num-steps 0"},
-};
+    {"--allow-auto-truncate --context-shift", kNothing, kRefused, kNoTruncation},
+    {"--sampling-defaults", kValue, kRefused, "the defaults are the checkpoint's, or OpenAI's",
+     "model:--generation-config=auto openai:--generation-config=vllm"},
+    {"--mirostat --dry-multiplier --xtc-probability --dynatemp-range", kValue, kRefused, kNoSampler,
+     "0"},
+    {"--typical --typical-p", kValue, kRefused, kNoSampler, "1"},
+    {"--top-nsigma --top-n-sigma --repeat-last-n --samplers --sampler-seq --logits-processors",
+     kValue, kRefused, kNoSampler, "-1"},
+    {"--enable-custom-logit-processor", kNothing, kRefused, kNoSampler},
+    {"--logprobs-mode", kValue, kRefused, "log-probabilities are the model's own", "raw_logprobs"},
+    {"--grammar --grammar-file --json-schema --json-schema-file --logit-bias --ignore-eos "
+     "--reverse-prompt --special",
+     kNothing, kRefused, "each request sets this for itself"},
+    {"--reasoning -rea", kValue, kRefused, "thinking is on, off or auto",
+     "auto on:--default-chat-template-kwargs.thinking=true "
+     "off:--default-chat-template-kwargs.thinking=false"},
+    {"--reasoning-budget", kValue, kRefused, kParsedReasoning,
+     "-1 0:--default-chat-template-kwargs.thinking=false"},
+    {"--reasoning-format", kValue, kRefused, kParsedReasoning, "auto deepseek"},
+    {"--embedding --embeddings --is-embedding --rerank --reranking --enable-multimodal --mmproj",
+     kNothing, kRefused, kOnlyGeneration},
+    {"--task --runner", kValue, kRefused, kOnlyGeneration, "auto generate"},
+    {"--middleware --tool-server --tool-parser-plugin --reasoning-parser-plugin", kValue, kRefused,
+     kNoPython},
 
-bool IsListed(std::string_view list, std::string_view word) {
-  while (!list.empty()) {
-    const std::string_view item = list.substr(0, list.find(' '));
-    if (item.ends_with('*') && word.starts_with(item.substr(0, item.size() - 1))) return true;
-    if (item == word) return true;
-    list.remove_prefix(std::min(item.size() + 1, list.size()));
-  }
-  return false;
-}
-
-// vLLM puts the drafter's settings in a JSON object.
-void TranslateSpeculativeConfig(const std::string& text, std::vector<std::string>& arguments) {
-  const Json config = {{"--speculative-config", ParseClientJson(text, "--speculative-config")}};
-  const Field fields = Field(config)["--speculative-config"];
-  const std::string method = fields["method"].Keyword();
-  if (fields["model"]) fields["model"].Unsupported(kOwnDrafter);
-  if (!method.empty() && !IsListed("mtp deepseek_mtp dspark", method)) {
-    fields["method"].Unsupported(kOwnDrafter);
-  }
-  if (const std::optional<int> steps = fields["num_speculative_tokens"].Int(0)) {
-    arguments.insert(arguments.end(), {"--speculative-num-steps", std::to_string(*steps)});
-  }
-}
-
-class Translator {
- public:
-  explicit Translator(const std::vector<std::string>& arguments) : input_(arguments) {}
-
-  TranslatedLine Run() {
-    while (next_ < input_.size()) Translate(input_[next_++]);
-    for (const auto& [reason, names] : ignored_) {
-      line_.notes.push_back(fmt::format("ignoring{}: {}", names, reason));
-    }
-    return line_;
-  }
-
- private:
-  void Translate(const std::string& argument) {
-    if (!argument.starts_with('-')) return line_.arguments.push_back(argument);
-    const size_t equals = std::min(argument.find('='), argument.size());
-    std::string name = argument.substr(0, equals);
-    std::ranges::replace(name, '_', '-');  // vLLM takes either.
-    const std::string attached = argument.substr(equals);
-
-    if (name == "--speculative-config") {
-      return TranslateSpeculativeConfig(TakeValue(name, attached), line_.arguments);
-    }
-    const auto* flags = std::ranges::find_if(
-        kForeignFlags, [&](const ForeignFlags& entry) { return IsListed(entry.names, name); });
-    if (flags == std::end(kForeignFlags)) return line_.arguments.push_back(name + attached);
-    if (flags->treatment == kAlias) {
-      return line_.arguments.push_back(std::string(flags->text) + attached);
-    }
-    const std::string value = flags->takes == kNothing ? "" : TakeValue(name, attached);
-    while (flags->takes == kValues && HasValue()) ++next_;
-    if (flags->treatment == kRefused && !IsListed(flags->harmless, AsciiLower(value))) {
-      Fail(ErrorCode::kUnsupported, "{}{}{} is not supported: {}", name, value.empty() ? "" : " ",
-           value, flags->text);
-    }
-    ignored_[flags->text] += " " + name;
-  }
-
-  bool HasValue() const { return next_ < input_.size() && !input_[next_].starts_with('-'); }
-
-  std::string TakeValue(const std::string& name, const std::string& attached) {
-    if (!attached.empty()) return attached.substr(1);
-    if (next_ == input_.size() || input_[next_].starts_with("--")) {
-      Fail(ErrorCode::kInvalidArgument, "{} needs a value", name);
-    }
-    return input_[next_++];
-  }
-
-  const std::vector<std::string>& input_;
-  size_t next_ = 0;
-  TranslatedLine line_;
-  std::map<std::string_view, std::string> ignored_;  // Names, by reason.
+    {"--trust-remote-code --trust-remote --disable-frontend-multiprocessing "
+     "--enable-tokenizer-batch-encode",
+     kNothing, kIgnored, kNoPython},
+    {"--api-server-count --tokenizer-worker-num --code-revision", kValue, kIgnored, kNoPython},
+    {"--tool-call-parser --reasoning-parser --tokenizer-mode --quantization -q --config-format "
+     "--chat-template-content-format --speculative-draft-model-quantization",
+     kValue, kIgnored, kFromCheckpoint},
+    {"--jinja --language-model-only --no-mmproj", kNothing, kIgnored, kFromCheckpoint},
+    {"--attention-backend --prefill-attention-backend --decode-attention-backend --nsa-* --dsa-* "
+     "--moe-runner-backend --moe-backend --linear-backend --fp8-gemm-backend --fp4-gemm-backend "
+     "--flashinfer-mxfp4-moe-precision --sampling-backend --grammar-backend "
+     "--guided-decoding-backend --speculative-attention-mode --speculative-moe-runner-backend "
+     "--speculative-draft-attention-backend --page-size --block-size --swa-full-tokens-ratio "
+     "--swap-space --kv-cache-memory-bytes --kv-cache-memory --kv-offloading-backend "
+     "--prefix-cache-retention-interval --prefix-caching-hash-algo --radix-eviction-policy "
+     "--hicache-ratio --hicache-io-backend --hicache-mem-layout --hicache-write-policy "
+     "--hisparse-config --compilation-config -cc --attention-config --kernel-config "
+     "--optimization-level --performance-mode --torch-compile-max-bs --max-seq-len-to-capture "
+     "--model-loader-extra-config --safetensors-load-strategy --batch-size -b --threads-batch -tb "
+     "--cache-reuse --ctx-checkpoints --defrag-thold -dt --load-mode --numa --prio --poll "
+     "--fit-target -fitt --fit-ctx -fitc --split-mode -sm",
+     kValue, kIgnored, kFromMachine},
+    {"--cuda-graph-bs --cudagraph-capture-sizes --cuda-graph-sizes --numa-node", kValues, kIgnored,
+     kFromMachine},
+    {"--flash-attn -fa --fit -fit", kAnything, kIgnored, kFromMachine},
+    {"--enable-torch-compile --disable-flashinfer-autotune --enable-flashinfer-* "
+     "--enable-deepseek-v4-fp4-indexer --enable-hisparse --enable-fp32-lm-head "
+     "--disable-piecewise-cuda-graph --enable-piecewise-cuda-graph --disable-prefill-cuda-graph "
+     "--disable-cuda-graph-padding --disable-chunked-prefix-cache --enforce-shared-experts-fusion "
+     "--disable-hybrid-kv-cache-manager --disable-cascade-attn --enable-cumem-allocator "
+     "--enable-sleep-mode --enable-memory-saver --numa-bind --skip-server-warmup --warmup "
+     "--weight-loader-prefetch-checkpoints --weight-loader-disable-mmap --mlock --mmap --repack "
+     "--swa-full --kv-unified -kvu -O0 -O1 -O2 -O3",
+     kNothing, kIgnored, kFromMachine},
+    {"--n-gpu-layers --gpu-layers -ngl", kValue, kIgnored, kOwnPlacement, "0:--device=cpu"},
+    {"--cpu-offload-gb --n-cpu-moe -ncmoe --override-tensor -ot --kt-num-gpu-experts "
+     "--kt-threadpool-count --kt-gpu-prefill-token-threshold --kt-expert-placement-strategy",
+     kValue, kIgnored, kOwnPlacement},
+    {"--cpu-moe -cmoe --kt-enable-dynamic-expert-update", kNothing, kIgnored, kOwnPlacement},
+    {"--schedule-policy --scheduling-policy --schedule-conservativeness --max-prefill-tokens "
+     "--long-prefill-token-threshold --max-num-partial-prefills --num-continuous-decode-steps "
+     "--num-scheduler-steps --scheduler-recv-interval --prefill-schedule-interval "
+     "--prefill-decode-interval --prefill-delayer-* --stream-interval",
+     kValue, kIgnored, kOwnSchedule},
+    {"--enable-priority-scheduling --schedule-low-priority-values-first --enable-prefill-delayer "
+     "--disable-overlap-schedule",
+     kNothing, kIgnored, kOwnSchedule},
+    {"--enable-metrics --metrics --enable-cache-report --enable-prompt-tokens-details "
+     "--enable-auto-tool-choice --enable-reasoning --enable-prefix-caching --cache-prompt "
+     "--enable-mixed-chunk --enable-chunked-prefill --enable-hierarchical-cache --async-scheduling "
+     "--sleep-on-idle --cont-batching -cb --webui --conversation -cnv --color",
+     kNothing, kIgnored, kAlwaysOn},
+    {"--enable-dp-lm-head --disable-custom-all-reduce --enable-p2p-check --enable-symm-mem "
+     "--enable-nccl-nvls --enable-eplb --enable-ep-weight-filter --enable-dbo --enable-deepep-moe "
+     "--enable-two-batch-overlap --enable-single-batch-overlap --enable-aiter-allreduce-fusion "
+     "--enable-nsa-prefill-context-parallel --enable-dsa-prefill-context-parallel "
+     "--enable-dp-attention-local-control-broadcast --headless",
+     kNothing, kIgnored, kOwnExchange},
+    {"--moe-a2a-backend --speculative-moe-a2a-backend --all2all-backend --deepep-mode "
+     "--deepep-config --distributed-executor-backend --data-parallel-backend --moe-dense-tp-size "
+     "--load-balance-method --decode-context-parallel-size -dcp --attn-cp-size --eplb-* "
+     "--ep-num-redundant-experts --ep-dispatch-algorithm --nccl-port",
+     kValue, kIgnored, kOwnExchange},
+    {"--disable-log-requests --disable-uvicorn-access-log --show-time-cost --log-timestamps "
+     "--log-prefix",
+     kNothing, kIgnored, kOwnLog},
+    {"--uvicorn-log-level --log-level-http --decode-log-interval --log-requests-level "
+     "--max-log-len --verbosity -lv",
+     kValue, kIgnored, kOwnLog},
+    {"--threads-http --timeout -to --max-logprobs", kValue, kIgnored, kOwnServer},
+    {"--slots --enable-request-id-headers --disable-fastapi-docs --incremental-streaming-output",
+     kNothing, kIgnored, kOwnServer},
+    {"--speculative-num-draft-tokens --spec-draft-n-min --draft-min", kValue, kIgnored, kOwnDepth},
+    {"--seed -s --random-seed", kValue, kIgnored, "each request can carry a seed"},
 };
 
 }  // namespace
 
-TranslatedLine TranslateForeignFlags(const std::vector<std::string>& arguments) {
-  return Translator(arguments).Run();
+std::span<const ForeignFlags> AllForeignFlags() { return kForeignFlags; }
+
+const ForeignFlags* FindForeignFlags(std::string_view name) {
+  for (const ForeignFlags& flags : kForeignFlags) {
+    for (const std::string_view listed : WordsOf(flags.names)) {
+      const bool is_prefix = listed.ends_with('*');
+      if (is_prefix ? name.starts_with(listed.substr(0, listed.size() - 1)) : name == listed) {
+        return &flags;
+      }
+    }
+  }
+  return nullptr;
+}
+
+std::vector<std::string_view> WordsOf(std::string_view list) {
+  std::vector<std::string_view> words;
+  while (!list.empty()) {
+    words.push_back(list.substr(0, list.find(' ')));
+    list.remove_prefix(std::min(words.back().size() + 1, list.size()));
+  }
+  return words;
 }
 
 }  // namespace hadal

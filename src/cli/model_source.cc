@@ -11,6 +11,7 @@ HubOptions HubOptionsFor(const ModelSource& source) {
   HubOptions hub = HubOptions::FromEnvironment();
   if (!source.revision.empty()) hub.revision = source.revision;
   if (!source.download_dir.empty()) hub.cache_folder = source.download_dir;
+  hub.offline = hub.offline || source.offline;
   hub.stop = source.stop;
   return hub;
 }

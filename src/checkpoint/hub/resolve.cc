@@ -150,8 +150,8 @@ class HubModel {
     if (!listing_) {
       if (!cached) {
         Fail(ErrorCode::kNotFound,
-             "{}: is not a folder, {} has no complete copy of it, and HF_HUB_OFFLINE forbids a "
-             "download",
+             "{}: is not a folder, {} has no complete copy of it, and --offline or "
+             "HF_HUB_OFFLINE forbids a download",
              model_, options.cache_folder.string());
       }
       snapshot_ = *cached;
