@@ -15,6 +15,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
+# A switch over formats lists them all, so that a new one cannot be read as another.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>")
 # Argument structs are filled with designated initializers that leave optional fields out.
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"

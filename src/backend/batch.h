@@ -76,9 +76,16 @@ HADAL_HOST_DEVICE constexpr int64_t EntryBytes(CacheFormat format, int width) {
       return 584;
     case CacheFormat::kIndexFp8:
       return 132;
-    default:
-      return 68;
+    case CacheFormat::kIndexFp4:
+      break;
   }
+  return 68;
+}
+
+// Whether index keys may be in this format, on a back end without kF32.
+constexpr bool HoldsIndexKeys(CacheFormat format) {
+  return format == CacheFormat::kBf16 || format == CacheFormat::kIndexFp8 ||
+         format == CacheFormat::kIndexFp4;
 }
 
 // One entry per `ratio` tokens. A page's bytes are contiguous, so the engine can copy them; their

@@ -16,7 +16,7 @@ struct MatrixShape {
   WeightFormat format = WeightFormat::kBf16;
   int groups = 1;  // Experts, heads or output groups.
   int rows = 0;    // Outputs of one group.
-  int cols = 0;    // Inputs of one group; a multiple of 8, and of 32 in MXFP4.
+  int cols = 0;    // Inputs of one group; a multiple of FormatTraits::col_multiple.
   MatrixUse use = MatrixUse::kPlain;
 };
 

@@ -21,9 +21,13 @@ HADAL_HOST_DEVICE constexpr int64_t ElementBytes(DType dtype) {
     case DType::kBf16:
     case DType::kF16:
       return 2;
-    default:
-      return 1;
+    case DType::kE4m3:
+    case DType::kE8m0:
+    case DType::kI8:
+    case DType::kU8:
+      break;
   }
+  return 1;
 }
 
 // Row-major. Rows are contiguous and start `stride` elements apart.

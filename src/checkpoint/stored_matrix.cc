@@ -46,23 +46,31 @@ void DecodeRun(WeightFormat format, const std::byte* row, int64_t first, int64_t
         out[i + 1] = scale * kE2m1[pair >> 4];
       }
       return;
-    default:
+    case WeightFormat::kFp8Block:
+    case WeightFormat::kFp8Channel:
       for (int64_t i = first; i < end; ++i) out[i] = scale * kE4m3[LoadUnaligned<uint8_t>(row, i)];
   }
 }
 
 }  // namespace
 
-const FormatTraits& TraitsOf(WeightFormat format) {
-  static constexpr std::array<FormatTraits, 6> kTraits = {{
-      {"F32", 32, 0, 0},
-      {"BF16", 16, 0, 0},
-      {"F16", 16, 0, 0},
-      {"FP8 blocks", 8, kFp8BlockSize, kFp8BlockSize},
-      {"FP8 per channel", 8, 1, 0},
-      {"MXFP4", 4, 1, kMxfp4GroupSize},
-  }};
-  return kTraits[static_cast<int>(format)];
+// The formats without blocks are cut like MXFP4, since narrower slices would waste most of a tile.
+FormatTraits TraitsOf(WeightFormat format) {
+  switch (format) {
+    case WeightFormat::kF32:
+      return {"F32", 32, 0, 0, 8, kMxfp4GroupSize};
+    case WeightFormat::kBf16:
+      return {"BF16", 16, 0, 0, 8, kMxfp4GroupSize};
+    case WeightFormat::kF16:
+      return {"F16", 16, 0, 0, 8, kMxfp4GroupSize};
+    case WeightFormat::kFp8Block:
+      return {"FP8 blocks", 8, kFp8BlockSize, kFp8BlockSize, 8, kFp8BlockSize};
+    case WeightFormat::kFp8Channel:
+      return {"FP8 per channel", 8, 1, 0, 8, kMxfp4GroupSize};
+    case WeightFormat::kMxfp4:
+      return {"MXFP4", 4, 1, kMxfp4GroupSize, kMxfp4GroupSize, kMxfp4GroupSize};
+  }
+  __builtin_unreachable();
 }
 
 float LoadFloat(const std::byte* data, DType dtype, int64_t index) {

@@ -28,9 +28,11 @@ struct FormatTraits {
   // The rows and columns that share a scale. 0 rows: there are no scales. 0 columns: a whole row.
   int scale_rows;
   int scale_cols;
+  int col_multiple;  // A matrix has a multiple of this many columns.
+  int cut_granule;   // Ranks cut its rows or columns only at multiples of this.
 };
 
-const FormatTraits& TraitsOf(WeightFormat format);
+FormatTraits TraitsOf(WeightFormat format);
 
 struct StoredMatrix {
   WeightFormat format = WeightFormat::kBf16;

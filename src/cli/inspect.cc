@@ -39,9 +39,11 @@ std::string_view NameOf(CacheFormat format) {
       return "FP8 index keys";
     case CacheFormat::kIndexFp4:
       return "FP4 index keys";
-    default:
-      return "FP8 entries";
+    case CacheFormat::kLatentFp8:
+    case CacheFormat::kEntryFp8:
+      break;
   }
+  return "FP8 entries";
 }
 
 std::string Describe(const LayerPlan& layer) {

@@ -279,7 +279,9 @@ ModelConfig ParseModelConfig(std::string_view text, std::string_view source) {
     case Architecture::kDeepseekV4:
       ParseV4(fields, config);
       break;
-    default:
+    case Architecture::kDeepseekV2:
+    case Architecture::kDeepseekV3:
+    case Architecture::kDeepseekV32:
       ParseMla(fields, config);
   }
   return config;

@@ -21,9 +21,4 @@ int MostWays(int ranks, const std::function<bool(int ways)>& allows) {
   return 1;
 }
 
-// The formats without blocks follow MXFP4, since narrower slices would waste most of a tile.
-int CutGranule(WeightFormat format) {
-  return format == WeightFormat::kFp8Block ? kFp8BlockSize : kMxfp4GroupSize;
-}
-
 }  // namespace hadal

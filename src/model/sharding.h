@@ -7,8 +7,6 @@
 #include <functional>
 #include <span>
 
-#include "checkpoint/stored_matrix.h"
-
 namespace hadal {
 
 struct Sharding {
@@ -53,8 +51,5 @@ struct HeadCut {
 
   Slice Of(int total) const { return SliceOf(total, ways, part); }
 };
-
-// Ranks cut the rows or columns of a matrix only at multiples of this.
-int CutGranule(WeightFormat format);
 
 }  // namespace hadal

@@ -150,8 +150,11 @@ inline void MultiplyFloats(const Panel& panel, const float* const* x, int num_to
       return MultiplyPanel<HalfValues<hwy::bfloat16_t>>(panel, x, num_tokens, tile);
     case WeightFormat::kF16:
       return MultiplyPanel<HalfValues<hwy::float16_t>>(panel, x, num_tokens, tile);
-    default:
+    case WeightFormat::kFp8Block:
+    case WeightFormat::kFp8Channel:
       return MultiplyPanel<E4m3Values>(panel, x, num_tokens, tile);
+    case WeightFormat::kMxfp4:
+      HWY_ABORT("MXFP4 takes 8-bit inputs");
   }
 }
 

@@ -2,6 +2,7 @@
 #include "backend/cpu/ops.h"
 #include "backend/reference/dense.h"
 #include "backend/reference/sampling.h"
+#include "base/error.h"
 
 namespace hadal::cpu {
 
@@ -9,6 +10,8 @@ using reference::RowOf;
 
 void Embed(const EmbedArgs& args) {
   const MatrixShape& shape = args.table.shape;
+  HADAL_CHECK(shape.format == WeightFormat::kF32 || shape.format == WeightFormat::kBf16 ||
+              shape.format == WeightFormat::kF16);
   const DType dtype = shape.format == WeightFormat::kF32    ? DType::kF32
                       : shape.format == WeightFormat::kBf16 ? DType::kBf16
                                                             : DType::kF16;

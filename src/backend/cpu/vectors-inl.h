@@ -101,7 +101,8 @@ inline void Decode(const EncodedRun& run, float* out) {
       return DecodeGroups<HalfValues<hwy::float16_t>>(run, out);
     case WeightFormat::kMxfp4:
       return DecodeE2m1Groups(run, out);
-    default:
+    case WeightFormat::kFp8Block:
+    case WeightFormat::kFp8Channel:
       return DecodeGroups<E4m3Values>(run, out);
   }
 }

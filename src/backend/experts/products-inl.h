@@ -77,6 +77,7 @@ HADAL_TARGET inline void Widen(Words w, Floats* out) {
   } else if constexpr (kElement == Element::kF16) {
     WidenHalves(w, out);
   } else {
+    static_assert(kElement == Element::kE4m3);
     WidenHalves(Words(Shorts(w << 8) >> 1) & 0xbf80bf80, out);
     WidenHalves(Words(Shorts(w) >> 1) & 0xbf80bf80, out + 2);
   }

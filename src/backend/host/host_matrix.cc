@@ -170,7 +170,8 @@ void HostMatrix::Fill(uint64_t seed, float deviation, ThreadPool& pool) const {
         std::memcpy(out, &bits, sizeof(bits));
       });
       return FillFrom(E8m0Choices(deviation / kE2m1Deviation), scales, MixBits(seed), pool);
-    default:
+    case WeightFormat::kFp8Block:
+    case WeightFormat::kFp8Channel:
       FillFrom(UniformChoices(kFp8Deviation, FloatToE4m3), values, seed, pool);
       std::fill_n(reinterpret_cast<float*>(scales.data()), scales.size() / sizeof(float),
                   deviation / kFp8Deviation);

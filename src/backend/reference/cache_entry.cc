@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/error.h"
 #include "base/numeric.h"
 #include "checkpoint/stored_matrix.h"
 
@@ -78,14 +79,21 @@ void DecodePacked(const PackedLayout& layout, const std::byte* entry, std::span<
 
 }  // namespace
 
-const PackedLayout& LayoutOf(CacheFormat packed_format) {
-  static constexpr std::array<PackedLayout, 4> kLayouts = {{
-      {512, 8, 128, DType::kF32, 512, 528},  // kLatentFp8
-      {448, 8, 64, DType::kE8m0, 576, 448},  // kEntryFp8
-      {128, 8, 128, DType::kF32, 128, 132},  // kIndexFp8
-      {128, 4, 32, DType::kE8m0, 64, 68},    // kIndexFp4
-  }};
-  return kLayouts[static_cast<int>(packed_format) - static_cast<int>(CacheFormat::kLatentFp8)];
+PackedLayout LayoutOf(CacheFormat packed_format) {
+  switch (packed_format) {
+    case CacheFormat::kLatentFp8:
+      return {512, 8, 128, DType::kF32, 512, 528};
+    case CacheFormat::kEntryFp8:
+      return {448, 8, 64, DType::kE8m0, 576, 448};
+    case CacheFormat::kIndexFp8:
+      return {128, 8, 128, DType::kF32, 128, 132};
+    case CacheFormat::kIndexFp4:
+      return {128, 4, 32, DType::kE8m0, 64, 68};
+    case CacheFormat::kF32:
+    case CacheFormat::kBf16:
+      break;
+  }
+  Fail(ErrorCode::kInternal, "a plain cache format has no packed layout");
 }
 
 void EncodeEntry(CacheFormat format, std::span<const float> values, std::byte* entry) {
@@ -98,7 +106,8 @@ void EncodeEntry(CacheFormat format, std::span<const float> values, std::byte* e
     case CacheFormat::kIndexFp8:
     case CacheFormat::kIndexFp4:
       return EncodePacked(LayoutOf(format), Hadamard(values), entry);
-    default:
+    case CacheFormat::kLatentFp8:
+    case CacheFormat::kEntryFp8:
       return EncodePacked(LayoutOf(format), values, entry);
   }
 }
@@ -110,7 +119,10 @@ void DecodeEntry(CacheFormat format, const std::byte* entry, std::span<float> va
       return;
     case CacheFormat::kBf16:
       return DecodeBf16(entry, values);
-    default:
+    case CacheFormat::kLatentFp8:
+    case CacheFormat::kEntryFp8:
+    case CacheFormat::kIndexFp8:
+    case CacheFormat::kIndexFp4:
       return DecodePacked(LayoutOf(format), entry, values);
   }
 }

@@ -22,7 +22,7 @@ inline bool IsPacked(CacheFormat format) {
   return format != CacheFormat::kF32 && format != CacheFormat::kBf16;
 }
 
-const PackedLayout& LayoutOf(CacheFormat packed_format);
+PackedLayout LayoutOf(CacheFormat packed_format);
 
 // The index formats store the Hadamard transform of the values, and that is what is decoded.
 void EncodeEntry(CacheFormat format, std::span<const float> values, std::byte* entry);

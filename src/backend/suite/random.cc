@@ -84,7 +84,8 @@ RandomWeights::RandomWeights(const MatrixShape& shape, float deviation, Random& 
       fill([&] { return static_cast<uint8_t>(random.Bits()); });
       scale = deviation / 3;
       break;
-    default:
+    case WeightFormat::kFp8Block:
+    case WeightFormat::kFp8Channel:
       // Some of the values are subnormal.
       fill([&] { return FloatToE4m3((random.Below(16) == 0 ? 0.01F : 128) * random.Normal()); });
       scale = deviation / 128;

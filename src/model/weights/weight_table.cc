@@ -11,10 +11,9 @@ void CheckSupported(const MatrixWeight& weight) {
   const MatrixShape& shape = weight.matrix.shape;
   const FormatTraits& traits = TraitsOf(shape.format);
   const std::string& module = weight.parts.front().module;
-  const int multiple = shape.format == WeightFormat::kMxfp4 ? kMxfp4GroupSize : 8;
-  if (shape.cols % multiple != 0) {
+  if (shape.cols % traits.col_multiple != 0) {
     Fail(ErrorCode::kUnsupported, "{}: has {} columns, but {} needs a multiple of {}", module,
-         shape.cols, traits.name, multiple);
+         shape.cols, traits.name, traits.col_multiple);
   }
   if (weight.role == MatrixRole::kLookup && traits.scale_rows != 0) {
     Fail(ErrorCode::kUnsupported, "{}: is {}, but an embedding must be F32, BF16 or F16", module,

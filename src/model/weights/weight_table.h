@@ -37,9 +37,9 @@ class WeightTable {
   std::pair<Matrix, Matrix> StackedAndSplit(std::vector<MatrixPart> parts, int rows, int cols,
                                             MatrixRole role, int first, int count);
 
-  // The CutGranule of a stored matrix.
+  // The FormatTraits::cut_granule of a stored matrix.
   int Granule(const MatrixPart& whole, MatrixRole role = MatrixRole::kLinear) const {
-    return CutGranule(source_.FormatOf(whole, role));
+    return TraitsOf(source_.FormatOf(whole, role)).cut_granule;
   }
 
   const float* Floats(FloatWeight weight);

@@ -36,8 +36,9 @@ struct EntryKind {
 // Calls `launch` with the EntryKind of `args`.
 template <typename Launch>
 void WithEntryKind(const SharedKvArgs& args, Launch launch) {
-  HADAL_CHECK(args.format != CacheFormat::kF32, "the GPU's caches are BF16 or packed");
-  const bool packed = args.format != CacheFormat::kBf16;
+  const bool packed =
+      args.format == CacheFormat::kLatentFp8 || args.format == CacheFormat::kEntryFp8;
+  HADAL_CHECK(packed || args.format == CacheFormat::kBf16, "the GPU's caches are BF16 or FP8");
   if (args.is_mla()) {
     packed ? launch(EntryKind<true, true>()) : launch(EntryKind<true, false>());
   } else {

@@ -82,11 +82,14 @@ __device__ inline float LoadWeight(const PackedMatrix& matrix, int group, int ro
       const float2 parts = UnpackBf16(*reinterpret_cast<const uint32_t*>(address));
       return parts.x + parts.y;
     }
-    default:
+    case Element::kE4m3:
       return UnpackE4m3(static_cast<uint32_t>(*address)).x *
              (matrix.row_scales ? matrix.row_scales[strip * kStripRows + row % kStripRows]
                                 : matrix.BlockScales(strip)[col / kFp8BlockSize]);
+    case Element::kE2m1:
+      break;
   }
+  __builtin_unreachable();
 }
 
 }  // namespace hadal::gpu

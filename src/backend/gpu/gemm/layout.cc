@@ -15,9 +15,11 @@ Element ElementOf(WeightFormat format) {
       return Element::kF16;
     case WeightFormat::kMxfp4:
       return Element::kE2m1;
-    default:
+    case WeightFormat::kFp8Block:
+    case WeightFormat::kFp8Channel:
       return Element::kE4m3;
   }
+  __builtin_unreachable();
 }
 
 // Lays a matrix out from byte `offset` of `base`, and moves `offset` past it.

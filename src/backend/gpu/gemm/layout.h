@@ -35,8 +35,17 @@ inline constexpr int kE2m1ScaleShift = 102;  // Added to the E8M0 code.
 inline constexpr int kLargestE2m1Scale = 254 - kE2m1ScaleShift;
 
 HADAL_HOST_DEVICE constexpr int UnitCols(Element element) {
-  if (element == Element::kSplitF32) return 32;
-  return element == Element::kBf16 || element == Element::kF16 ? 64 : 128;
+  switch (element) {
+    case Element::kSplitF32:
+      return 32;
+    case Element::kBf16:
+    case Element::kF16:
+      return 64;
+    case Element::kE4m3:
+    case Element::kE2m1:
+      break;
+  }
+  return 128;
 }
 
 HADAL_HOST_DEVICE constexpr int UnitBytes(Element element) {

@@ -118,6 +118,8 @@ struct Fragment {
         pairs[2 * i] = MultiplyBf16(WidenE4m3<0>(words[i]), kE4m3Correction);
         pairs[2 * i + 1] = MultiplyBf16(WidenE4m3<1>(words[i]), kE4m3Correction);
       } else {
+        static_assert(kElement == Element::kBf16 || kElement == Element::kF16 ||
+                      kElement == Element::kSplitF32);
         pairs[i] = words[i];
       }
     }

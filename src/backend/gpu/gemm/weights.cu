@@ -88,9 +88,10 @@ __device__ uint32_t RandomWord(Element element, uint64_t bits, float deviation) 
     case Element::kE4m3:
       return PackE4m3(value(0, kE4m3FillDeviation), value(1, kE4m3FillDeviation),
                       value(2, kE4m3FillDeviation), value(3, kE4m3FillDeviation));
-    default:
-      return bits;
+    case Element::kE2m1:
+      break;
   }
+  return bits;
 }
 
 // Four scales, each one of the two powers of two around the wanted one, in the proportion that

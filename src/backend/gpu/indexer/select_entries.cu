@@ -62,7 +62,7 @@ void SelectEntries(Stream& stream, const Batch& batch, const SelectEntriesArgs& 
          "the GPU's indexer takes at most {} heads and the top {}, not {} and {}", kMaxIndexHeads,
          kMaxTopK, args.weights.cols, args.selection.cols);
   }
-  HADAL_CHECK(args.keys.format != CacheFormat::kF32 && args.keys.entries_per_page() >= 32);
+  HADAL_CHECK(HoldsIndexKeys(args.keys.format) && args.keys.entries_per_page() >= 32);
   const int most_visible = args.keys.VisibleEntries(batch.position_limit - 1);
   if (most_visible <= args.selection.cols) {
     SelectBestScores(stream, batch, args, {});

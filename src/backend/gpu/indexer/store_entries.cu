@@ -219,14 +219,14 @@ __global__ void SavePrefillRowsKernel(Batch batch, CompressArgs args) {
 }  // namespace
 
 void StoreIndexKeys(Stream& stream, const Batch& batch, const StoreIndexKeysArgs& args) {
-  HADAL_CHECK(args.cache.format != CacheFormat::kF32);
+  HADAL_CHECK(HoldsIndexKeys(args.cache.format));
   stream.Launch(StoreIndexKeysKernel,
                 {dim3(CeilDiv(batch.num_tokens, kKeysPerBlock)), kKeysPerBlock * kWaveSize}, batch,
                 args);
 }
 
 void Compress(Stream& stream, const Batch& batch, const CompressArgs& args) {
-  HADAL_CHECK(args.cache.format != CacheFormat::kF32);
+  HADAL_CHECK(HoldsIndexKeys(args.cache.format) || args.cache.format == CacheFormat::kEntryFp8);
   HADAL_CHECK(args.cache.width == kLatentDim || args.cache.width == kIndexDim);
   stream.Launch(CompressKernel, {dim3(batch.num_tokens), dim3(args.cache.width)}, batch, args);
   stream.Launch(SavePrefillRowsKernel, {dim3(batch.num_tokens - batch.num_decode_tokens), 128},

@@ -4,6 +4,7 @@
 
 #include "backend/gpu/gemm/sm90/tiled.cuh"
 #include "backend/gpu/gemm/sm90/tiled.h"
+#include "base/error.h"
 
 namespace hadal::gpu::sm90 {
 namespace {
@@ -167,6 +168,7 @@ void TiledGemm(Stream& stream, const Gemm& gemm) {
   if (gemm.weight.element == kF16) return MultiplyF16(stream, gemm);
   if (gemm.weight.element == kE4m3) return Launch<kE4m3, 128>(stream, gemm);
   if (gemm.weight.element == kE2m1) return Mxfp4Gemm(stream, gemm);
+  HADAL_CHECK(gemm.weight.element == kBf16);
   const int width = ChooseWidth(gemm, TokenTiles(gemm), 64, stream.num_sms());
   if (width == 64) return Launch<kBf16, 64>(stream, gemm);
   if (width == 128) return Launch<kBf16, 128>(stream, gemm);
