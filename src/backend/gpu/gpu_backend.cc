@@ -19,11 +19,10 @@ namespace {
 
 using gpu::CheckCuda;
 
-#ifdef HADAL_WITH_SM90
-constexpr bool kHasHopperKernels = true;
-#else
-constexpr bool kHasHopperKernels = false;
-#endif
+const gpu::ChipKernels& ChooseKernels(const cudaDeviceProp& device, KernelSet wanted) {
+  if (wanted == KernelSet::kPortable) return gpu::kPortableKernels;
+  return gpu::KernelsForChip(10 * device.major + device.minor);
+}
 
 class GpuEvent : public Event {
  public:
@@ -67,11 +66,10 @@ class GpuGraph : public Graph {
 
 class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
  public:
-  GpuBackend(const cudaDeviceProp& device, bool hopper_kernels)
-      : stream_(device, hopper_kernels),
+  GpuBackend(const cudaDeviceProp& device, KernelSet kernels)
+      : stream_(device, ChooseKernels(device, kernels)),
         info_{.name = AsciiLower(gpu::kRuntimeName),
-              .description = fmt::format("{}, {} kernels", device.name,
-                                         hopper_kernels ? "Hopper" : "portable"),
+              .description = fmt::format("{}, {} kernels", device.name, stream_.chip().name),
               .activation_dtype = DType::kBf16,
               .plain_cache_format = CacheFormat::kBf16,
               .prefers_packed_cache = true,
@@ -219,8 +217,7 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
 class PlannedGpuBackend final : public GpuBackend {
  public:
   explicit PlannedGpuBackend(const BackendOptions& options)
-      : GpuBackend(gpu::PlannedDevice(), kHasHopperKernels && options.kernels == KernelSet::kAuto),
-        free_bytes_(options.planned_gpu_bytes) {}
+      : GpuBackend(gpu::PlannedDevice(), options.kernels), free_bytes_(options.planned_gpu_bytes) {}
 
   size_t FreeBytes() const override { return free_bytes_; }
 
@@ -251,9 +248,8 @@ std::unique_ptr<Backend> CreateGpuBackend(const BackendOptions& options) {
   cudaDeviceProp device{};
   RequireUsable(cudaGetDeviceProperties(&device, options.gpu_index));
   RequireUsable(cudaSetDevice(options.gpu_index));
-  const gpu::BuiltKernels built = gpu::FindBuiltKernels(device);
-  auto backend = std::make_unique<GpuBackend>(
-      device, built == gpu::BuiltKernels::kHopper && options.kernels == KernelSet::kAuto);
+  gpu::RequireBuiltKernels(device);
+  auto backend = std::make_unique<GpuBackend>(device, options.kernels);
   backend->Open();
   return backend;
 }

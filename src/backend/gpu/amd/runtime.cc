@@ -36,13 +36,11 @@ std::string ExplainMissingGpu(cudaError_t status) {
 }
 
 // HIP may end the process when it has no code for a chip, so the names are compared first.
-BuiltKernels FindBuiltKernels(const cudaDeviceProp& device) {
+void RequireBuiltKernels(const cudaDeviceProp& device) {
   std::string_view chip = device.gcnArchName;
   chip = chip.substr(0, chip.find(':'));
   constexpr std::string_view kBuilt = " " HADAL_HIP_ARCHITECTURES " ";
-  if (kBuilt.find(fmt::format(" {} ", chip)) != std::string_view::npos) {
-    return BuiltKernels::kPortable;
-  }
+  if (kBuilt.find(fmt::format(" {} ", chip)) != std::string_view::npos) return;
   Fail(ErrorCode::kUnavailable,
        "this build has no kernels for {}, only for {}; -DCMAKE_HIP_ARCHITECTURES takes gfx90a and "
        "gfx942",

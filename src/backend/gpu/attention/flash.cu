@@ -4,7 +4,6 @@
 // them, 16 to a wave, and passes over the keys in tiles that are copied one tile ahead.
 // Tensor cores bound a prefill, and memory a decode step.
 #include "backend/gpu/attention/flash.h"
-#include "backend/gpu/attention/sm90/kernels.h"
 #include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/splits.cuh"
 #include "backend/gpu/core/settled.cuh"
@@ -258,8 +257,8 @@ void LaunchDecode(Stream& stream, const FlashArgs& args, const Batch& batch) {
 }  // namespace
 
 void FlashPrefill(Stream& stream, const FlashArgs& args, const SegmentTable& table) {
-  if (args.has_tail && stream.hopper_kernels()) {
-    sm90::MlaPrefill(stream, args, table);
+  if (args.has_tail && stream.chip().mla_prefill != nullptr) {
+    stream.chip().mla_prefill(stream, args, table);
   } else if (args.has_tail) {
     LaunchPrefill<kNopeDim, kRopeDim>(stream, args, table);
   } else if (args.head_dim > 64) {

@@ -6,7 +6,6 @@
 // after the partial scores and one after the weights. Memory latency bounds small batches, and
 // bandwidth large ones.
 #include "backend/gpu/attention/shared_kv.cuh"
-#include "backend/gpu/attention/sm90/kernels.h"
 #include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/splits.cuh"
 
@@ -396,9 +395,10 @@ void StoreFreshEntries(Stream& stream, const SharedKvArgs& args) {
 
 void AttendSharedKv(Stream& stream, const SharedKvArgs& args) {
   if (args.rows.count == 0) return;
-  if (stream.hopper_kernels() && sm90::PrefersWideTiles(stream, args)) {
+  const ChipKernels& chip = stream.chip();
+  if (chip.attend_wide != nullptr && chip.prefers_wide_tiles(stream, args)) {
     if (!args.fresh.kv.absent()) StoreFreshEntries(stream, args);
-    sm90::AttendWide(stream, args);
+    chip.attend_wide(stream, args);
     return;
   }
   Scratch scratch(stream);

@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kWaves* kWaveSize)
 
 Unpacker::Unpacker(Stream& stream, Scratch& scratch, const Batch& batch, const SharedKvArgs& args)
     : stream_(stream),
-      enabled_(stream.hopper_kernels() && args.format != CacheFormat::kBf16 &&
+      enabled_(stream.chip().attend_wide != nullptr && args.format != CacheFormat::kBf16 &&
                !batch.prefills.empty()) {
   if (!enabled_) return;
   const int last = batch.position_limit - 1;

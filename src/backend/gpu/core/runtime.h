@@ -29,9 +29,7 @@ std::string KernelName(const void* kernel);
 // Why no GPU can be used, given the status of the first call that failed.
 std::string ExplainMissingGpu(cudaError_t status);
 
-enum class BuiltKernels { kPortable, kHopper };
-
-// The best of this build's kernels that the current GPU can run. Throws kUnavailable if none.
-BuiltKernels FindBuiltKernels(const cudaDeviceProp& device);
+// Throws kUnavailable if this build has no code for the current GPU.
+void RequireBuiltKernels(const cudaDeviceProp& device);
 
 }  // namespace hadal::gpu

@@ -15,11 +15,11 @@ void CheckCuda(cudaError_t status, std::source_location where) {
        "{}: {} ({}:{})", kRuntimeName, cudaGetErrorString(status), where.file_name(), where.line());
 }
 
-Stream::Stream(const cudaDeviceProp& device, bool hopper_kernels)
+Stream::Stream(const cudaDeviceProp& device, const ChipKernels& chip)
     : num_sms_(device.multiProcessorCount),
       max_shared_bytes_(MaxSharedBytes(device)),
       early_launch_(device.major >= 9),
-      hopper_kernels_(hopper_kernels) {}
+      chip_(chip) {}
 
 void Stream::Open() {
   CheckCuda(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking));

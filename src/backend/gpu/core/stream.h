@@ -10,6 +10,7 @@
 #include <type_traits>
 #include <unordered_map>
 
+#include "backend/gpu/core/chip_kernels.h"
 #include "backend/gpu/core/runtime.h"
 #include "backend/kernel_probe.h"
 
@@ -34,7 +35,7 @@ class Stream {
   static constexpr int kNumCounters = 16384;
 
   // Until Open() it touches no device, and can only measure.
-  Stream(const cudaDeviceProp& device, bool hopper_kernels);
+  Stream(const cudaDeviceProp& device, const ChipKernels& chip);
   ~Stream();
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
@@ -44,8 +45,7 @@ class Stream {
   cudaStream_t handle() const { return handle_; }
   int num_sms() const { return num_sms_; }
   size_t max_shared_bytes() const { return max_shared_bytes_; }
-  // Whether the kernels in the sm90/ folders may be used.
-  bool hopper_kernels() const { return hopper_kernels_; }
+  const ChipKernels& chip() const { return chip_; }
   // While scratch is being measured nothing is launched, and no pointer is real.
   bool measuring() const { return measuring_; }
 
@@ -76,7 +76,7 @@ class Stream {
   int num_sms_;
   size_t max_shared_bytes_;
   bool early_launch_;
-  bool hopper_kernels_;
+  const ChipKernels& chip_;
   bool measuring_ = false;
   std::optional<OpStage> only_stage_;
   int32_t* counters_ = nullptr;

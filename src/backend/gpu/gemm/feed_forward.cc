@@ -56,7 +56,7 @@ FfnGemms PlanRouted(Scratch& scratch, const FeedForwardArgs& args, const Tensor&
 int TileCapacity(const Stream& stream, const FeedForwardArgs& args) {
   const double load =
       static_cast<double>(args.x.rows) * args.router.top_k / args.router.gate.shape.rows;
-  const bool can_tile = stream.hopper_kernels() && args.x.rows > kMaxStreamedTokens &&
+  const bool can_tile = stream.chip().run_gemms != nullptr && args.x.rows > kMaxStreamedTokens &&
                         args.experts.gate.shape.format != WeightFormat::kF32 &&
                         args.experts.down.shape.format != WeightFormat::kF32;
   if (load <= 4) return 8;

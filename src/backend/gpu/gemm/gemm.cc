@@ -5,42 +5,14 @@
 #include <vector>
 
 #include "backend/gpu/gemm/latent.h"
-#include "backend/gpu/gemm/sm90/fp8.h"
-#include "backend/gpu/gemm/sm90/tiled.h"
 #include "backend/gpu/gemm/streaming.h"
 #include "backend/gpu/ops.h"
 
 namespace hadal::gpu {
 namespace {
 
-// `beside_routed`: it could share a streaming launch with routed experts.
 bool IsStreamed(const Stream& stream, const Gemm& gemm, bool beside_routed) {
-  constexpr int kMaxStreamedFp8Tokens = 4;
-  if (gemm.routed()) return gemm.routing.capacity != kTileTokens;
-  if (!stream.hopper_kernels() || gemm.parts > 1 || gemm.weight.element == Element::kSplitF32) {
-    return true;
-  }
-  const bool skinny = sm90::TakesFp8(gemm) && !beside_routed;
-  return gemm.x.rows <= (skinny ? kMaxStreamedFp8Tokens : kMaxStreamedTokens);
-}
-
-// Adjacent products with the same input convert it once.
-void RunOnHopper(Stream& stream, std::span<const Gemm> gemms) {
-  Scratch scratch(stream);
-  const Gemm* converted = nullptr;
-  sm90::Fp8Input input;
-  for (const Gemm& gemm : gemms) {
-    if (!sm90::TakesFp8(gemm)) {
-      sm90::TiledGemm(stream, gemm);
-      continue;
-    }
-    if (converted == nullptr || converted->x.data != gemm.x.data || converted->routed() ||
-        gemm.routed()) {
-      input = sm90::ConvertToFp8(stream, scratch, gemm);
-      converted = &gemm;
-    }
-    (input.terms == 2 ? sm90::SkinnyGemm : sm90::ScaledGemm)(stream, gemm, input);
-  }
+  return stream.chip().takes_gemm == nullptr || !stream.chip().takes_gemm(gemm, beside_routed);
 }
 
 // Each head's columns of `x` times that head's group.
@@ -74,7 +46,7 @@ void RunGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& inpu
     (IsStreamed(stream, gemm, any_routed) ? streamed : others).push_back(gemm);
   }
   if (!streamed.empty()) StreamGemms(stream, streamed, normalised ? InputNorm{} : input);
-  RunOnHopper(stream, others);
+  if (!others.empty()) stream.chip().run_gemms(stream, others);
 }
 
 void RunChainedGemms(Stream& stream, std::span<const Gemm> first, std::span<const Gemm> second) {

@@ -61,21 +61,4 @@ void ScorePagedKeys(Stream& stream, const Batch& batch, const SelectEntriesArgs&
 void SelectBestScores(Stream& stream, const Batch& batch, const SelectEntriesArgs& args,
                       const Scores& scores);
 
-namespace sm90 {
-
-// Room for a sequence's keys, outside their pages.
-struct GatheredKeys {
-  void* values = nullptr;
-  float* scales = nullptr;
-};
-
-GatheredKeys TakeGatheredKeys(Scratch& scratch, int64_t count);
-
-// Scores consecutive tokens of one sequence against keys in a packed format. `pages` is its row of
-// the page table.
-void ScorePrompt(Stream& stream, const int32_t* pages, int first_position,
-                 const SelectEntriesArgs& args, const GatheredKeys& keys, RoundedQuery* queries,
-                 const Scores& scores);
-
-}  // namespace sm90
 }  // namespace hadal::gpu

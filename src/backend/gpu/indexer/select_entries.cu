@@ -29,10 +29,9 @@ struct RowRange {
   SelectEntriesArgs args;
 };
 
-// Scores rows `first` to `end`, prompt by prompt where Hopper's kernel pays.
+// Scores rows `first` to `end`, prompt by prompt where the chip's own kernel pays.
 void ScoreByPrompt(Stream& stream, const Batch& batch, const SelectEntriesArgs& args, int first,
-                   int end, const sm90::GatheredKeys& keys, RoundedQuery* queries,
-                   const Scores& scores) {
+                   int end, const GatheredKeys& keys, RoundedQuery* queries, const Scores& scores) {
   const auto score_paged = [&](int from, int to) {
     const RowRange range(batch, args, from, to);
     ScorePagedKeys(stream, range.batch, range.args, queries, scores.From(from - first));
@@ -44,10 +43,10 @@ void ScoreByPrompt(Stream& stream, const Batch& batch, const SelectEntriesArgs& 
     const int from = std::max(first, prompt.first_row + skipped);
     const int to = std::min(end, prompt.first_row + prompt.num_tokens);
     if (to - from >= kMinRowsToGather) {
-      sm90::ScorePrompt(stream, batch.page_table.Row<int32_t>(prompt.slot),
-                        prompt.first_position + from - prompt.first_row,
-                        RowRange(batch, args, from, to).args, keys, queries,
-                        scores.From(from - first));
+      stream.chip().score_prompt(stream, batch.page_table.Row<int32_t>(prompt.slot),
+                                 prompt.first_position + from - prompt.first_row,
+                                 RowRange(batch, args, from, to).args, keys, queries,
+                                 scores.From(from - first));
     } else if (to > from) {
       score_paged(from, to);
     }
@@ -74,8 +73,10 @@ void SelectEntries(Stream& stream, const Batch& batch, const SelectEntriesArgs& 
   const Scores scores = {.entries = scratch.Take<uint32_t>(capacity),
                          .maxima = scratch.Take<uint32_t>(capacity / kScoreGroup),
                          .stride = stride};
-  const bool by_prompt = stream.hopper_kernels() && args.keys.format != CacheFormat::kBf16;
-  const sm90::GatheredKeys keys = sm90::TakeGatheredKeys(scratch, by_prompt ? most_visible : 0);
+  const bool by_prompt =
+      stream.chip().score_prompt != nullptr && args.keys.format != CacheFormat::kBf16;
+  const GatheredKeys keys =
+      by_prompt ? stream.chip().take_gathered_keys(scratch, most_visible) : GatheredKeys();
   auto* queries = scratch.Take<RoundedQuery>(batch.num_tokens);
   const int step = capacity / stride;
   for (int first = 0; first < batch.num_tokens; first += step) {

@@ -6,11 +6,8 @@
 namespace hadal::gpu {
 namespace {
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-__device__ BuiltKernels built_kernels = BuiltKernels::kHopper;
-#else
-__device__ BuiltKernels built_kernels = BuiltKernels::kPortable;
-#endif
+// It can be read only on a chip that this build has code for.
+__device__ int marker = 1;
 
 }  // namespace
 
@@ -56,9 +53,9 @@ std::string ExplainMissingGpu(cudaError_t status) {
   return fmt::format("no NVIDIA driver for CUDA {} was found", CUDART_VERSION / 1000);
 }
 
-BuiltKernels FindBuiltKernels(const cudaDeviceProp& device) {
-  BuiltKernels built = BuiltKernels::kPortable;
-  if (cudaMemcpyFromSymbol(&built, built_kernels, sizeof(built)) == cudaSuccess) return built;
+void RequireBuiltKernels(const cudaDeviceProp& device) {
+  int value = 0;
+  if (cudaMemcpyFromSymbol(&value, marker, sizeof(value)) == cudaSuccess) return;
   cudaGetLastError();
   if (device.major < 8) {
     Fail(ErrorCode::kUnavailable, "the {} is too old: compute capability 8.0 is needed",

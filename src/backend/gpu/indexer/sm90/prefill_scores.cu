@@ -12,6 +12,7 @@
 #include "backend/gpu/core/sm90.cuh"
 #include "backend/gpu/indexer/index_vector.cuh"
 #include "backend/gpu/indexer/scores.cuh"
+#include "backend/gpu/indexer/sm90/prefill_scores.h"
 
 namespace hadal::gpu::sm90 {
 namespace {

@@ -1,0 +1,13 @@
+// Hopper's indexer for prompts, as ChipKernels describes it.
+#pragma once
+
+#include "backend/gpu/core/chip_kernels.h"
+
+namespace hadal::gpu::sm90 {
+
+GatheredKeys TakeGatheredKeys(Scratch& scratch, int64_t count);
+void ScorePrompt(Stream& stream, const int32_t* pages, int first_position,
+                 const SelectEntriesArgs& args, const GatheredKeys& keys, RoundedQuery* queries,
+                 const Scores& scores);
+
+}  // namespace hadal::gpu::sm90
