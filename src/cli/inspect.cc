@@ -48,7 +48,7 @@ std::string_view NameOf(CacheFormat format) {
 
 std::string Describe(const LayerPlan& layer) {
   const std::string attention =
-      fmt::format("{} attention in {}", layer.attention, NamesOf(layer.attention_formats));
+      fmt::format("{} attention in {}", NameOf(layer.kind), NamesOf(layer.attention_formats));
   if (layer.n_routed_experts == 0) {
     return fmt::format("{}; dense in {}", attention, NamesOf(layer.shared_formats));
   }

@@ -28,11 +28,10 @@ Rope Builder::Rotary(const RopeConfig& rope, int width) {
 }
 
 CacheFormat Builder::ChooseCacheFormat(CacheFormat packed) const {
-  const bool trained_packed = config_.architecture == Architecture::kDeepseekV32 ||
-                              config_.architecture == Architecture::kDeepseekV4;
-  const bool use_packed = options_.kv_cache_dtype == KvCacheDtype::kAuto
-                              ? trained_packed && backend_.info().prefers_packed_cache
-                              : options_.kv_cache_dtype == KvCacheDtype::kFp8E4m3;
+  const bool use_packed =
+      options_.kv_cache_dtype == KvCacheDtype::kAuto
+          ? family().trained_with_packed_cache && backend_.info().prefers_packed_cache
+          : options_.kv_cache_dtype == KvCacheDtype::kFp8E4m3;
   return use_packed ? packed : PlainCacheFormat();
 }
 
@@ -60,7 +59,7 @@ int32_t* Builder::RowValues(std::string_view name) {
 }
 
 void Builder::BeginLayer(const LayerSpec& layer) {
-  layer_plans_.push_back({.name = layer.name, .drafter = layer.drafter});
+  layer_plans_.push_back({.name = layer.name, .kind = layer.kind, .drafter = layer.drafter});
   expert_counters_.push_back(nullptr);
 }
 

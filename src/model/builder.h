@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "model/architectures/family.h"
 #include "model/arena.h"
 #include "model/cache_table.h"
 #include "model/config.h"
@@ -20,13 +21,6 @@
 #include "model/weights/weight_table.h"
 
 namespace hadal {
-
-// Which layer is being built.
-struct LayerSpec {
-  std::string name;  // The prefix of its tensors, without the final dot.
-  int index = 0;     // A drafter's layers count on from the checkpoint's last.
-  bool drafter = false;
-};
 
 // What the layers need to enqueue one pass over a batch.
 struct Pass {
@@ -54,6 +48,7 @@ class Builder {
 
   const Backend& backend() const { return backend_; }
   const ModelConfig& config() const { return config_; }
+  const Family& family() const { return FamilyOf(config_.architecture); }
   const ModelOptions& options() const { return options_; }
   WeightTable& weights() { return weights_; }
   CacheTable& caches() { return caches_; }

@@ -6,37 +6,20 @@
 #include <vector>
 
 #include "base/error.h"
-#include "model/layers/hyper_stack.h"
 
 namespace hadal {
 namespace {
 
-struct TopLevelNames {
-  const char* embedding;
-  const char* layers;
-  const char* final_norm;
-  const char* head;
-};
-
-constexpr TopLevelNames kTransformersNames = {"model.embed_tokens", "model.layers", "model.norm",
-                                              "lm_head"};
-constexpr TopLevelNames kV4Names = {"embed", "layers", "norm", "head"};
-
-bool IsV4(const ModelConfig& config) { return config.architecture == Architecture::kDeepseekV4; }
-
-const TopLevelNames& NamesOf(const ModelConfig& config) {
-  return IsV4(config) ? kV4Names : kTransformersNames;
-}
-
-std::string LayerName(const ModelConfig& config, int index) {
-  return fmt::format("{}.{}", NamesOf(config).layers, index);
+LayerSpec Described(const Builder& builder, LayerSpec layer) {
+  builder.family().describe_layer(builder.config(), layer);
+  return layer;
 }
 
 // Groups score different numbers of rows, so with several of them each rank needs the whole head.
 Matrix DeclareHead(Builder& builder) {
   const ModelConfig& config = builder.config();
   const Sharding& sharding = builder.options().sharding;
-  const MatrixPart whole = {NamesOf(config).head, config.vocab_size, config.hidden_size};
+  const MatrixPart whole = {builder.family().names.head, config.vocab_size, config.hidden_size};
   const WeightFormat format = builder.weights().source().FormatOf(whole, MatrixRole::kUnquantized);
   // No op takes the head's outputs in tiles, so only scale blocks and alignment limit its cut.
   const int granule = std::max(TraitsOf(format).scale_rows, 8);
@@ -56,7 +39,7 @@ Matrix DeclareHead(Builder& builder) {
 
 Vocabulary DeclareVocabulary(Builder& builder) {
   const ModelConfig& config = builder.config();
-  const TopLevelNames& names = NamesOf(config);
+  const TensorNames& names = builder.family().names;
   WeightTable& weights = builder.weights();
   // A token reads one row of it, so it is the first thing to leave a device that is full.
   const bool on_host = builder.options().host_expert_share > 0 && !config.tie_word_embeddings;
@@ -73,12 +56,14 @@ Vocabulary DeclareVocabulary(Builder& builder) {
 
 StackSpec BackboneSpec(Builder& builder, int stored_layers) {
   const ModelConfig& config = builder.config();
-  StackSpec spec = {.final_norm = NamesOf(config).final_norm, .hc_head = "hc_head"};
+  const TensorNames& names = builder.family().names;
+  StackSpec spec = {.final_norm = names.final_norm, .hc_head = "hc_head"};
   for (int index = 0; index < stored_layers; ++index) {
+    const std::string name = fmt::format("{}.{}", names.layers, index);
     if (index < config.num_hidden_layers) {
-      spec.layers.push_back({.name = LayerName(config, index), .index = index});
+      spec.layers.push_back(Described(builder, {.name = name, .index = index}));
     } else {
-      builder.weights().source().Skip(LayerName(config, index) + ".");
+      builder.weights().source().Skip(name + ".");
     }
   }
   return spec;
@@ -92,15 +77,14 @@ std::vector<LayerSpec> DraftLayers(Builder& builder, int stored_layers) {
   const bool dspark = config.dspark.block_size > 0;
   const int announced = dspark ? config.dspark.num_stages : config.num_nextn_predict_layers;
   std::vector<LayerSpec> layers;
-  for (int i = 0;; ++i) {
+  const auto name_layer = builder.family().name_drafter_layer;
+  for (int i = 0; name_layer != nullptr; ++i) {
     const int index = stored_layers + i;
-    const std::string name = IsV4(config) ? fmt::format("mtp.{}", i) : LayerName(config, index);
-    // A layer that was not announced may also be a sign of the wrong config.
-    const std::string mark = i < announced || IsV4(config) ? "." : ".eh_proj.";
-    if (!source.HasPrefix(name + mark).value_or(i < announced)) break;
+    const auto [name, proof] = name_layer(i, index, i < announced);
+    if (!source.HasPrefix(proof).value_or(i < announced)) break;
     // The first MTP layer makes every draft.
     if (builder.options().use_drafter && announced > 0 && (dspark || i == 0)) {
-      layers.push_back({.name = name, .index = index, .drafter = true});
+      layers.push_back(Described(builder, {.name = name, .index = index, .drafter = true}));
     } else {
       source.Skip(name + ".");
     }
@@ -126,20 +110,20 @@ Network BuildNetwork(Builder& builder, int stored_layers) {
   const ModelConfig& config = builder.config();
   Network network = {.vocabulary = DeclareVocabulary(builder),
                      .gathered_rows = builder.Activation("gathered rows", config.hidden_size)};
-  const StackSpec spec = BackboneSpec(builder, stored_layers);
-  network.backbone =
-      IsV4(config) ? std::make_unique<HyperStack>(builder, spec) : BuildPreNormStack(builder, spec);
+  const Family& family = builder.family();
+  StackSpec spec = BackboneSpec(builder, stored_layers);
+  network.backbone = family.build_stack(builder, spec);
   ModelPlan& plan = network.plan;
   plan.head_elements = int64_t{network.vocabulary.head.shape.rows} * config.hidden_size;
   plan.step_weight_bytes = StepWeightBytes(builder, network.vocabulary);
 
   if (const std::vector<LayerSpec> layers = DraftLayers(builder, stored_layers); !layers.empty()) {
-    network.drafter =
-        config.dspark.block_size > 0
-            ? BuildDspark(builder, network.vocabulary, dynamic_cast<HyperStack&>(*network.backbone),
-                          layers)
-            : BuildMtp(builder, network.vocabulary, *network.backbone, layers.front());
+    network.drafter = family.build_drafter(builder, network.vocabulary, *network.backbone, layers);
     plan.drafter = network.drafter->plan();
+    spec.layers.insert(spec.layers.end(), layers.begin(), layers.end());
+  }
+  if (family.skip_unused != nullptr) {
+    family.skip_unused(config, spec.layers, builder.weights().source());
   }
   builder.weights().source().CheckAllClaimed();
 

@@ -14,9 +14,28 @@ std::string_view NameOf(DrafterKind kind) {
       return "MTP";
     case DrafterKind::kDspark:
       return "DSpark";
-    default:
-      return "none";
+    case DrafterKind::kNone:
+      break;
   }
+  return "none";
+}
+
+std::string_view NameOf(LayerKind kind) {
+  switch (kind) {
+    case LayerKind::kGqa:
+      return "GQA";
+    case LayerKind::kMla:
+      return "MLA";
+    case LayerKind::kSparseMla:
+      return "sparse MLA";
+    case LayerKind::kWindow:
+      return "window";
+    case LayerKind::kCsa:
+      return "CSA";
+    case LayerKind::kHca:
+      break;
+  }
+  return "HCA";
 }
 
 int64_t ModelPlan::PageBytes() const {

@@ -8,6 +8,7 @@
 
 #include "backend/batch.h"
 #include "checkpoint/stored_matrix.h"
+#include "model/layer_spec.h"
 
 namespace hadal {
 
@@ -58,8 +59,8 @@ struct DrafterPlan {
 };
 
 struct LayerPlan {
-  std::string name;       // The prefix of its tensors, such as "model.layers.3".
-  std::string attention;  // "GQA", "MLA", "sparse MLA", "window", "CSA" or "HCA".
+  std::string name;  // The prefix of its tensors, such as "model.layers.3".
+  LayerKind kind = LayerKind::kMla;
   bool drafter = false;
   // The distinct formats of each part's projections. A dense layer has only `shared_formats`.
   std::vector<WeightFormat> attention_formats;

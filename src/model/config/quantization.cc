@@ -109,7 +109,9 @@ QuantizationConfig ParseQuantization(const ConfigFields& config, std::string_vie
   switch (fields.OneOf("quant_method", kMethods)) {
     case Method::kFp8:
       result.linear = Fp8BlockFormat(fields, "weight_block_size");
-      if (config.Word("expert_dtype", "") == "fp4") {
+      // The first configs of V4 leave out that its experts are FP4.
+      if (config.Word("expert_dtype", config.Word("model_type") == "deepseek_v4" ? "fp4" : "") ==
+          "fp4") {
         result.rules.push_back({"experts", WeightFormat::kMxfp4});
       }
       break;

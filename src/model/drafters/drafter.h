@@ -12,8 +12,6 @@
 
 namespace hadal {
 
-class HyperStack;
-
 class Drafter {
  public:
   virtual ~Drafter() = default;
@@ -34,10 +32,16 @@ struct Vocabulary {
   }
 };
 
-std::unique_ptr<Drafter> BuildMtp(Builder& builder, const Vocabulary& vocabulary,
-                                  const Stack& backbone, const LayerSpec& layer);
+// MTP around the layer in `stack`, whose tensors start with `name`. The first projects the
+// embedding and the state side by side; the second projects the embedding and each stream apart.
+std::unique_ptr<Drafter> BuildJoinedMtp(Builder& builder, const std::string& name,
+                                        const Vocabulary& vocabulary, const Stack& backbone,
+                                        std::unique_ptr<Stack> stack);
+std::unique_ptr<Drafter> BuildStreamMtp(Builder& builder, const std::string& name,
+                                        const Vocabulary& vocabulary, const Stack& backbone,
+                                        std::unique_ptr<Stack> stack);
 std::unique_ptr<Drafter> BuildDspark(Builder& builder, const Vocabulary& vocabulary,
-                                     HyperStack& backbone, const std::vector<LayerSpec>& stages);
+                                     Stack& backbone, const std::vector<LayerSpec>& stages);
 
 // The decode rows that a drafter runs, and the tokens that it picks.
 class DraftRows {

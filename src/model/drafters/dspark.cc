@@ -12,7 +12,7 @@ namespace {
 
 class Dspark final : public Drafter {
  public:
-  Dspark(Builder& builder, const Vocabulary& vocabulary, HyperStack& backbone,
+  Dspark(Builder& builder, const Vocabulary& vocabulary, Stack& backbone,
          const std::vector<LayerSpec>& stages)
       : block_size_(builder.config().dspark.block_size),
         vocabulary_(vocabulary),
@@ -120,7 +120,7 @@ class Dspark final : public Drafter {
 }  // namespace
 
 std::unique_ptr<Drafter> BuildDspark(Builder& builder, const Vocabulary& vocabulary,
-                                     HyperStack& backbone, const std::vector<LayerSpec>& stages) {
+                                     Stack& backbone, const std::vector<LayerSpec>& stages) {
   return std::make_unique<Dspark>(builder, vocabulary, backbone, stages);
 }
 

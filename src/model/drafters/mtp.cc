@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "model/drafters/drafter.h"
-#include "model/layers/hyper_stack.h"
 #include "model/layers/projections.h"
 
 namespace hadal {
@@ -19,9 +18,6 @@ class JoinedInput {
     hnorm_ = builder.RmsNorm(name + ".hnorm", d);
     eh_proj_ = builder.weights().Linear(name + ".eh_proj", d, 2 * d, MatrixRole::kUnquantized);
     joined_ = builder.Activation("mtp input", 2 * d);
-    // Copies of the backbone's tables.
-    builder.weights().source().Skip(name + ".embed_tokens.");
-    builder.weights().source().Skip(name + ".shared_head.head.");
   }
 
   void Mix(const Pass& pass, const Tensor& embedded, const Tensor& state, const Tensor& out) const {
@@ -130,17 +126,16 @@ class Mtp final : public Drafter {
 
 }  // namespace
 
-std::unique_ptr<Drafter> BuildMtp(Builder& builder, const Vocabulary& vocabulary,
-                                  const Stack& backbone, const LayerSpec& layer) {
-  const std::string& name = layer.name;
-  if (builder.config().architecture == Architecture::kDeepseekV4) {
-    const StackSpec spec = {{layer}, name + ".norm", name + ".hc_head"};
-    return std::make_unique<Mtp<StreamInput>>(builder, name, vocabulary, backbone,
-                                              std::make_unique<HyperStack>(builder, spec));
-  }
-  const StackSpec spec = {{layer}, name + ".shared_head.norm"};
-  return std::make_unique<Mtp<JoinedInput>>(builder, name, vocabulary, backbone,
-                                            BuildPreNormStack(builder, spec));
+std::unique_ptr<Drafter> BuildJoinedMtp(Builder& builder, const std::string& name,
+                                        const Vocabulary& vocabulary, const Stack& backbone,
+                                        std::unique_ptr<Stack> stack) {
+  return std::make_unique<Mtp<JoinedInput>>(builder, name, vocabulary, backbone, std::move(stack));
+}
+
+std::unique_ptr<Drafter> BuildStreamMtp(Builder& builder, const std::string& name,
+                                        const Vocabulary& vocabulary, const Stack& backbone,
+                                        std::unique_ptr<Stack> stack) {
+  return std::make_unique<Mtp<StreamInput>>(builder, name, vocabulary, backbone, std::move(stack));
 }
 
 }  // namespace hadal

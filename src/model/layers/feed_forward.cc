@@ -15,28 +15,27 @@ namespace {
 // One of an FFN's three matrices.
 struct FfnMatrix {
   Matrix Ffn::* member;
-  const char* name;
-  const char* v4_name;
+  const char* TensorNames::* name;
   MatrixRole role;
 
   bool is_down() const { return member == &Ffn::down; }
 };
 
 constexpr std::array<FfnMatrix, 3> kFfnMatrices = {{
-    {&Ffn::gate, "gate_proj", "w1", MatrixRole::kLinear},
-    {&Ffn::up, "up_proj", "w3", MatrixRole::kLinear},
-    {&Ffn::down, "down_proj", "w2", MatrixRole::kBranchOutput},
+    {&Ffn::gate, &TensorNames::gate, MatrixRole::kLinear},
+    {&Ffn::up, &TensorNames::up, MatrixRole::kLinear},
+    {&Ffn::down, &TensorNames::down, MatrixRole::kBranchOutput},
 }};
 
 // The tensor names of one layer's FFN.
 class FfnNames {
  public:
   FfnNames(const ModelConfig& config, const LayerSpec& layer)
-      : v4_(config.architecture == Architecture::kDeepseekV4),
-        prefix_(layer.name + (v4_ ? ".ffn." : ".mlp.")) {}
+      : names_(FamilyOf(config.architecture).names),
+        prefix_(fmt::format("{}.{}.", layer.name, names_.ffn)) {}
 
   std::string Router() const { return prefix_ + "gate"; }
-  std::string RouterBias() const { return Router() + (v4_ ? ".bias" : ".e_score_correction_bias"); }
+  std::string RouterBias() const { return Router() + "." + names_.router_bias; }
   std::string Dense(const FfnMatrix& matrix) const { return prefix_ + Leaf(matrix); }
   std::string Shared(const FfnMatrix& matrix) const {
     return prefix_ + "shared_experts." + Leaf(matrix);
@@ -49,9 +48,9 @@ class FfnNames {
   }
 
  private:
-  const char* Leaf(const FfnMatrix& matrix) const { return v4_ ? matrix.v4_name : matrix.name; }
+  const char* Leaf(const FfnMatrix& matrix) const { return names_.*matrix.name; }
 
-  bool v4_;
+  const TensorNames& names_;
   std::string prefix_;
 };
 

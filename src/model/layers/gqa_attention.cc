@@ -19,7 +19,6 @@ GqaAttention::GqaAttention(Builder& builder, const LayerSpec& layer)
     Fail(ErrorCode::kUnsupported, "{} models have no fp8_e4m3 cache; use auto or bf16",
          NameOf(config.architecture));
   }
-  builder.layer_plan().attention = "GQA";
   const int d = config.hidden_size;
   const int heads = config.num_attention_heads;
   const int kv_heads = config.num_key_value_heads;

@@ -32,12 +32,15 @@ HyperConnectArgs DeclareConnection(Builder& builder, const std::string& prefix,
 }  // namespace
 
 HyperStack::HyperStack(Builder& builder, const StackSpec& spec, WindowMode mode) : mode_(mode) {
+  const auto suppliers = [&](int index) -> const WindowAttention& {
+    return layers_.at(index - spec.layers.front().index).attention;
+  };
   for (const LayerSpec& layer : spec.layers) {
     const std::string& name = layer.name;
     builder.BeginLayer(layer);
     layers_.push_back(
         {DeclareConnection(builder, name + ".hc_attn", name + ".attn_norm", kToSublayer),
-         WindowAttention(builder, layer),
+         WindowAttention(builder, layer, suppliers),
          DeclareConnection(builder, name + ".hc_ffn", name + ".ffn_norm", kToSublayer),
          FeedForward(builder, layer)});
   }
@@ -58,13 +61,7 @@ void HyperStack::Forward(const Pass& pass) const {
     Connect(pass, x, layer.to_ffn);
     layer.ffn.Apply(pass, x);
     Connect(pass, x, i + 1 < layers_.size() ? layers_[i + 1].to_attention : to_head_);
-    for (const Tensor& tap : layer.taps) {
-      pass.backend.AddBlocks({.x = pass.Rows(streams_),
-                              .out = pass.Rows(tap),
-                              .width = static_cast<int>(tap.cols),
-                              .scale = 1.0F / kStreams,
-                              .keep = 0});
-    }
+    WriteTaps(pass, static_cast<int>(i));
   }
 }
 

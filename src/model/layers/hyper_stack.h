@@ -16,9 +16,6 @@ class HyperStack final : public Stack {
   // `mode` is how the layers attend: kCausal, or kBlock for DSpark.
   HyperStack(Builder& builder, const StackSpec& spec, WindowMode mode = WindowMode::kCausal);
 
-  // Makes Forward leave the mean of the streams after a layer in `out`, [max_tokens, d].
-  void AddTap(int layer, const Tensor& out) { layers_.at(layer).taps.push_back(out); }
-
   void Forward(const Pass& pass) const override;
 
   // Gives every layer's window the entries of norm(x), with x [T, d], act.
@@ -37,7 +34,6 @@ class HyperStack final : public Stack {
     WindowAttention attention;
     Connection to_ffn;
     FeedForward ffn;
-    std::vector<Tensor> taps;
   };
 
   // Mixes `y`, the last sublayer's output, into the streams, and puts the next input in hidden().

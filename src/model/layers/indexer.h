@@ -18,6 +18,9 @@ class Indexer {
   const LinearLayer& weights_proj() const { return weights_proj_; }
   const LinearLayer& wq_b() const { return wq_b_; }
 
+  // [max_tokens, index_topk]. It holds until the next indexer runs.
+  const Tensor& selection() const { return selection_; }
+
   // After both projections. Returns the selection, [T, index_topk].
   Tensor Select(const Pass& pass, const PagedCache& keys) const;
 

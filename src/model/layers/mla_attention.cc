@@ -22,7 +22,6 @@ MlaAttention::MlaAttention(Builder& builder, const LayerSpec& layer)
   const int d = config.hidden_size;
   const int all_heads = config.num_attention_heads;
   const int rank = config.q_lora_rank;
-  builder.layer_plan().attention = config.index_topk > 0 ? "sparse MLA" : "MLA";
 
   const MatrixPart q = {prefix + (rank > 0 ? "q_b_proj" : "q_proj"), all_heads * kQueryDim,
                         rank > 0 ? rank : d};
@@ -53,7 +52,7 @@ MlaAttention::MlaAttention(Builder& builder, const LayerSpec& layer)
                                   .width = kLatentEntryDim,
                                   .top_k = config.index_topk,
                                   .drafter = layer.drafter});
-  if (config.index_topk > 0) DeclareIndexer(builder, layer);
+  if (layer.kind == LayerKind::kSparseMla) DeclareIndexer(builder, layer);
 }
 
 void MlaAttention::DeclareIndexer(Builder& builder, const LayerSpec& layer) {

@@ -27,9 +27,11 @@ class PreNormStack final : public Stack {
 
   void Forward(const Pass& pass) const override {
     const Tensor x = pass.Rows(residual_);
-    for (const Layer& layer : layers_) {
+    for (int i = 0; i < std::ssize(layers_); ++i) {
+      const Layer& layer = layers_[i];
       layer.attention.AddTo(pass, x, layer.attention_norm);
       layer.ffn.AddTo(pass, x, layer.ffn_norm);
+      WriteTaps(pass, i);
     }
     pass.backend.RmsNorm({.x = x, .norm = final_norm_, .out = pass.Rows(hidden_)});
   }
@@ -53,11 +55,11 @@ class PreNormStack final : public Stack {
 
 }  // namespace
 
-std::unique_ptr<Stack> BuildPreNormStack(Builder& builder, const StackSpec& spec) {
-  const Architecture architecture = builder.config().architecture;
-  if (architecture == Architecture::kQwen2 || architecture == Architecture::kLlama) {
-    return std::make_unique<PreNormStack<GqaAttention>>(builder, spec);
-  }
+std::unique_ptr<Stack> BuildGqaStack(Builder& builder, const StackSpec& spec) {
+  return std::make_unique<PreNormStack<GqaAttention>>(builder, spec);
+}
+
+std::unique_ptr<Stack> BuildMlaStack(Builder& builder, const StackSpec& spec) {
   return std::make_unique<PreNormStack<MlaAttention>>(builder, spec);
 }
 

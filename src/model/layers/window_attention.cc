@@ -6,7 +6,8 @@
 
 namespace hadal {
 
-WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer)
+WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer,
+                                 const Suppliers& suppliers)
     : exchange_(&builder.exchange()), window_(builder.config().v4.sliding_window) {
   const ModelConfig& config = builder.config();
   const V4Config& v4 = config.v4;
@@ -15,8 +16,6 @@ WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer)
   const int rank = config.q_lora_rank;
   const int heads_width = config.num_attention_heads * kLatentDim;
   const int groups_width = v4.o_groups * v4.o_lora_rank;
-  const int ratio = layer.drafter ? 0 : v4.compress_ratios[layer.index];
-  builder.layer_plan().attention = ratio == 0 ? "window" : ratio == kCsaRatio ? "CSA" : "HCA";
 
   const MatrixPart wo_b = {prefix + "wo_b", d, groups_width};
   const int granule = builder.weights().Granule(wo_b, MatrixRole::kBranchOutput);
@@ -26,7 +25,8 @@ WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer)
   const Slice heads = cut_.Of(config.num_attention_heads);
   const Slice groups = cut_.Of(v4.o_groups);
 
-  rope_ = builder.Rotary(ratio == 0 ? config.rope : v4.compress_rope, kRopeDim);
+  rope_ =
+      builder.Rotary(layer.kind == LayerKind::kWindow ? config.rope : v4.compress_rope, kRopeDim);
   wq_a_ = {builder.AttentionLinear(prefix + "wq_a", rank, d), builder.Activation("q latent", rank)};
   q_norm_ = builder.RmsNorm(prefix + "q_norm", rank);
   wq_b_ = {builder.AttentionLinear({prefix + "wq_b", heads_width, rank}, heads.Times(kLatentDim)),
@@ -48,25 +48,35 @@ WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer)
                                    .width = kLatentDim,
                                    .history = window_ - 1,
                                    .drafter = layer.drafter});
-  if (ratio > 0) DeclareCompression(builder, layer, ratio);
+  if (layer.entries_from == layer.index) {
+    DeclareEntries(builder, layer);
+  } else if (layer.entries_from) {
+    entries_ = suppliers(*layer.entries_from).entries_;
+  }
+  if (layer.selection_from == layer.index) {
+    DeclareSelection(builder, layer);
+  } else if (layer.selection_from) {
+    selection_ = suppliers(*layer.selection_from).selection_;
+  }
 }
 
-void WindowAttention::DeclareCompression(Builder& builder, const LayerSpec& layer, int ratio) {
-  const bool sparse = ratio == kCsaRatio;
+void WindowAttention::DeclareEntries(Builder& builder, const LayerSpec& layer) {
   const PoolDeclaration entries = {.name = layer.name + ".attn.compressor",
                                    .format = recent_->format,
                                    .width = kLatentDim,
-                                   .ratio = ratio,
-                                   .top_k = sparse ? builder.config().index_topk : 0};
-  compressor_.emplace(builder, entries, rope_);
-  if (!sparse) return;
+                                   .ratio = builder.config().v4.compress_ratios[layer.index],
+                                   .top_k = layer.selection_from ? builder.config().index_topk : 0};
+  entries_ = &compressor_.emplace(builder, entries, rope_).cache();
+}
 
+void WindowAttention::DeclareSelection(Builder& builder, const LayerSpec& layer) {
   const PoolDeclaration keys = {.name = layer.name + ".attn.indexer.compressor",
                                 .format = builder.ChooseCacheFormat(CacheFormat::kIndexFp4),
                                 .width = kIndexDim,
-                                .ratio = ratio};
+                                .ratio = entries_->ratio};
   index_compressor_.emplace(builder, keys, rope_);
   indexer_.emplace(builder, layer.name + ".attn.indexer", rope_, IndexRope::kInterleavedLast);
+  selection_ = indexer_->selection();
 }
 
 void WindowAttention::Apply(const Pass& pass, const Tensor& x, WindowMode mode) const {
@@ -75,14 +85,13 @@ void WindowAttention::Apply(const Pass& pass, const Tensor& x, WindowMode mode) 
   args.q = pass.Rows(wq_b_.out);
   args.sinks = sinks_;
   args.out = pass.Rows(heads_);
-  if (compressor_) {
-    compressor_->Store(pass);
-    args.compressed = compressor_->cache();
-  }
+  if (compressor_) compressor_->Store(pass);
   if (indexer_) {
     index_compressor_->Store(pass);
-    args.selection = indexer_->Select(pass, index_compressor_->cache());
+    indexer_->Select(pass, index_compressor_->cache());
   }
+  if (entries_ != nullptr) args.compressed = *entries_;
+  if (!selection_.absent()) args.selection = pass.Rows(selection_);
   pass.backend.WindowAttention(pass.batch, args);
 
   const Tensor groups = pass.Rows(wo_a_.out);

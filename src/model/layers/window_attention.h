@@ -1,6 +1,7 @@
 // V4's attention: a sliding window, and in CSA and HCA layers compressed entries as well.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "model/builder.h"
@@ -12,7 +13,10 @@ namespace hadal {
 
 class WindowAttention {
  public:
-  WindowAttention(Builder& builder, const LayerSpec& layer);
+  // Finds an earlier layer of the stack by its index.
+  using Suppliers = std::function<const WindowAttention&(int index)>;
+
+  WindowAttention(Builder& builder, const LayerSpec& layer, const Suppliers& suppliers);
 
   // Replaces `x`, [T, d] act, with Attention(x). `mode` is kCausal or kBlock.
   void Apply(const Pass& pass, const Tensor& x, WindowMode mode) const;
@@ -21,7 +25,8 @@ class WindowAttention {
   void StoreContext(const Pass& pass, const Tensor& x, const Norm& norm) const;
 
  private:
-  void DeclareCompression(Builder& builder, const LayerSpec& layer, int ratio);
+  void DeclareEntries(Builder& builder, const LayerSpec& layer);
+  void DeclareSelection(Builder& builder, const LayerSpec& layer);
   void ProjectInput(const Pass& pass, const Tensor& x) const;
   WindowAttentionArgs StoreArguments(const Pass& pass, WindowMode mode) const;
 
@@ -35,8 +40,10 @@ class WindowAttention {
   Matrix wo_b_;
   const RingCache* recent_;
   Tensor heads_;
-  std::optional<Compressor> compressor_;
-  std::optional<Compressor> index_compressor_;  // These two are in CSA layers only.
+  const PagedCache* entries_ = nullptr;  // These two may be another layer's.
+  Tensor selection_;
+  std::optional<Compressor> compressor_;        // If it makes its own entries.
+  std::optional<Compressor> index_compressor_;  // These two: if it makes its own selection.
   std::optional<Indexer> indexer_;
 };
 

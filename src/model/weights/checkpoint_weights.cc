@@ -1,24 +1,16 @@
 // Weights from a folder of safetensors files.
 #include <algorithm>
-#include <array>
 #include <deque>
 #include <future>
-#include <string_view>
 #include <utility>
 
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
+#include "model/architectures/family.h"
 #include "model/weights/weight_source.h"
 
 namespace hadal {
 namespace {
-
-// Where transformers' save_pretrained departs from V4's published names, besides "model.".
-constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kResavedV4Names = {{
-    {"embed.", "embed_tokens."},
-    {"hc_head_", "hc_head.hc_"},
-    {".attn.kv_norm.", ".attn.norm."},
-}};
 
 // Page faults on one thread keep a disk busy with one small read at a time. So each of the next few
 // groups of a matrix, such as its experts, is faulted in by a thread of its own.
@@ -39,9 +31,7 @@ std::future<void> ReadAhead(const StoredMatrix& rows) {
 class CheckpointWeights final : public WeightSource {
  public:
   CheckpointWeights(const std::filesystem::path& folder, Architecture architecture)
-      : checkpoint_(folder),
-        resaved_v4_(architecture == Architecture::kDeepseekV4 &&
-                    checkpoint_.ContainsPrefix("model.layers.")) {}
+      : checkpoint_(folder), family_(FamilyOf(architecture)) {}
 
   std::optional<bool> HasPrefix(const std::string& prefix) const override {
     return checkpoint_.ContainsPrefix(StoredName(prefix));
@@ -105,15 +95,8 @@ class CheckpointWeights final : public WeightSource {
 
  private:
   std::string StoredName(std::string name) const {
-    if (!resaved_v4_ || checkpoint_.ContainsPrefix(name)) return name;
-    if (name.starts_with("head.")) return "lm_" + name;
-    if (checkpoint_.ContainsPrefix("model." + name)) return "model." + name;
-    for (const auto& [published, resaved] : kResavedV4Names) {
-      if (const size_t at = name.find(published); at != std::string::npos) {
-        name.replace(at, published.size(), resaved);
-      }
-    }
-    return "model." + name;
+    return family_.stored_name != nullptr ? family_.stored_name(checkpoint_, std::move(name))
+                                          : name;
   }
 
   StoredMatrix Find(const MatrixPart& part) {
@@ -127,7 +110,7 @@ class CheckpointWeights final : public WeightSource {
   }
 
   Checkpoint checkpoint_;
-  bool resaved_v4_;
+  const Family& family_;
 };
 
 }  // namespace
