@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "engine/step_buffers.h"
+#include "engine/run/step_buffers.h"
 #include "engine/validate.h"
 
 namespace hadal {

@@ -12,7 +12,7 @@
 #include "backend/create.h"
 #include "base/error.h"
 #include "checkpoint/shards.h"
-#include "engine/memory_plan.h"
+#include "engine/run/memory_plan.h"
 #include "model/model.h"
 
 namespace hadal {

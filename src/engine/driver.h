@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "engine/engine.h"
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 
 namespace hadal {
 

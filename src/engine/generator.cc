@@ -1,7 +1,7 @@
 #include "engine/generator.h"
 
 #include "base/log.h"
-#include "engine/start_up.h"
+#include "engine/run/start_up.h"
 
 namespace hadal {
 

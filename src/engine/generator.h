@@ -9,9 +9,9 @@
 #include "cache/cache_store.h"
 #include "cache/page_cache.h"
 #include "engine/engine.h"
-#include "engine/memory_plan.h"
-#include "engine/scheduler.h"
-#include "engine/step_runner.h"
+#include "engine/run/memory_plan.h"
+#include "engine/run/step_runner.h"
+#include "engine/schedule/scheduler.h"
 #include "model/model.h"
 
 namespace hadal {

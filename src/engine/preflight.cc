@@ -1,7 +1,7 @@
 #include "engine/preflight.h"
 
 #include "backend/create.h"
-#include "engine/memory_plan.h"
+#include "engine/run/memory_plan.h"
 
 namespace hadal {
 

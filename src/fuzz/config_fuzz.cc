@@ -1,7 +1,7 @@
 // Parts: config.json, generation_config.json and hf_quant_config.json. A config that is accepted
 // must also give a memory plan.
 #include "backend/create.h"
-#include "engine/memory_plan.h"
+#include "engine/run/memory_plan.h"
 #include "fuzz/input.h"
 
 namespace hadal {

@@ -24,21 +24,19 @@ constexpr int kMaxMatrixUnitBlocks = 384;  // 72 MiB for V4-Flash.
 
 using StripSums = std::array<float, kMaxStripTokens * kStripRows>;
 
-int PaddedCols(const gpu::PackedMatrix& matrix) {
-  return RoundUp(matrix.cols, gpu::UnitCols(matrix.element));
+int PaddedCols(const PackedMatrix& matrix) {
+  return RoundUp(matrix.cols, UnitCols(matrix.element));
 }
 
 // Fewer than a strip has, in a view of some columns.
-int NumUnits(const gpu::PackedMatrix& matrix) {
-  return CeilDiv(matrix.cols, gpu::UnitCols(matrix.element));
-}
+int NumUnits(const PackedMatrix& matrix) { return CeilDiv(matrix.cols, UnitCols(matrix.element)); }
 
-int64_t GroupBytes(const gpu::PackedMatrix& matrix) {
-  return int64_t{matrix.group_strips} * matrix.units_per_strip * gpu::UnitBytes(matrix.element);
+int64_t GroupBytes(const PackedMatrix& matrix) {
+  return int64_t{matrix.group_strips} * matrix.units_per_strip * UnitBytes(matrix.element);
 }
 
 // Null after an expert's last.
-const std::byte* StripAfter(const gpu::PackedMatrix& matrix, int expert, int index) {
+const std::byte* StripAfter(const PackedMatrix& matrix, int expert, int index) {
   return index + 1 < matrix.strips() ? matrix.Units(matrix.Strip(expert, index + 1)) : nullptr;
 }
 
@@ -56,18 +54,18 @@ int64_t PackedFfn::ExpertBytes() const {
 
 PackedFfn PackedFfn::Channels(int first, int count) const {
   PackedFfn part = *this;
-  for (gpu::PackedMatrix* matrix : {&part.gate, &part.up}) {
+  for (PackedMatrix* matrix : {&part.gate, &part.up}) {
     matrix->first_strip += first / kStripRows;
     matrix->rows = count;
   }
-  const int first_unit = first / gpu::UnitCols(down.element);
-  part.down.values += first_unit * gpu::UnitBytes(down.element);
+  const int first_unit = first / UnitCols(down.element);
+  part.down.values += first_unit * UnitBytes(down.element);
   if (down.block_scales != nullptr) part.down.block_scales += first_unit;
   part.down.cols = count;
   return part;
 }
 
-void CpuExperts::Inputs::Fit(const gpu::PackedMatrix& matrix, int rows) {
+void CpuExperts::Inputs::Fit(const PackedMatrix& matrix, int rows) {
   // The odd line keeps rows out of each other's cache sets.
   const size_t lines = matrix.units_per_strip * InputUnitBytes(matrix.element) / sizeof(Line) + 1;
   row_lines_ = std::max(row_lines_, lines);
@@ -124,10 +122,10 @@ void CpuExperts::RunTask(int phase, int task) {
 std::span<const std::byte> CpuExperts::FirstBytes(int phase, int task) const {
   constexpr int64_t kMaxBytes = 128 << 10;  // More than a core reads while it waits.
   const auto [item, part] = std::div(task, TasksPerItem(phase));
-  const gpu::PackedMatrix& matrix = phase == kDown ? job_.ffn->down : job_.ffn->gate;
+  const PackedMatrix& matrix = phase == kDown ? job_.ffn->down : job_.ffn->gate;
   const int index = phase == kDown ? part * kDownStrips : part;
   const int strips = NumUnits(matrix) == matrix.units_per_strip ? matrix.strips() - index : 1;
-  const int64_t bytes = int64_t{strips} * NumUnits(matrix) * gpu::UnitBytes(matrix.element);
+  const int64_t bytes = int64_t{strips} * NumUnits(matrix) * UnitBytes(matrix.element);
   return {matrix.Units(matrix.Strip(blocks_[item].expert, index)),
           static_cast<size_t>(std::min(kMaxBytes, bytes))};
 }
@@ -157,7 +155,7 @@ void CpuExperts::CutIntoBlocks() {
 }
 
 void CpuExperts::PrepareToken(int token, int first_col) {
-  const gpu::PackedMatrix& gate = job_.ffn->gate;
+  const PackedMatrix& gate = job_.ffn->gate;
   std::array<float, kPreparedCols> values = {};
   const uint16_t* x = job_.x + int64_t{token} * gate.cols + first_col;
   std::transform(x, x + std::min(kPreparedCols, gate.cols - first_col), values.begin(),
@@ -168,7 +166,7 @@ void CpuExperts::PrepareToken(int token, int first_col) {
 
 void CpuExperts::PrepareBlock(const Block& block, int first_col) {
   if (block.tokens == nullptr) return;
-  const gpu::PackedMatrix& gate = job_.ffn->gate;
+  const PackedMatrix& gate = job_.ffn->gate;
   std::array<uint16_t, kPreparedCols> values = {};
   for (int i = 0; i < block.rows; ++i) {
     const uint16_t* x = job_.x + int64_t{job_.row_tokens[block.first_row + i]} * gate.cols;
@@ -178,7 +176,7 @@ void CpuExperts::PrepareBlock(const Block& block, int first_col) {
   }
 }
 
-void CpuExperts::Multiply(const gpu::PackedMatrix& matrix, int strip, const std::byte* next,
+void CpuExperts::Multiply(const PackedMatrix& matrix, int strip, const std::byte* next,
                           const Block& block, const BlockInputs& inputs, float* sums) const {
   const auto multiply = block.tokens != nullptr ? products_.multiply_tiles : products_.multiply;
   multiply({.element = matrix.element,
@@ -211,7 +209,7 @@ void CpuExperts::GateAndUp(const Block& block, int strip) {
   const int width = std::min(kStripRows, gate.rows - first_col);
   // The last strip also writes the padding.
   const int count = strip + 1 < gate.strips() ? kStripRows : PaddedCols(down) - first_col;
-  std::array<float, gpu::UnitCols(Element::kE2m1)> hidden = {};
+  std::array<float, UnitCols(Element::kE2m1)> hidden = {};
   for (int i = 0; i < block.rows; ++i) {
     for (int col = 0; col < width; ++col) {
       hidden[col] =
@@ -228,7 +226,7 @@ void CpuExperts::GateAndUp(const Block& block, int strip) {
 }
 
 void CpuExperts::Down(const Block& block, int first_strip) {
-  const gpu::PackedMatrix& down = job_.ffn->down;
+  const PackedMatrix& down = job_.ffn->down;
   BlockInputs inputs = {reinterpret_cast<const std::byte*>(block.hidden)};
   for (int i = 0; i < block.rows && block.hidden == nullptr; ++i) {
     inputs[i] = hidden_.Row(block.first_row + i);
@@ -254,7 +252,7 @@ double MeasureReadBandwidth(std::span<const PackedFfn> layers, int num_threads) 
   std::vector<std::span<const std::byte>> chunks;
   int64_t total = 0;
   for (const PackedFfn& ffn : layers) {
-    for (const gpu::PackedMatrix* matrix : {&ffn.gate, &ffn.up, &ffn.down}) {
+    for (const PackedMatrix* matrix : {&ffn.gate, &ffn.up, &ffn.down}) {
       const int64_t bytes = matrix->groups * GroupBytes(*matrix);
       for (int64_t done = 0; done < bytes && total < kMaxBytes; done += kChunkBytes) {
         chunks.emplace_back(matrix->values + done, std::min(kChunkBytes, bytes - done));

@@ -18,9 +18,9 @@ namespace hadal::experts {
 
 // One group for each expert.
 struct PackedFfn {
-  gpu::PackedMatrix gate;
-  gpu::PackedMatrix up;
-  gpu::PackedMatrix down;
+  PackedMatrix gate;
+  PackedMatrix up;
+  PackedMatrix down;
 
   int64_t ExpertBytes() const;  // Without FP8's few scales.
   // A view of some hidden channels. The outputs of such parts add up to the whole's. `first` is a
@@ -57,7 +57,7 @@ class CpuExperts final : private Phases::Work {
   // Prepared inputs, on cache lines of their own.
   class Inputs {
    public:
-    void Fit(const gpu::PackedMatrix& matrix, int rows);
+    void Fit(const PackedMatrix& matrix, int rows);
     std::byte* Row(int row) { return lines_[row * row_lines_].bytes; }
 
    private:
@@ -90,8 +90,8 @@ class CpuExperts final : private Phases::Work {
   void PrepareBlock(const Block& block, int first_col);
   void GateAndUp(const Block& block, int strip);
   void Down(const Block& block, int first_strip);
-  void Multiply(const gpu::PackedMatrix& matrix, int strip, const std::byte* next,
-                const Block& block, const BlockInputs& inputs, float* sums) const;
+  void Multiply(const PackedMatrix& matrix, int strip, const std::byte* next, const Block& block,
+                const BlockInputs& inputs, float* sums) const;
 
   const Products& products_;
   Inputs tokens_;

@@ -32,10 +32,10 @@ constexpr uint16_t kUntouched = 0x1234;
 class TestMatrix {
  public:
   TestMatrix(Element element, bool row_scales, int rows, int cols, Random& random)
-      : packed_{element, kExperts, rows, cols, CeilDiv(cols, gpu::UnitCols(element))} {
-    packed_.group_strips = RoundUp(packed_.strips(), gpu::kStripsPerScale);
+      : packed_{element, kExperts, rows, cols, CeilDiv(cols, UnitCols(element))} {
+    packed_.group_strips = RoundUp(packed_.strips(), kStripsPerScale);
     const int strips = kExperts * packed_.group_strips;
-    bytes_.resize(strips * packed_.units_per_strip * gpu::UnitBytes(element));
+    bytes_.resize(strips * packed_.units_per_strip * UnitBytes(element));
     packed_.values = bytes_.data();
     for (int i = 0; i < strips * kStripRows; ++i) {
       scales_.push_back(0.02F + 0.01F * random.Below(8));
@@ -45,17 +45,17 @@ class TestMatrix {
     for (int strip = 0; strip < strips; ++strip) {
       if (strip % packed_.group_strips >= packed_.strips()) continue;
       for (int row = 0; row < kStripRows; ++row) {
-        for (int col = 0; col < packed_.units_per_strip * gpu::UnitCols(element); ++col) {
+        for (int col = 0; col < packed_.units_per_strip * UnitCols(element); ++col) {
           values_.push_back(Store(strip, row, col, random));
         }
       }
     }
   }
 
-  const gpu::PackedMatrix& packed() const { return packed_; }
+  const PackedMatrix& packed() const { return packed_; }
 
   std::vector<float> Times(int group, const std::vector<float>& x) const {
-    const int stride = packed_.units_per_strip * gpu::UnitCols(packed_.element);
+    const int stride = packed_.units_per_strip * UnitCols(packed_.element);
     std::vector<float> y(packed_.rows);
     for (int row = 0; row < packed_.rows; ++row) {
       const float* weights = &values_[(group * packed_.strips() * kStripRows + row) * stride];
@@ -67,14 +67,14 @@ class TestMatrix {
  private:
   float Store(int strip, int row, int col, Random& random) {
     const Element element = packed_.element;
-    const int unit_cols = gpu::UnitCols(element);
-    std::byte* unit = packed_.Units(strip) + col / unit_cols * gpu::UnitBytes(element);
-    const int stored = gpu::StoredRow(row);
+    const int unit_cols = UnitCols(element);
+    std::byte* unit = packed_.Units(strip) + col / unit_cols * UnitBytes(element);
+    const int stored = StoredRow(row);
     if (element == Element::kE2m1) return StoreE2m1(unit, stored, col % unit_cols, random);
-    const int size = gpu::kRowBytes / unit_cols;
+    const int size = kRowBytes / unit_cols;
     const int byte = col % unit_cols * size;
     const auto put = [&](uint32_t bits) {
-      std::memcpy(unit + stored * gpu::kRowBytes + (byte ^ (stored % 8 * 16)), &bits, size);
+      std::memcpy(unit + stored * kRowBytes + (byte ^ (stored % 8 * 16)), &bits, size);
     };
     const float value = random.Normal() / 16;
     if (element == Element::kE4m3) {
@@ -94,21 +94,21 @@ class TestMatrix {
   }
 
   static float StoreE2m1(std::byte* unit, int row, int col, Random& random) {
-    std::byte& scale = unit[gpu::kE2m1ScalesOffset + row * 4 + col / 32];
-    if (col % 32 == 0) scale = std::byte(120 + random.Below(3) + gpu::kE2m1ScaleShift);
+    std::byte& scale = unit[kE2m1ScalesOffset + row * 4 + col / 32];
+    if (col % 32 == 0) scale = std::byte(120 + random.Below(3) + kE2m1ScaleShift);
     const int code = random.Below(16);
     const int sign = code >> 3;
     const int magnitude = code & 7;
     const int place = col % 8 / 2;
     const int bits = place < 3 ? (sign << 15 | magnitude << 6) >> (3 * place)
                                : sign << 14 | (magnitude & 4) << 11 | (magnitude & 3) << 10;
-    std::byte* half = unit + row * gpu::kE2m1RowBytes + col / 8 * 4 + col % 2 * 2;
+    std::byte* half = unit + row * kE2m1RowBytes + col / 8 * 4 + col % 2 * 2;
     half[0] |= std::byte(bits);
     half[1] |= std::byte(bits >> 8);
-    return E2m1ToFloat(code) * E8m0ToFloat(static_cast<int>(scale) - gpu::kE2m1ScaleShift);
+    return E2m1ToFloat(code) * E8m0ToFloat(static_cast<int>(scale) - kE2m1ScaleShift);
   }
 
-  gpu::PackedMatrix packed_;
+  PackedMatrix packed_;
   std::vector<std::byte> bytes_;
   std::vector<float> scales_;
   std::vector<float> values_;

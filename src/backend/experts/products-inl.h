@@ -43,11 +43,11 @@ HADAL_TARGET inline void AddE2m1(const StripProduct& product, const std::byte* u
 #pragma GCC unroll 4
   for (int i = 0; i < kRowsAtOnce; ++i) {
     const int row = first_row + i;
-    const auto w = Load<Words>(unit + row * gpu::kE2m1RowBytes + part * kBytes);
+    const auto w = Load<Words>(unit + row * kE2m1RowBytes + part * kBytes);
     first[i] = DecodeE2m1(w, kE2m1Fields[0]);
     second[i] = DecodeE2m1(w, kE2m1Fields[1]);
     uint32_t exponents;
-    __builtin_memcpy(&exponents, unit + gpu::kE2m1ScalesOffset + 4 * row, 4);
+    __builtin_memcpy(&exponents, unit + kE2m1ScalesOffset + 4 * row, 4);
     scales[i] = Floats(LookUp(Words{} + exponents, pick_scale) >> 1);
   }
   for (int token = 0; token < product.num_tokens; ++token) {
@@ -87,8 +87,8 @@ HADAL_TARGET inline void Widen(Words w, Floats* out) {
 template <Element kElement>
 HADAL_TARGET inline void AddFloats(const StripProduct& product, const std::byte* unit, int index,
                                    int first_row, int part, Sums& sums) {
-  constexpr int kCols = gpu::UnitCols(kElement);
-  constexpr int kVectors = kCols * 4 / gpu::kRowBytes;
+  constexpr int kCols = UnitCols(kElement);
+  constexpr int kVectors = kCols * 4 / kRowBytes;
   constexpr int kPieces = kBytes / 16;
   // The vectors of consecutive columns, in which the input has even and odd ones apart or not.
   constexpr int kRun = SplitsEvenAndOdd(kElement) ? kVectors / 2 : kVectors;
@@ -96,8 +96,7 @@ HADAL_TARGET inline void AddFloats(const StripProduct& product, const std::byte*
 #pragma GCC unroll 4
   for (int i = 0; i < kRowsAtOnce; ++i) {
     const int row = first_row + i;
-    const auto stored =
-        Load<Words>(unit + row * gpu::kRowBytes + (part ^ row % 8 / kPieces) * kBytes);
+    const auto stored = Load<Words>(unit + row * kRowBytes + (part ^ row % 8 / kPieces) * kBytes);
     Widen<kElement>(Permute(stored, LaneIndices() ^ (i % kPieces * 4)), weights[i]);
     if constexpr (kElement == Element::kE4m3) {
 #pragma GCC unroll 4
@@ -122,7 +121,7 @@ HADAL_TARGET inline void AddFloats(const StripProduct& product, const std::byte*
 // The hardware's prefetcher stops at each page. This one goes on into the next strip.
 template <Element kElement>
 inline const std::byte* UnitToPrefetch(const StripProduct& product, int index) {
-  constexpr int kUnitBytes = gpu::UnitBytes(kElement);
+  constexpr int kUnitBytes = UnitBytes(kElement);
   const int ahead = index + kPrefetchBytes / kUnitBytes;
   if (ahead < product.num_units) return product.units + ahead * kUnitBytes;
   if (product.next != nullptr && ahead < 2 * product.num_units) {
@@ -134,15 +133,15 @@ inline const std::byte* UnitToPrefetch(const StripProduct& product, int index) {
 template <Element kElement>
 HADAL_TARGET void MultiplyAs(const StripProduct& given) {
   constexpr bool kNarrow = kElement == Element::kE2m1;
-  constexpr int kUnitBytes = gpu::UnitBytes(kElement);
-  constexpr int kRowBytes = kNarrow ? gpu::kE2m1RowBytes : gpu::kRowBytes;
+  constexpr int kUnitBytes = UnitBytes(kElement);
+  constexpr int kRowBytes = kNarrow ? kE2m1RowBytes : kRowBytes;
   const StripProduct product = given;  // A copy cannot be changed by the stores to `sums`.
   Sums sums;
   __builtin_memset(sums, 0, product.num_tokens * sizeof(sums[0]));
   for (int index = 0; index < product.num_units; ++index) {
     const std::byte* unit = product.units + index * kUnitBytes;
     const std::byte* wanted = UnitToPrefetch<kElement>(product, index);
-    if constexpr (kNarrow) __builtin_prefetch(wanted + gpu::kE2m1ScalesOffset);
+    if constexpr (kNarrow) __builtin_prefetch(wanted + kE2m1ScalesOffset);
 #pragma GCC unroll 1
     for (int row = 0; row < kStripRows; row += kRowsAtOnce) {
 #pragma GCC unroll 8
@@ -161,7 +160,7 @@ HADAL_TARGET void MultiplyAs(const StripProduct& given) {
   }
   for (int token = 0; token < product.num_tokens; ++token) {
     for (int row = 0; row < kStripRows; ++row) {
-      product.sums[token * kStripRows + gpu::LogicalRow(row)] =
+      product.sums[token * kStripRows + LogicalRow(row)] =
           SumOfLanes(sums[token][row]) * (kNarrow ? Int8Unit::kSumFactor : 1);
     }
   }

@@ -313,7 +313,7 @@ void RoundGroup(const float* values, int group, Int8Unit& unit) {
 }  // namespace
 
 void PrepareInput(Element element, const float* values, int first, int count, std::byte* input) {
-  const int unit_cols = gpu::UnitCols(element);
+  const int unit_cols = UnitCols(element);
   for (int col = first; col < first + count; col += kInputGroup, values += kInputGroup) {
     if (element == Element::kE2m1) {
       const int group = col / kInputGroup;

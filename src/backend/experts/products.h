@@ -1,4 +1,4 @@
-// The CPU's products with weights in the GPU's layout (gpu/gemm/layout.h). They are compiled once
+// The CPU's products with weights in the GPU's layout (packed_layout.h). They are compiled once
 // for each instruction set, and each runs on the calling thread.
 #pragma once
 
@@ -7,12 +7,9 @@
 #include <string_view>
 #include <vector>
 
-#include "backend/gpu/gemm/layout.h"
+#include "backend/packed_layout.h"
 
 namespace hadal::experts {
-
-using gpu::Element;
-using gpu::kStripRows;
 
 inline constexpr int kMaxStripTokens = 16;
 
@@ -22,7 +19,7 @@ inline constexpr int kInputGroup = 8;
 // One unit's columns of an input to E2M1 weights. Each group is rounded to 8 bits with a scale of
 // its own, and takes one 32-bit lane of each array.
 struct Int8Unit {
-  static constexpr int kGroups = gpu::UnitCols(Element::kE2m1) / kInputGroup;
+  static constexpr int kGroups = UnitCols(Element::kE2m1) / kInputGroup;
   // The columns in the order in which a word of weights is decoded.
   static constexpr int kColumns[2][4] = {{4, 0, 5, 1}, {2, 6, 3, 7}};
   // Byte multipliers want one side unsigned, so weights are doubled and have this added.
@@ -30,7 +27,7 @@ struct Int8Unit {
   // Stored scales are too large, and no float holds the whole correction.
   static constexpr float kScaleFactor = 0x1p-64F;
   static constexpr float kSumFactor = 0x1p-39F;
-  static_assert(gpu::kE2m1ScaleShift + 1 == 64 + 39);
+  static_assert(kE2m1ScaleShift + 1 == 64 + 39);
 
   int8_t values[2][kGroups][4];
   int32_t offsets[kGroups];  // Cancel kWeightOffset.
@@ -39,7 +36,7 @@ struct Int8Unit {
 
 // Of one unit's columns of a prepared input.
 constexpr int InputUnitBytes(Element element) {
-  return element == Element::kE2m1 ? sizeof(Int8Unit) : gpu::UnitCols(element) * sizeof(float);
+  return element == Element::kE2m1 ? sizeof(Int8Unit) : UnitCols(element) * sizeof(float);
 }
 
 // Puts `count` values into a prepared input, from column `first` on. Both are multiples of

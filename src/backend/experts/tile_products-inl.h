@@ -16,7 +16,7 @@ struct WeightTable {
     for (int i = 0; i < 32; ++i) {
       const int magnitude = kMagnitudes[(i & 3) | (i >> high_bit & 1) << 2];
       const int shifted = magnitude == 0 ? 0 : magnitude + (kExponentShift - 127) * 128;
-      entries[i] = (i >> sign_bit & 1) * 0x8000 + shifted - gpu::kE2m1ScaleShift * 128;
+      entries[i] = (i >> sign_bit & 1) * 0x8000 + shifted - kE2m1ScaleShift * 128;
     }
   }
 
@@ -29,13 +29,13 @@ HADAL_TARGET inline void DecodeUnit(const std::byte* unit, const std::byte* want
   static constexpr WeightTable kPlain(2, 3);
   static constexpr WeightTable kLast(3, 4);
   const Words pick_scale = LaneIndices() / 4 * 0x01000100 | 0x00800080;
-  __builtin_prefetch(wanted + gpu::kE2m1ScalesOffset, 0, 2);
+  __builtin_prefetch(wanted + kE2m1ScalesOffset, 0, 2);
 #pragma GCC unroll 2
   for (int row = 0; row < kStripRows; ++row) {
-    __builtin_prefetch(wanted + row * gpu::kE2m1RowBytes, 0, 2);
-    const auto w = Load<Words>(unit + row * gpu::kE2m1RowBytes);
+    __builtin_prefetch(wanted + row * kE2m1RowBytes, 0, 2);
+    const auto w = Load<Words>(unit + row * kE2m1RowBytes);
     uint32_t exponents;
-    __builtin_memcpy(&exponents, unit + gpu::kE2m1ScalesOffset + 4 * row, 4);
+    __builtin_memcpy(&exponents, unit + kE2m1ScalesOffset + 4 * row, 4);
     const auto scales = Halves(LookUp(Words{} + exponents, pick_scale) >> 1);
     constexpr uint32_t kLow = 0x00070007;
     const Words indices[kTilesPerUnit] = {(w >> 6 & kLow) | (w >> 12 & ~kLow),
@@ -55,7 +55,7 @@ HADAL_TARGET void MultiplyTiles(const StripProduct& product) {
   MatrixUnit unit;
   for (int index = 0; index <= product.num_units; ++index) {
     if (index < product.num_units) {
-      DecodeUnit(product.units + index * gpu::UnitBytes(Element::kE2m1),
+      DecodeUnit(product.units + index * UnitBytes(Element::kE2m1),
                  UnitToPrefetch<Element::kE2m1>(product, index), tiles[index % 2]);
     }
     if (index > 0) unit.Add(tiles[(index - 1) % 2], inputs[index - 1]);
@@ -64,7 +64,7 @@ HADAL_TARGET void MultiplyTiles(const StripProduct& product) {
   unit.Store(sums);
   for (int row = 0; row < kStripRows; ++row) {
     for (int token = 0; token < product.num_tokens; ++token) {
-      product.sums[token * kStripRows + gpu::LogicalRow(row)] =
+      product.sums[token * kStripRows + LogicalRow(row)] =
           sums[row][token] * WeightTable::kSumFactor;
     }
   }

@@ -6,11 +6,11 @@
 #include "backend/communicator.h"
 #include "backend/gpu/core/cublas.h"
 #include "backend/gpu/core/probe.h"
-#include "backend/gpu/gemm/layout.h"
 #include "backend/gpu/gemm/weights.h"
 #include "backend/gpu/offload/host_experts.h"
 #include "backend/gpu/offload/mapped_memory.h"
 #include "backend/gpu/ops.h"
+#include "backend/packed_layout.h"
 #include "base/ascii.h"
 #include "base/error.h"
 
@@ -116,7 +116,7 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
     return gpu::MeasureReadBandwidth(stream_, AllocateOnDevice(bytes).get(), bytes);
   }
 
-  size_t MatrixBytes(const MatrixShape& shape) const override { return gpu::PackedBytes(shape); }
+  size_t MatrixBytes(const MatrixShape& shape) const override { return PackedBytes(shape); }
   void LoadMatrix(const Matrix& matrix, int group, const StoredMatrix& stored) override {
     gpu::LoadMatrix(stream_, matrix, group, stored, transit_.get());
   }

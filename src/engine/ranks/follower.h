@@ -3,7 +3,7 @@
 
 #include "engine/options.h"
 #include "engine/ranks/links.h"
-#include "engine/ranks/rank.h"
+#include "engine/run/rank.h"
 
 namespace hadal {
 

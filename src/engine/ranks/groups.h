@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "cache/page_cache.h"
-#include "engine/memory_plan.h"
 #include "engine/ranks/orders.h"
-#include "engine/scheduler.h"
+#include "engine/run/memory_plan.h"
+#include "engine/schedule/scheduler.h"
 
 namespace hadal {
 

@@ -12,7 +12,7 @@
 #include "engine/ranks/groups.h"
 #include "engine/ranks/processes.h"
 #include "engine/ranks/rendezvous.h"
-#include "engine/start_up.h"
+#include "engine/run/start_up.h"
 
 namespace hadal {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "engine/driver.h"
 #include "engine/options.h"
-#include "engine/ranks/rank.h"
+#include "engine/run/rank.h"
 
 namespace hadal {
 

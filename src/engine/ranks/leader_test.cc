@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "base/testing/errors.h"
-#include "engine/memory_plan.h"
+#include "engine/run/memory_plan.h"
 #include "engine/testing/deferred_backend.h"
 #include "engine/testing/equivalence.h"
 #include "engine/testing/hash_constraint.h"

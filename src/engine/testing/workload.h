@@ -9,7 +9,7 @@
 
 #include "engine/driver.h"
 #include "engine/request.h"
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 
 namespace hadal {
 

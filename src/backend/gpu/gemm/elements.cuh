@@ -1,8 +1,8 @@
-// Encoding, decoding and addressing of the weights in a unit (layout.h).
+// Encoding, decoding and addressing of the weights in a unit (packed_layout.h).
 #pragma once
 
 #include "backend/gpu/core/device.cuh"
-#include "backend/gpu/gemm/layout.h"
+#include "backend/packed_layout.h"
 
 namespace hadal::gpu {
 

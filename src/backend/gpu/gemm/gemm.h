@@ -6,7 +6,7 @@
 
 #include "backend/dense_ops.h"
 #include "backend/gpu/core/stream.h"
-#include "backend/gpu/gemm/layout.h"
+#include "backend/packed_layout.h"
 
 namespace hadal::gpu {
 

@@ -1,5 +1,5 @@
-// Puts weights into the layout of layout.h. Both calls wait for their work, because later kernels
-// fetch weights before they wait for the kernels ahead of them.
+// Puts weights into the layout of packed_layout.h. Both calls wait for their work, because later
+// kernels fetch weights before they wait for the kernels ahead of them.
 #pragma once
 
 #include <cstddef>

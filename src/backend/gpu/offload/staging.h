@@ -10,7 +10,7 @@
 
 #include "backend/backend.h"
 #include "backend/gpu/core/stream.h"
-#include "backend/gpu/gemm/layout.h"
+#include "backend/packed_layout.h"
 
 namespace hadal::gpu {
 

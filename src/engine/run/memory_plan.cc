@@ -1,4 +1,4 @@
-#include "engine/memory_plan.h"
+#include "engine/run/memory_plan.h"
 
 #include <algorithm>
 #include <array>
@@ -8,8 +8,8 @@
 #include "backend/host/machine.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "engine/step_buffers.h"
-#include "engine/step_program.h"
+#include "engine/run/step_buffers.h"
+#include "engine/run/step_program.h"
 
 namespace hadal {
 namespace {

@@ -1,4 +1,4 @@
-#include "engine/memory_plan.h"
+#include "engine/run/memory_plan.h"
 
 #include <gtest/gtest.h>
 
@@ -6,7 +6,7 @@
 #include <string>
 
 #include "base/testing/errors.h"
-#include "engine/step_buffers.h"
+#include "engine/run/step_buffers.h"
 #include "engine/testing/deferred_backend.h"
 #include "engine/testing/tiny_model.h"
 

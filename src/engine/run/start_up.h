@@ -1,9 +1,9 @@
 // What a single rank and each of several do alike when they start and end.
 #pragma once
 
-#include "engine/draft_policy.h"
 #include "engine/engine.h"
-#include "engine/memory_plan.h"
+#include "engine/run/memory_plan.h"
+#include "engine/schedule/draft_policy.h"
 
 namespace hadal {
 

@@ -1,4 +1,4 @@
-#include "engine/sequence.h"
+#include "engine/schedule/sequence.h"
 
 #include <algorithm>
 #include <utility>

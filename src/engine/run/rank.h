@@ -9,10 +9,10 @@
 
 #include "backend/communicator.h"
 #include "cache/cache_store.h"
-#include "engine/memory_plan.h"
 #include "engine/ranks/links.h"
 #include "engine/ranks/orders.h"
-#include "engine/step_runner.h"
+#include "engine/run/memory_plan.h"
+#include "engine/run/step_runner.h"
 
 namespace hadal {
 

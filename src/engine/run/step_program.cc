@@ -1,4 +1,4 @@
-#include "engine/step_program.h"
+#include "engine/run/step_program.h"
 
 #include <algorithm>
 #include <vector>

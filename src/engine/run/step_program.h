@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "backend/backend.h"
-#include "engine/step_buffers.h"
+#include "engine/run/step_buffers.h"
 #include "model/model.h"
 
 namespace hadal {

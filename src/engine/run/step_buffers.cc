@@ -1,4 +1,4 @@
-#include "engine/step_buffers.h"
+#include "engine/run/step_buffers.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "engine/step_runner.h"
+#include "engine/run/step_runner.h"
 
 #include <algorithm>
 #include <bit>

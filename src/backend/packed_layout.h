@@ -1,4 +1,5 @@
-// How weights lie in GPU memory. One layout serves every matrix kernel.
+// How weights lie in a GPU's memory. One layout serves all of its matrix kernels, and the CPU's for
+// the experts that are left to the host.
 //
 // A matrix is cut into strips of 16 rows, and a strip into units of one block of columns. A strip's
 // units are contiguous, so a wave streams them in order. A unit is the image that wgmma reads from
@@ -12,7 +13,7 @@
 #include "backend/matrix.h"
 #include "base/portable.h"
 
-namespace hadal::gpu {
+namespace hadal {
 
 enum class Element {
   kBf16,
@@ -97,4 +98,4 @@ PackedMatrix Packed(const Matrix& matrix);
 // is, otherwise in BF16.
 PackedMatrix TransposedKeys(const Matrix& kv_b);
 
-}  // namespace hadal::gpu
+}  // namespace hadal

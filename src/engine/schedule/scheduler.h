@@ -18,9 +18,9 @@
 
 #include "cache/index_pool.h"
 #include "cache/page_cache.h"
-#include "engine/draft_policy.h"
 #include "engine/engine.h"
-#include "engine/sequence.h"
+#include "engine/schedule/draft_policy.h"
+#include "engine/schedule/sequence.h"
 #include "engine/step.h"
 
 namespace hadal {

@@ -1,4 +1,4 @@
-#include "engine/start_up.h"
+#include "engine/run/start_up.h"
 
 #include <algorithm>
 #include <chrono>

@@ -1,4 +1,4 @@
-#include "engine/ranks/rank.h"
+#include "engine/run/rank.h"
 
 #include <algorithm>
 #include <sstream>
@@ -8,7 +8,7 @@
 #include "backend/host/socket_communicator.h"
 #include "backend/nccl_communicator.h"
 #include "base/log.h"
-#include "engine/start_up.h"
+#include "engine/run/start_up.h"
 
 namespace hadal {
 namespace {

@@ -16,9 +16,9 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "engine/run/step_buffers.h"
+#include "engine/run/step_program.h"
 #include "engine/step.h"
-#include "engine/step_buffers.h"
-#include "engine/step_program.h"
 #include "model/model.h"
 
 namespace hadal {

@@ -1,8 +1,8 @@
-#include "backend/gpu/gemm/layout.h"
+#include "backend/packed_layout.h"
 
 #include "backend/backend.h"
 
-namespace hadal::gpu {
+namespace hadal {
 namespace {
 
 Element ElementOf(WeightFormat format) {
@@ -89,4 +89,4 @@ PackedMatrix TransposedKeys(const Matrix& kv_b) {
   return Place(TransposedKeysShape(kv_b.shape), kv_b.data, offset);
 }
 
-}  // namespace hadal::gpu
+}  // namespace hadal
