@@ -2,7 +2,7 @@
 // the experts that are left to the host.
 //
 // A matrix is cut into strips of 16 rows, and a strip into units of one block of columns. A strip's
-// units are contiguous, so a wave streams them in order. A unit is the image that wgmma reads from
+// units are contiguous, so a warp streams them in order. A unit is the image that wgmma reads from
 // shared memory: 128 bytes a row, with 16-byte piece p of row r at p ^ (r % 8). An E2M1 unit has
 // plain rows of 64 bytes, followed by four scale bytes for each row.
 #pragma once

@@ -55,8 +55,8 @@ bool PageCache::Grow(Lease& lease, int num_pages) {
 
 void PageCache::Publish(Lease& lease, std::span<const int32_t> tokens, int num_computed) {
   if (!options_.reuse_prefixes) return;
-  const int num_settled = std::min<int>(num_computed, std::ssize(tokens) - options_.lookahead);
-  for (int index = lease.num_shared(); index < num_settled / kPageTokens; ++index) {
+  const int num_final = std::min<int>(num_computed, std::ssize(tokens) - options_.lookahead);
+  for (int index = lease.num_shared(); index < num_final / kPageTokens; ++index) {
     const auto [entry, is_new] = nodes_.try_emplace(KeyOfNextPage(lease.path_, tokens));
     Node& node = entry->second;
     if (is_new) {

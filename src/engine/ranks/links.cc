@@ -18,8 +18,8 @@ namespace {
 using std::chrono::milliseconds;
 using std::chrono::steady_clock;
 
-constexpr char kPulse = '\0';
-constexpr int kPulsesPerLimit = 15;
+constexpr char kHeartbeat = '\0';
+constexpr int kHeartbeatsPerLimit = 15;
 constexpr size_t kMaxCauseBytes = 2048;
 constexpr uint64_t kMaxMessageBytes = uint64_t{1} << 32;
 // A rank sends its cause before it closes any channel, but channels may overtake each other.
@@ -30,7 +30,7 @@ void SendWithoutWaiting(const Socket& socket, std::string_view bytes) {
   send(socket.descriptor(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-struct Pulse {
+struct Heartbeat {
   steady_clock::duration silence{};
   bool heard = false;
   std::string cause;
@@ -40,7 +40,7 @@ struct Pulse {
     std::array<char, kMaxCauseBytes> bytes{};
     const ssize_t count = recv(descriptor, bytes.data(), bytes.size(), MSG_DONTWAIT);
     if (count <= 0) return count < 0 && (errno == EAGAIN || errno == EINTR);
-    std::remove_copy(bytes.begin(), bytes.begin() + count, std::back_inserter(cause), kPulse);
+    std::remove_copy(bytes.begin(), bytes.begin() + count, std::back_inserter(cause), kHeartbeat);
     cause.resize(std::min(cause.size(), kMaxCauseBytes));
     silence = {};
     heard = true;
@@ -127,7 +127,8 @@ void RankLinks::End(const Error& error, const std::string& for_others) {
   if (log_failures_) LogLine(LogLevel::kError, error.what());
   failed_ = true;
   for (const RankLink& link : links_) {
-    SendWithoutWaiting(link[kPulseChannel], std::string_view(for_others).substr(0, kMaxCauseBytes));
+    SendWithoutWaiting(link[kHeartbeatChannel],
+                       std::string_view(for_others).substr(0, kMaxCauseBytes));
     for (const Socket& socket : link) socket.Shutdown();
   }
   changed_.notify_all();
@@ -145,36 +146,40 @@ void RankLinks::Watch() {
 
 // Nothing if it is told to stop first.
 std::optional<std::string> RankLinks::WaitForTrouble() {
-  const milliseconds interval = std::max(options_.silence_limit / kPulsesPerLimit, milliseconds(1));
-  std::vector<Pulse> pulses(links_.size());
+  const milliseconds interval =
+      std::max(options_.silence_limit / kHeartbeatsPerLimit, milliseconds(1));
+  std::vector<Heartbeat> heartbeats(links_.size());
   std::vector<pollfd> watched;
   watched.reserve(links_.size() + 1);
-  for (const RankLink& link : links_) watched.push_back({link[kPulseChannel].descriptor(), POLLIN});
+  for (const RankLink& link : links_)
+    watched.push_back({link[kHeartbeatChannel].descriptor(), POLLIN});
   watched.push_back({alarm_.second.descriptor(), POLLIN});
 
-  for (steady_clock::time_point next_pulse = {};;) {
+  for (steady_clock::time_point next_heartbeat = {};;) {
     const steady_clock::time_point start = steady_clock::now();
-    if (start >= next_pulse) {
-      for (const RankLink& link : links_) SendWithoutWaiting(link[kPulseChannel], {&kPulse, 1});
-      next_pulse = start + interval;
+    if (start >= next_heartbeat) {
+      for (const RankLink& link : links_)
+        SendWithoutWaiting(link[kHeartbeatChannel], {&kHeartbeat, 1});
+      next_heartbeat = start + interval;
     }
-    const int wait_ms = std::chrono::ceil<milliseconds>(next_pulse - start).count();
+    const int wait_ms = std::chrono::ceil<milliseconds>(next_heartbeat - start).count();
     if (poll(watched.data(), watched.size(), wait_ms) < 0) continue;
     if (watched.back().revents != 0) return std::nullopt;
     // Time for which this process was itself suspended says nothing about the others.
     const auto waited = std::min<steady_clock::duration>(steady_clock::now() - start, interval);
 
-    for (size_t i = 0; i < pulses.size(); ++i) {
-      Pulse& pulse = pulses[i];
-      pulse.silence += waited;
-      if (watched[i].revents != 0 && !pulse.Read(watched[i].fd)) {
-        return pulse.cause.empty() ? fmt::format("rank {} has died", PeerAt(i)) : pulse.cause;
+    for (size_t i = 0; i < heartbeats.size(); ++i) {
+      Heartbeat& heartbeat = heartbeats[i];
+      heartbeat.silence += waited;
+      if (watched[i].revents != 0 && !heartbeat.Read(watched[i].fd)) {
+        return heartbeat.cause.empty() ? fmt::format("rank {} has died", PeerAt(i))
+                                       : heartbeat.cause;
       }
-      // Rank 0 sends no pulse until all machines have arrived.
+      // Rank 0 sends no heartbeat until all machines have arrived.
       const milliseconds limit =
           options_.silence_limit +
-          (pulse.heard || rank_ == 0 ? milliseconds(0) : options_.dist_timeout);
-      if (pulse.silence > limit) {
+          (heartbeat.heard || rank_ == 0 ? milliseconds(0) : options_.dist_timeout);
+      if (heartbeat.silence > limit) {
         return fmt::format("rank {} has given no sign of life for {} s", PeerAt(i),
                            limit.count() / 1000.0);
       }

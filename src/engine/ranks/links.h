@@ -22,9 +22,9 @@
 namespace hadal {
 
 enum LinkChannel {
-  kOrderChannel,  // Start-up, then orders and their replies.
-  kDataChannel,   // Collectives, on the CPU.
-  kPulseChannel,  // A zero byte now and then. Other bytes are the cause of a failure.
+  kOrderChannel,      // Start-up, then orders and their replies.
+  kDataChannel,       // Collectives, on the CPU.
+  kHeartbeatChannel,  // A zero byte now and then. Other bytes are the cause of a failure.
   kNumChannels,
 };
 

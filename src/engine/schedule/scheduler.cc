@@ -16,7 +16,7 @@ static_assert(3 * kMaxDecodeRows <= kRingSlack && 3 * kMaxDecodeRows <= kOversho
 int PagesFor(int num_tokens) { return CeilDiv(num_tokens, kPageTokens); }
 
 bool WillDecode(const Sequence& sequence) {
-  return !sequence.residence.prefilling() && sequence.NeedsStep();
+  return !sequence.running.prefilling() && sequence.NeedsStep();
 }
 
 void AskForSample(const Sequence& sequence, Step& step) {
@@ -72,7 +72,7 @@ Step Scheduler::Schedule(int depth) {
   for (const auto& sequence : running_) {
     if (WillDecode(*sequence)) {
       AddDecode(*sequence, step, flight);
-    } else if (sequence->residence.prefilling() && budget > 0) {
+    } else if (sequence->running.prefilling() && budget > 0) {
       budget -= AddChunk(*sequence, budget, step, flight);
     }
   }
@@ -82,9 +82,9 @@ Step Scheduler::Schedule(int depth) {
   if (step.empty()) return step;
 
   for (const auto& sequence : running_) {
-    PageCache::Lease& lease = sequence->residence.lease;
+    PageCache::Lease& lease = sequence->running.lease;
     if (const int first = lease.TakeFirstChanged(); first < std::ssize(lease.pages())) {
-      step.page_updates.push_back({sequence->residence.slot, first, lease.pages().subspan(first)});
+      step.page_updates.push_back({sequence->running.slot, first, lease.pages().subspan(first)});
     }
   }
   if (step.depth > 0) step.position_limit += kMaxDecodeRows;  // For the drafter's own rows.
@@ -95,9 +95,9 @@ Step Scheduler::Schedule(int depth) {
 // The youngest sequences give way, so the oldest always gets on.
 void Scheduler::MakeRoomToDecode(int depth) {
   for (size_t i = 0; i < running_.size();) {
-    Residence& residence = running_[i]->residence;
-    const int written = residence.length_bound() + (depth + 1) + depth;
-    if (!WillDecode(*running_[i]) || cache_.Grow(residence.lease, PagesFor(written))) {
+    RunningState& running = running_[i]->running;
+    const int written = running.length_bound() + (depth + 1) + depth;
+    if (!WillDecode(*running_[i]) || cache_.Grow(running.lease, PagesFor(written))) {
       ++i;
     } else {
       waiting_.push_front(Vacate(*running_.back()));
@@ -110,12 +110,12 @@ void Scheduler::MakeRoomToDecode(int depth) {
 bool Scheduler::Admit(Step& step) {
   if (waiting_.empty() || slots_.num_free() == 0) return false;
   Sequence& sequence = *waiting_.front();
-  Residence& residence = sequence.residence;
+  RunningState& running = sequence.running;
   const auto [first_unscored, end_unscored] = sequence.UnscoredPositions();
 
   const int slot = slots_.Take();
   const auto hit = cache_.Acquire(
-      residence.lease,
+      running.lease,
       {.tokens = sequence.tokens(),
        .max_reused_tokens = first_unscored < end_unscored ? first_unscored : sequence.length() - 1,
        .num_pages = PagesFor(sequence.length() + limits_.max_drafts),
@@ -126,11 +126,11 @@ bool Scheduler::Admit(Step& step) {
     return false;
   }
 
-  residence.slot = slot;
-  residence.prefill_end = sequence.length();
-  residence.num_computed = hit->reused_tokens;
-  residence.kept_snapshot = hit->reused_tokens;
-  residence.branch_point = hit->matched_tokens;
+  running.slot = slot;
+  running.prefill_end = sequence.length();
+  running.num_computed = hit->reused_tokens;
+  running.kept_snapshot = hit->reused_tokens;
+  running.branch_point = hit->matched_tokens;
   if (sequence.Begin(hit->reused_tokens)) {
     totals_.prompt_tokens += sequence.length();
     totals_.cached_tokens += hit->reused_tokens;
@@ -142,36 +142,36 @@ bool Scheduler::Admit(Step& step) {
 }
 
 void Scheduler::AddDecode(Sequence& sequence, Step& step, Flight& flight) {
-  Residence& residence = sequence.residence;
-  flight.decodes.push_back({&sequence, std::min(residence.num_drafts, step.depth)});
-  residence.num_drafts = step.depth;
-  residence.rows_in_flight += step.depth + 1;
-  ++residence.samples_in_flight;
+  RunningState& running = sequence.running;
+  flight.decodes.push_back({&sequence, std::min(running.num_drafts, step.depth)});
+  running.num_drafts = step.depth;
+  running.rows_in_flight += step.depth + 1;
+  ++running.samples_in_flight;
 
-  step.decode_slots.push_back(residence.slot);
-  step.position_limit = std::max(step.position_limit, residence.length_bound());
+  step.decode_slots.push_back(running.slot);
+  step.position_limit = std::max(step.position_limit, running.length_bound());
   AskForSample(sequence, step);
 }
 
 // Returns the number of tokens that it took from the budget.
 int Scheduler::AddChunk(Sequence& sequence, int budget, Step& step, Flight& flight) {
-  Residence& residence = sequence.residence;
-  const int begin = residence.num_computed;
+  RunningState& running = sequence.running;
+  const int begin = running.num_computed;
   const int end = ChunkEnd(sequence, budget);
   const auto [first_unscored, end_unscored] = sequence.UnscoredPositions();
   const int first_scored = std::clamp(first_unscored, begin, end);
   const PrefillChunk chunk{
-      .slot = residence.slot,
+      .slot = running.slot,
       .first_position = begin,
       .num_tokens = end - begin,
       .tokens = sequence.tokens(),
       .first_scored = first_scored - begin,
       .num_scored = std::clamp(end_unscored, first_scored, end) - first_scored};
 
-  residence.num_computed = end;
+  running.num_computed = end;
   if (chunk.is_last()) {
-    residence.num_drafts = step.depth;
-    ++residence.samples_in_flight;
+    running.num_drafts = step.depth;
+    ++running.samples_in_flight;
     AskForSample(sequence, step);
   }
   if (chunk.num_scored > 0) {
@@ -185,23 +185,23 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, Step& step, Flight& flig
 
 // Rings hold only their latest positions, so a chunk must end where a snapshot is wanted.
 int Scheduler::ChunkEnd(const Sequence& sequence, int budget) const {
-  const Residence& residence = sequence.residence;
-  const int begin = residence.num_computed;
-  int end = begin + std::min(budget, residence.prefill_end - begin);
+  const RunningState& running = sequence.running;
+  const int begin = running.num_computed;
+  int end = begin + std::min(budget, running.prefill_end - begin);
   if (cache_.options().num_snapshots == 0) return end;
 
-  for (const int wanted : SnapshotPositions(residence)) {
+  for (const int wanted : SnapshotPositions(running)) {
     if (wanted > begin) end = std::min(end, wanted);
   }
   return end;
 }
 
 // The snapshots that stay: where two prompts part, at the end of the prompt, and at intervals.
-std::array<int, 3> Scheduler::SnapshotPositions(const Residence& residence) const {
+std::array<int, 3> Scheduler::SnapshotPositions(const RunningState& running) const {
   // The same prompt resumes before its last token, whose logits it needs.
-  const int prompt_end = (residence.prefill_end - 1) / kPageTokens * kPageTokens;
-  return {residence.branch_point, prompt_end,
-          residence.kept_snapshot + cache_.options().snapshot_interval};
+  const int prompt_end = (running.prefill_end - 1) / kPageTokens * kPageTokens;
+  return {running.branch_point, prompt_end,
+          running.kept_snapshot + cache_.options().snapshot_interval};
 }
 
 void Scheduler::MaskSamples(SampleMasks& masks) {
@@ -217,7 +217,7 @@ void Scheduler::MaskSamples(SampleMasks& masks) {
   }
 }
 
-// What a chunk writes is settled once it is launched. Publishing it now lets the very next step
+// What a chunk writes is final once it is launched. Publishing it now lets the very next step
 // reuse it, and keeps it if the request is cancelled.
 void Scheduler::Launched() {
   for (const Flight::Prefill& prefill : flights_.back().prefills) Publish(*prefill.sequence);
@@ -252,15 +252,15 @@ void Scheduler::Complete(const StepOutput& output) {
 void Scheduler::CompleteDecode(const Flight::Decode& decode, const StepOutput& output, int index,
                                int depth) {
   Sequence& sequence = *decode.sequence;
-  Residence& residence = sequence.residence;
+  RunningState& running = sequence.running;
   const int num_kept = output.num_kept[index];
   HADAL_CHECK(num_kept >= 1 && num_kept <= depth + 1, "{} samples kept", num_kept);
   for (int i = 0; i < num_kept && !sequence.finished(); ++i) {
     sequence.AddSample(output, index * (depth + 1) + i);
   }
   // The device's length counts samples past the end too, which matters to the rings.
-  residence.num_computed += num_kept;
-  residence.rows_in_flight -= depth + 1;
+  running.num_computed += num_kept;
+  running.rows_in_flight -= depth + 1;
 
   if (decode.num_drafts > 0) {
     const int num_accepted = std::min(num_kept - 1, decode.num_drafts);
@@ -275,7 +275,7 @@ void Scheduler::CompleteDecode(const Flight::Decode& decode, const StepOutput& o
 // Ends a sequence's part in a step that gave it samples.
 void Scheduler::Report(Sequence& sequence, const StepOutput& output) {
   sequence.KeepDrafts(output);
-  --sequence.residence.samples_in_flight;
+  --sequence.running.samples_in_flight;
   Publish(sequence);
   events_.push_back({sequence.id(), sequence.TakeEvent()});
   totals_.generated_tokens += std::ssize(events_.back().event.tokens);
@@ -283,10 +283,10 @@ void Scheduler::Report(Sequence& sequence, const StepOutput& output) {
 }
 
 void Scheduler::Publish(Sequence& sequence) {
-  Residence& residence = sequence.residence;
-  const int num_shared = residence.lease.num_shared();
-  cache_.Publish(residence.lease, sequence.tokens(), residence.num_computed);
-  if (cache_.options().num_snapshots > 0 && residence.lease.num_shared() > num_shared) {
+  RunningState& running = sequence.running;
+  const int num_shared = running.lease.num_shared();
+  cache_.Publish(running.lease, sequence.tokens(), running.num_computed);
+  if (cache_.options().num_snapshots > 0 && running.lease.num_shared() > num_shared) {
     TakeSnapshot(sequence);
   }
 }
@@ -294,19 +294,19 @@ void Scheduler::Publish(Sequence& sequence) {
 // Called when a sequence has passed a page edge. Beside those that stay, one snapshot follows the
 // sequence, so that a retry or the next turn of a conversation can resume near its end.
 void Scheduler::TakeSnapshot(Sequence& sequence) {
-  Residence& residence = sequence.residence;
-  const int edge = residence.lease.num_shared() * kPageTokens;
-  const bool still_in_rings = residence.length_bound() + kMaxDecodeRows <= edge + kRingSlack;
+  RunningState& running = sequence.running;
+  const int edge = running.lease.num_shared() * kPageTokens;
+  const bool still_in_rings = running.length_bound() + kMaxDecodeRows <= edge + kRingSlack;
   if (!still_in_rings) return;
 
-  if (const int previous = std::exchange(residence.moving_snapshot, 0); previous > 0) {
-    cache_.DropSnapshot(residence.lease, previous / kPageTokens);
+  if (const int previous = std::exchange(running.moving_snapshot, 0); previous > 0) {
+    cache_.DropSnapshot(running.lease, previous / kPageTokens);
   }
-  const bool is_new = cache_.SaveSnapshot(residence.lease, residence.slot);
-  if (std::ranges::count(SnapshotPositions(residence), edge) > 0) {
-    residence.kept_snapshot = edge;
+  const bool is_new = cache_.SaveSnapshot(running.lease, running.slot);
+  if (std::ranges::count(SnapshotPositions(running), edge) > 0) {
+    running.kept_snapshot = edge;
   } else if (is_new) {
-    residence.moving_snapshot = edge;
+    running.moving_snapshot = edge;
   }
 }
 
@@ -322,9 +322,9 @@ std::unique_ptr<Sequence> Scheduler::Vacate(Sequence& sequence) {
     forget(flight.decodes);
     forget(flight.prefills);
   }
-  cache_.Release(sequence.residence.lease);
-  slots_.Return(sequence.residence.slot);
-  sequence.residence = {};
+  cache_.Release(sequence.running.lease);
+  slots_.Return(sequence.running.slot);
+  sequence.running = {};
 
   const auto found = std::ranges::find(running_, &sequence, &std::unique_ptr<Sequence>::get);
   std::unique_ptr<Sequence> owner = std::move(*found);
@@ -346,10 +346,10 @@ void Scheduler::Audit() const {
   HADAL_CHECK(slots_.num_used() == std::ssize(running_), "a slot has leaked");
   std::vector<const PageCache::Lease*> leases;
   for (const auto& sequence : running_) {
-    const Residence& residence = sequence->residence;
-    HADAL_CHECK(residence.lease.num_shared() * kPageTokens <= residence.num_computed);
-    HADAL_CHECK(PagesFor(residence.length_bound()) <= std::ssize(residence.lease.pages()));
-    leases.push_back(&residence.lease);
+    const RunningState& running = sequence->running;
+    HADAL_CHECK(running.lease.num_shared() * kPageTokens <= running.num_computed);
+    HADAL_CHECK(PagesFor(running.length_bound()) <= std::ssize(running.lease.pages()));
+    leases.push_back(&running.lease);
   }
   cache_.Audit(leases);
 }

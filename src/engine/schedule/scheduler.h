@@ -80,7 +80,7 @@ class Scheduler {
   void AddDecode(Sequence& sequence, Step& step, Flight& flight);
   int AddChunk(Sequence& sequence, int budget, Step& step, Flight& flight);
   int ChunkEnd(const Sequence& sequence, int budget) const;
-  std::array<int, 3> SnapshotPositions(const Residence& residence) const;
+  std::array<int, 3> SnapshotPositions(const RunningState& running) const;
 
   void CompleteDecode(const Flight::Decode& decode, const StepOutput& output, int index, int depth);
   void Report(Sequence& sequence, const StepOutput& output);

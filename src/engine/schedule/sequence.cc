@@ -55,7 +55,7 @@ void Sequence::MaskSamples(int first_row, int depth, SampleMasks& masks) {
       if (constraint->FillMask(masks.words.subspan(masks.num_masks * words, words))) {
         masks.indices[first_row + num_taken] = masks.num_masks++;
       }
-      if (num_taken == depth || !constraint->Accept(residence.drafts[num_taken])) break;
+      if (num_taken == depth || !constraint->Accept(running.drafts[num_taken])) break;
     }
     constraint->Rollback(num_taken);
   } catch (const Error& error) {
@@ -65,8 +65,8 @@ void Sequence::MaskSamples(int first_row, int depth, SampleMasks& masks) {
 
 void Sequence::KeepDrafts(const StepOutput& output) {
   if (request_.constraint == nullptr || output.pending == nullptr) return;
-  const int32_t* pending = output.pending + residence.slot * kMaxDecodeRows;
-  std::copy(pending + 1, pending + kMaxDecodeRows, residence.drafts.begin());
+  const int32_t* pending = output.pending + running.slot * kMaxDecodeRows;
+  std::copy(pending + 1, pending + kMaxDecodeRows, running.drafts.begin());
 }
 
 bool Sequence::Follow(int32_t token) {

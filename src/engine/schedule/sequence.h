@@ -16,7 +16,7 @@ namespace hadal {
 using Clock = std::chrono::steady_clock;
 
 // What a sequence has only while it runs. A preemption clears it.
-struct Residence {
+struct RunningState {
   int slot = 0;
   PageCache::Lease lease;
   int prefill_end = 0;
@@ -49,7 +49,7 @@ class Sequence {
   bool finished() const { return event_.finish_reason.has_value(); }
 
   // Whether the steps in flight may leave it short of max_tokens.
-  bool NeedsStep() const { return length() + residence.samples_in_flight < max_length_; }
+  bool NeedsStep() const { return length() + running.samples_in_flight < max_length_; }
   // The rows that must still be scored are those from the first position up to the second.
   std::pair<int, int> UnscoredPositions() const;
 
@@ -66,7 +66,7 @@ class Sequence {
   // What has happened since the previous call.
   RequestEvent TakeEvent();
 
-  Residence residence;
+  RunningState running;
 
  private:
   // Returns false, and finishes with an error, unless the constraint takes the token.

@@ -53,11 +53,11 @@ __device__ inline int4 LoadInOrder(const void* address) {
 __device__ inline void Prefetch(const void*) {}
 
 __device__ inline void MmaBf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  amd::Wave::Mma<amd::MatrixType::kBf16>(d, a, b0, b1);
+  amd::Warp::Mma<amd::MatrixType::kBf16>(d, a, b0, b1);
 }
 
 __device__ inline void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  amd::Wave::Mma<amd::MatrixType::kF16>(d, a, b0, b1);
+  amd::Warp::Mma<amd::MatrixType::kF16>(d, a, b0, b1);
 }
 
 __device__ inline uint32_t SharedAddress(const void* pointer) {
@@ -65,15 +65,15 @@ __device__ inline uint32_t SharedAddress(const void* pointer) {
 }
 
 __device__ inline void LoadMatrices(uint32_t (&out)[4], const void* row) {
-  amd::Wave::LoadMatrices(out, SharedAddress(row));
+  amd::Warp::LoadMatrices(out, SharedAddress(row));
 }
 
 __device__ inline void LoadMatricesTransposed(uint32_t (&out)[4], const void* row) {
-  amd::Wave::LoadMatricesTransposed(out, SharedAddress(row));
+  amd::Warp::LoadMatricesTransposed(out, SharedAddress(row));
 }
 
 __device__ inline uint32_t TransposeFragment(uint32_t fragment) {
-  return amd::Wave::TransposeFragment(fragment);
+  return amd::Warp::TransposeFragment(fragment);
 }
 
 // Copies pass through registers, and are done when they return.

@@ -1,12 +1,12 @@
-// CUDA's built-in names, for the waves of waves.h. They hide HIP's own, which count 64 lanes to a
-// wave, from all code in this namespace.
+// CUDA's built-in names, for the warps of warps.h. They hide HIP's own, which count 64 lanes to a
+// warp, from all code in this namespace.
 #pragma once
 
 #include <type_traits>
 
 #include "backend/gpu/amd/numbers.h"
 #include "backend/gpu/amd/runtime.h"
-#include "backend/gpu/amd/waves.h"
+#include "backend/gpu/amd/warps.h"
 
 #undef __launch_bounds__
 #define __launch_bounds__(threads, ...) \
@@ -49,15 +49,15 @@ struct Cdna {
   }
 };
 
-using Wave = Waves<Cdna>;
+using Warp = Warps<Cdna>;
 
 // Blocks have one dimension.
 struct ThreadIndex {
   __declspec(property(get = Get)) uint32_t x;
   __device__ static uint32_t Get() {
-    const uint32_t wave =
+    const uint32_t warp =
         __builtin_amdgcn_readfirstlane(__builtin_amdgcn_workitem_id_x() / kWavefrontLanes);
-    return wave * kWaveThreads + Wave::Thread();
+    return warp * kWarpThreads + Warp::Thread();
   }
 };
 
@@ -133,45 +133,45 @@ __device__ inline Bf16 __float2bfloat16(float value) {
   return {static_cast<uint16_t>(amd::RoundToBf16(value))};
 }
 
-// Exchanges within a wave. The mask is always kAllLanes.
+// Exchanges within a warp. The mask is always kAllLanes.
 
 template <typename T>
 __device__ inline T __shfl_sync(uint32_t, T value, int lane) {
-  return amd::Wave::Shuffle(value, lane);
+  return amd::Warp::Shuffle(value, lane);
 }
 template <typename T>
 __device__ inline T __shfl_xor_sync(uint32_t, T value, int step) {
-  return amd::Wave::Shuffle(value, amd::Wave::Thread() ^ step);
+  return amd::Warp::Shuffle(value, amd::Warp::Thread() ^ step);
 }
 template <typename T>
 __device__ inline T __shfl_up_sync(uint32_t, T value, int step) {
-  const int thread = amd::Wave::Thread();
-  return amd::Wave::Shuffle(value, thread < step ? thread : thread - step);
+  const int thread = amd::Warp::Thread();
+  return amd::Warp::Shuffle(value, thread < step ? thread : thread - step);
 }
 
-__device__ inline uint32_t __ballot_sync(uint32_t, bool vote) { return amd::Wave::Ballot(vote); }
+__device__ inline uint32_t __ballot_sync(uint32_t, bool vote) { return amd::Warp::Ballot(vote); }
 __device__ inline bool __any_sync(uint32_t, bool vote) { return amd::Cdna::Ballot(vote) != 0; }
 
 template <typename T, typename Combine>
-__device__ inline T ReduceWave(T value, Combine combine) {
-  for (int step = 1; step < amd::kWaveThreads; step *= 2) {
+__device__ inline T ReduceWarp(T value, Combine combine) {
+  for (int step = 1; step < amd::kWarpThreads; step *= 2) {
     value = combine(value, __shfl_xor_sync(0, value, step));
   }
   return value;
 }
 template <typename T>
 __device__ inline T __reduce_min_sync(uint32_t, T value) {
-  return ReduceWave(value, [](T a, T b) { return min(a, b); });
+  return ReduceWarp(value, [](T a, T b) { return min(a, b); });
 }
 template <typename T>
 __device__ inline T __reduce_max_sync(uint32_t, T value) {
-  return ReduceWave(value, [](T a, T b) { return max(a, b); });
+  return ReduceWarp(value, [](T a, T b) { return max(a, b); });
 }
 __device__ inline uint32_t __reduce_add_sync(uint32_t, uint32_t value) {
-  return ReduceWave(value, [](uint32_t a, uint32_t b) { return a + b; });
+  return ReduceWarp(value, [](uint32_t a, uint32_t b) { return a + b; });
 }
 __device__ inline uint32_t __reduce_or_sync(uint32_t, uint32_t value) {
-  return ReduceWave(value, [](uint32_t a, uint32_t b) { return a | b; });
+  return ReduceWarp(value, [](uint32_t a, uint32_t b) { return a | b; });
 }
 
 // Memory.
@@ -198,13 +198,13 @@ __device__ inline void* __cvta_global_to_generic(size_t address) {
 
 template <typename T>
 __device__ inline T atomicAdd(T* address, std::type_identity_t<T> value) {
-  return amd::Wave::Once([&] {
+  return amd::Warp::Once([&] {
     return __hip_atomic_fetch_add(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
   });
 }
 
 __device__ inline uint32_t atomicInc(uint32_t* address, uint32_t limit) {
-  return amd::Wave::Once(
+  return amd::Warp::Once(
       [&] { return __builtin_amdgcn_atomic_inc32(address, limit, __ATOMIC_RELAXED, "agent"); });
 }
 

@@ -16,8 +16,8 @@ size_t MaxSharedBytes(const cudaDeviceProp& /*device*/) { return kMaxSharedBytes
 
 cudaError_t EnqueueKernel(const void* kernel, const LaunchShape& shape, void** params,
                           cudaStream_t stream, bool /*early*/) {
-  HADAL_CHECK(shape.block.x % amd::kWaveThreads == 0 && shape.block.y * shape.block.z == 1,
-              "a block of {} x {} x {} threads is not one row of whole waves", shape.block.x,
+  HADAL_CHECK(shape.block.x % amd::kWarpThreads == 0 && shape.block.y * shape.block.z == 1,
+              "a block of {} x {} x {} threads is not one row of whole warps", shape.block.x,
               shape.block.y, shape.block.z);
   return hipLaunchKernel(kernel, shape.grid, dim3(shape.block.x * amd::kLanesPerThread), params,
                          shape.shared_bytes, stream);

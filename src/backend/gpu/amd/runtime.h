@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "backend/gpu/amd/waves.h"
+#include "backend/gpu/amd/warps.h"
 
 #define cudaError_t hipError_t
 #define cudaEventCreateWithFlags hipEventCreateWithFlags

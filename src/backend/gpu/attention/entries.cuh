@@ -1,4 +1,4 @@
-// Where cache entries are, and how one wave normalises, rotates and stores one.
+// Where cache entries are, and how one warp normalises, rotates and stores one.
 #pragma once
 
 #include <cstddef>
@@ -72,16 +72,16 @@ __device__ inline uint32_t E4m3ScaleCode(float peak) {
   return ((__float_as_uint(fmaxf(peak, 1e-4F)) + 0x1fffffU) >> 23) - 8;
 }
 
-// kLatentDim values spread over a wave. All lanes call every method together.
-struct WaveVector {
-  static constexpr int kRuns = kLatentDim / (8 * kWaveSize);
+// kLatentDim values spread over a warp. All lanes call every method together.
+struct WarpVector {
+  static constexpr int kRuns = kLatentDim / (8 * kWarpSize);
 
   // The first of the eight columns that this lane holds in `run`.
-  __device__ static int Column(int run) { return 8 * (run * kWaveSize + LaneIndex()); }
+  __device__ static int Column(int run) { return 8 * (run * kWarpSize + LaneIndex()); }
 
   template <typename T>
-  __device__ static WaveVector Load(const T* source) {
-    WaveVector vector;
+  __device__ static WarpVector Load(const T* source) {
+    WarpVector vector;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) Load8(source + Column(run), vector.values[run]);
     return vector;
@@ -92,12 +92,12 @@ struct WaveVector {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 8 * kRuns; ++i) squares += values[i / 8][i % 8] * values[i / 8][i % 8];
-    const float factor = rsqrtf(WaveSum(squares) / kLatentDim + eps);
+    const float factor = rsqrtf(WarpSum(squares) / kLatentDim + eps);
 #pragma unroll
     for (int i = 0; i < 8 * kRuns; ++i) values[i / 8][i % 8] *= factor;
   }
 
-  __device__ void Multiply(const WaveVector& gain) {
+  __device__ void Multiply(const WarpVector& gain) {
 #pragma unroll
     for (int i = 0; i < 8 * kRuns; ++i) values[i / 8][i % 8] *= gain.values[i / 8][i % 8];
   }
@@ -126,7 +126,7 @@ struct WaveVector {
     float peak = 0;
 #pragma unroll
     for (const float value : v) peak = fmaxf(peak, fabsf(value));
-    scale_code = E4m3ScaleCode(WaveMax<kGroup / 8>(peak));
+    scale_code = E4m3ScaleCode(WarpMax<kGroup / 8>(peak));
     const float inverse = __uint_as_float((254 - scale_code) << 23);
     return {PackE4m3(v[0] * inverse, v[1] * inverse, v[2] * inverse, v[3] * inverse),
             PackE4m3(v[4] * inverse, v[5] * inverse, v[6] * inverse, v[7] * inverse)};
@@ -136,14 +136,14 @@ struct WaveVector {
 };
 
 // Stores a V4 entry, already normalised and rotated, as kBf16 or kEntryFp8.
-__device__ inline void StoreEntry(const WaveVector& vector, CacheFormat format, std::byte* entry) {
+__device__ inline void StoreEntry(const WarpVector& vector, CacheFormat format, std::byte* entry) {
   if (format == CacheFormat::kBf16) {
     vector.Store(reinterpret_cast<Bf16*>(entry));
     return;
   }
 #pragma unroll
-  for (int run = 0; run < WaveVector::kRuns; ++run) {
-    const int column = WaveVector::Column(run);
+  for (int run = 0; run < WarpVector::kRuns; ++run) {
+    const int column = WarpVector::Column(run);
     uint32_t scale_code;
     const uint2 bytes = vector.Quantize<64>(run, scale_code);
     if (column < kEntryFp8Rope) {

@@ -1,19 +1,19 @@
 // The portable flash attention kernel.
 //
 // The rows of a sequence are its tokens times the query heads of one KV head. A block takes 64 of
-// them, 16 to a wave, and passes over the keys in tiles that are copied one tile ahead.
+// them, 16 to a warp, and passes over the keys in tiles that are copied one tile ahead.
 // Tensor cores bound a prefill, and memory a decode step.
 #include "backend/gpu/attention/flash.h"
 #include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/splits.cuh"
-#include "backend/gpu/core/settled.cuh"
+#include "backend/gpu/core/batch_rows.cuh"
 
 namespace hadal::gpu {
 namespace {
 
-constexpr int kWaves = 4;
-constexpr int kThreads = kWaves * kWaveSize;
-constexpr int kRows = 16 * kWaves;
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kRows = 16 * kWarps;
 constexpr int kTileKeys = kMaxSharedBytes > 64 << 10 ? 64 : 32;
 constexpr int kBlocksPerSm = 2;
 static_assert(kPageTokens % kTileKeys == 0);
@@ -71,7 +71,7 @@ __device__ void CopyStage(Stage<kDim, kTail>& stage, const FlashArgs& args, cons
 // One of a thread's two rows. Rows past the end repeat the last token.
 struct QueryRow {
   __device__ QueryRow(const FlashArgs& args, const BlockWork& work, int half) {
-    const int row = work.first_row + 16 * WaveIndex() + LaneIndex() / 4 + 8 * half;
+    const int row = work.first_row + 16 * WarpIndex() + LaneIndex() / 4 + 8 * half;
     exists = row / args.group < work.sequence.num_tokens;
     token = exists ? row / args.group : work.sequence.num_tokens - 1;
     head = work.kv_head * args.group + row % args.group;
@@ -143,7 +143,7 @@ __device__ void Attend(const FlashArgs& args, const BlockWork& work, Destination
   uint32_t q[(kDim + kTail) / 16][4];
   LoadQueries<kDim, kTail>(q, args, work);
   const QueryRow rows[2] = {{args, work, 0}, {args, work, 1}};
-  const bool wave_has_rows = __any_sync(kAllLanes, rows[0].exists);
+  const bool warp_has_rows = __any_sync(kAllLanes, rows[0].exists);
 
   RunningSoftmax softmax;
   float out[kDim / 2] = {};
@@ -151,7 +151,7 @@ __device__ void Attend(const FlashArgs& args, const BlockWork& work, Destination
     AwaitCopies<0>();
     __syncthreads();  // This tile has arrived, and the other stage is free.
     if (tile + 1 < work.end_tile) CopyStage(stages[(tile + 1) % 2], args, work, tile + 1);
-    if (!wave_has_rows) continue;
+    if (!warp_has_rows) continue;
     float scores[kTileKeys / 2] = {};
     Score(scores, q, stages[tile % 2]);
     const int visible = work.sequence.first_position + 1 - tile * kTileKeys;  // To token 0.
@@ -209,12 +209,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   AdmitNextKernel();
   const int tokens = splits.unit_tokens;
   const auto count_tiles = [&](int unit) {
-    return CeilDiv(LoadSettled(positions + unit * tokens) + tokens, kTileKeys);
+    return CeilDiv(LoadBatchValue(positions + unit * tokens) + tokens, kTileKeys);
   };
   Piece piece(splits, count_tiles);
   const int first = piece.unit() * tokens;
-  const Segment sequence = {LoadSettled(slots + first), first, tokens,
-                            LoadSettled(positions + first)};
+  const Segment sequence = {LoadBatchValue(slots + first), first, tokens,
+                            LoadBatchValue(positions + first)};
   if (!piece.Claim(count_tiles(piece.unit()))) return;
   AwaitInputs();
   piece.Announce(splits);

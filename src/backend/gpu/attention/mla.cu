@@ -18,7 +18,7 @@ constexpr int kExpandedDim = 2 * kNopeDim;
 constexpr int kMaxAbsorbedHeads = 1 << 17;
 constexpr int64_t kMaxExpandedHeads = 1 << 20;
 
-constexpr int kGatherWaves = 8;
+constexpr int kGatherWarps = 8;
 
 int Heads(const MlaAttentionArgs& args) { return static_cast<int>(args.q.cols / kQueryDim); }
 
@@ -104,20 +104,20 @@ class AbsorbedForm {
   Tensor latents_;
 };
 
-// A wave takes a position of a segment. It copies the entry to `entries` as BF16 and, if the
+// A warp takes a position of a segment. It copies the entry to `entries` as BF16 and, if the
 // position is in the chunk, rotates its queries into `q_tails`.
-__global__ void __launch_bounds__(kGatherWaves* kWaveSize)
+__global__ void __launch_bounds__(kGatherWarps* kWarpSize)
     GatherLatentsKernel(const __grid_constant__ SegmentTable table, MlaAttentionArgs args,
                         Tensor page_table, Bf16* entries, Bf16* q_tails) {
   BeginKernel();
   const Segment segment = table.segments[blockIdx.y];
-  const int position = blockIdx.x * kGatherWaves + WaveIndex();
+  const int position = blockIdx.x * kGatherWarps + WarpIndex();
   const int token = position - segment.first_position;
   if (token >= segment.num_tokens) return;
 
   const std::byte* entry = PagedEntry(args.cache, page_table.Row<int32_t>(segment.slot), position);
   Bf16* copy = entries + int64_t{table.first_keys[blockIdx.y] + position} * kLatentEntryDim;
-  for (int column = 8 * LaneIndex(); column < kLatentEntryDim; column += 8 * kWaveSize) {
+  for (int column = 8 * LaneIndex(); column < kLatentEntryDim; column += 8 * kWarpSize) {
     *reinterpret_cast<uint4*>(copy + column) =
         args.cache.format == CacheFormat::kBf16
             ? LoadEntryRun<EntryKind<true, false>>(entry, column)
@@ -176,8 +176,8 @@ class ExpandedForm {
 
  private:
   void Attend(const SegmentTable& table) {
-    const dim3 grid(CeilDiv(table.max_keys, kGatherWaves), table.size);
-    stream_.Launch(GatherLatentsKernel, {grid, kGatherWaves * kWaveSize}, table, args_,
+    const dim3 grid(CeilDiv(table.max_keys, kGatherWarps), table.size);
+    stream_.Launch(GatherLatentsKernel, {grid, kGatherWarps * kWarpSize}, table, args_,
                    batch_.page_table, entries_, q_tails_);
     const Tensor latents = {entries_, DType::kBf16, table.total_keys, kLatentDim, kLatentEntryDim};
     const int heads = Heads(args_);

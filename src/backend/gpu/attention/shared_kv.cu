@@ -1,8 +1,8 @@
 // The portable shared-KV kernel, which is also the fastest for few rows.
 //
-// A block takes 16 heads of one token and a piece of its entries, 32 at a time. Wave w owns columns
+// A block takes 16 heads of one token and a piece of its entries, 32 at a time. Warp w owns columns
 // 64w to 64w + 63 of queries, entries and output, so entries go from global memory straight to the
-// registers of the one wave that uses them. Only the scores cross waves: each tile has one barrier
+// registers of the one warp that uses them. Only the scores cross warps: each tile has one barrier
 // after the partial scores and one after the weights. Memory latency bounds small batches, and
 // bandwidth large ones.
 #include "backend/gpu/attention/shared_kv.cuh"
@@ -16,12 +16,12 @@ constexpr int kHeads = 16;
 constexpr int kTileEntries = 32;
 constexpr int kGroups = kTileEntries / 8;
 constexpr int kSliceDim = 64;
-constexpr int kWaves = kLatentDim / kSliceDim;
-constexpr int kThreads = kWaves * kWaveSize;
+constexpr int kWarps = kLatentDim / kSliceDim;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kBlocksPerSm = 2;
 constexpr int kRowLanes = kThreads / kHeads;  // In the softmax; each has two entries.
-static_assert(kTileEntries == kWaveSize && kTileEntries == 2 * kRowLanes);
-static_assert(kWaves >= kMaxDecodeRows && kSliceDim == kRopeDim);
+static_assert(kTileEntries == kWarpSize && kTileEntries == 2 * kRowLanes);
+static_assert(kWarps >= kMaxDecodeRows && kSliceDim == kRopeDim);
 
 // A thread's share of 64 columns of one row. With t = lane % 4, run r is the eight columns from
 // 32r + 8t. That is not the order of MmaBf16, but queries, entries and output all agree on it.
@@ -40,9 +40,9 @@ struct Slice {
 };
 
 struct Shared {
-  float scores[kWaves][kHeads][kTileEntries + 8];  // Padded against bank conflicts.
+  float scores[kWarps][kHeads][kTileEntries + 8];  // Padded against bank conflicts.
   alignas(16) Bf16 weights[kHeads][kTileEntries + 8];
-  float squares[kWaves][kHeads];
+  float squares[kWarps][kHeads];
   float decays[kHeads];
   float normalizers[kHeads];
   // Prepared while the kernel ahead still runs.
@@ -51,7 +51,7 @@ struct Shared {
   float* log_sums[kHeads];
 };
 
-__device__ bool HoldsRotaryTail() { return WaveIndex() == kWaves - 1; }
+__device__ bool HoldsRotaryTail() { return WarpIndex() == kWarps - 1; }
 
 // Rotates the eight rotary columns from `column` in a thread's two rows.
 __device__ void RotateRuns(uint4& upper, uint4& lower, int column, const Turn* turns) {
@@ -71,18 +71,18 @@ __device__ void AddScores(float (&scores)[4], uint4 upper, uint4 lower, uint4 en
   MmaBf16(scores, {upper.z, lower.z, upper.w, lower.w}, entry.z, entry.w);
 }
 
-// Heads lane / 4 and lane / 4 + 8 of the block. MLA's rotary product is spread over the waves too:
-// wave w takes run w / kGroups of it for group w % kGroups.
+// Heads lane / 4 and lane / 4 + 8 of the block. MLA's rotary product is spread over the warps too:
+// warp w takes run w / kGroups of it for group w % kGroups.
 template <bool kMla>
 struct Queries {
-  __device__ static int RopeColumn() { return Slice::Column(WaveIndex() / kGroups); }
+  __device__ static int RopeColumn() { return Slice::Column(WarpIndex() / kGroups); }
 
   __device__ Queries(const SharedKvArgs& args, int row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int head = min(blockIdx.x * kHeads + LaneIndex() / 4 + 8 * half, args.heads - 1);
       slices[half] =
-          Slice::Load(args.q.Row<Bf16>(row) + head * kLatentDim + WaveIndex() * kSliceDim);
+          Slice::Load(args.q.Row<Bf16>(row) + head * kLatentDim + WarpIndex() * kSliceDim);
       if constexpr (kMla) {
         rope[half] = *reinterpret_cast<const uint4*>(args.q_rope.Row<Bf16>(row) +
                                                      head * (kNopeDim + kRopeDim) + RopeColumn());
@@ -104,8 +104,8 @@ struct Queries {
           const float2 pair = UnpackBf16(slices[half].pair(i));
           squares += pair.x * pair.x + pair.y * pair.y;
         }
-        squares = WaveSum<4>(squares);
-        if (LaneIndex() % 4 == 0) shared.squares[WaveIndex()][LaneIndex() / 4 + 8 * half] = squares;
+        squares = WarpSum<4>(squares);
+        if (LaneIndex() % 4 == 0) shared.squares[WarpIndex()][LaneIndex() / 4 + 8 * half] = squares;
       }
       if (HoldsRotaryTail()) {
         RotateRuns(slices[0].runs[0], slices[1].runs[0], Slice::Column(0), turns);
@@ -118,7 +118,7 @@ struct Queries {
   uint4 rope[2];
 };
 
-// This wave's columns of 32 entries. A thread has entry lane / 4 of each group of eight.
+// This warp's columns of 32 entries. A thread has entry lane / 4 of each group of eight.
 template <typename Kind>
 struct Tile {
   static constexpr bool kMla = Kind::kMla;
@@ -126,12 +126,12 @@ struct Tile {
 
   __device__ static bool IsQuantized() { return kPacked && (kMla || !HoldsRotaryTail()); }
 
-  // The waves share the work.
+  // The warps share the work.
   __device__ static void PrefetchEntry(const std::byte* entry) {
     constexpr int kStep = 64;
-    const int own = WaveIndex() * kStep;
+    const int own = WarpIndex() * kStep;
 #pragma unroll
-    for (int byte = 0; byte < Kind::kBytes; byte += kWaves * kStep) {
+    for (int byte = 0; byte < Kind::kBytes; byte += kWarps * kStep) {
       if (byte + own < Kind::kBytes) Prefetch(entry + own + byte);
     }
   }
@@ -141,7 +141,7 @@ struct Tile {
     const auto entry_of = [own](int group) {
       return ShuffleEntry(own, 8 * group + LaneIndex() / 4);
     };
-    const int column = WaveIndex() * kSliceDim;
+    const int column = WarpIndex() * kSliceDim;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const std::byte* entry = entry_of(group);
@@ -160,7 +160,7 @@ struct Tile {
     }
     if constexpr (kMla) {
       const std::byte* tail =
-          entry_of(WaveIndex() % kGroups) + (kPacked ? kLatentFp8Rope : 2 * kLatentDim);
+          entry_of(WarpIndex() % kGroups) + (kPacked ? kLatentFp8Rope : 2 * kLatentDim);
       rope = *reinterpret_cast<const uint4*>(tail + 2 * Queries<kMla>::RopeColumn());
     }
   }
@@ -185,11 +185,11 @@ struct Tile {
         AddScores(scores, q.slices[0].runs[run], q.slices[1].runs[run], slices[group].runs[run]);
       }
       if constexpr (kMla) {
-        if (group == WaveIndex() % kGroups) AddScores(scores, q.rope[0], q.rope[1], rope);
+        if (group == WarpIndex() % kGroups) AddScores(scores, q.rope[0], q.rope[1], rope);
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        float* row = shared.scores[WaveIndex()][LaneIndex() / 4 + 8 * half];
+        float* row = shared.scores[WarpIndex()][LaneIndex() / 4 + 8 * half];
         reinterpret_cast<float2*>(row)[4 * group + LaneIndex() % 4] = {scores[2 * half],
                                                                        scores[2 * half + 1]};
       }
@@ -228,13 +228,13 @@ struct HeadSoftmax {
   __device__ void Advance(Shared& shared, float scale, int visible) {
     float2 scores = {0, 0};
 #pragma unroll
-    for (int wave = 0; wave < kWaves; ++wave) {
-      const float2 part = reinterpret_cast<const float2*>(shared.scores[wave][Head()])[Lane()];
+    for (int warp = 0; warp < kWarps; ++warp) {
+      const float2 part = reinterpret_cast<const float2*>(shared.scores[warp][Head()])[Lane()];
       scores = {scores.x + part.x, scores.y + part.y};
     }
     scores.x = 2 * Lane() < visible ? scores.x * scale : -kInfinity;
     scores.y = 2 * Lane() + 1 < visible ? scores.y * scale : -kInfinity;
-    const float raised = fmaxf(peak, WaveMax<kRowLanes>(fmaxf(scores.x, scores.y)));
+    const float raised = fmaxf(peak, WarpMax<kRowLanes>(fmaxf(scores.x, scores.y)));
     const float decay = Exp2(peak - raised);
     const float2 weights = {Exp2(scores.x - raised), Exp2(scores.y - raised)};
     peak = raised;
@@ -244,7 +244,7 @@ struct HeadSoftmax {
   }
 
   __device__ void Finish(Shared& shared) const {
-    const float total = WaveSum<kRowLanes>(sum);
+    const float total = WarpSum<kRowLanes>(sum);
     if (Lane() != 0) return;
     shared.normalizers[Head()] = __fdividef(1, total);
     if (float* log_sum = shared.log_sums[Head()]) *log_sum = peak + __log2f(total);
@@ -257,7 +257,7 @@ struct HeadSoftmax {
 __device__ float QueryNormFactor(const Shared& shared, float eps) {
   float squares = 0;
 #pragma unroll
-  for (int wave = 0; wave < kWaves; ++wave) squares += shared.squares[wave][HeadSoftmax::Head()];
+  for (int warp = 0; warp < kWarps; ++warp) squares += shared.squares[warp][HeadSoftmax::Head()];
   return rsqrtf(squares / kLatentDim + eps);
 }
 
@@ -283,7 +283,7 @@ __device__ void StoreOutput(const float (&out)[32], const Shared& shared) {
       for (int i = 0; i < 8; ++i) {
         values[i] = out[16 * run + i / 2 * 4 + 2 * half + i % 2] * shared.normalizers[head];
       }
-      Store8(destination + WaveIndex() * kSliceDim + Slice::Column(run), values);
+      Store8(destination + WarpIndex() * kSliceDim + Slice::Column(run), values);
     }
   }
 }
@@ -310,9 +310,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
   // Every block that may read this step's entries writes them first, all with the same bytes.
   const bool block_stores = !args.fresh.kv.absent() && end + list.offset() >= list.size();
-  const bool wave_stores = block_stores && WaveIndex() <= list.offset();
+  const bool warp_stores = block_stores && WarpIndex() <= list.offset();
   FreshEntry<Kind> fresh;
-  if (const int back = WaveIndex(); wave_stores) {
+  if (const int back = WarpIndex(); warp_stores) {
     fresh.Locate(args, row - back, list.slot(), list.position() - back, shared.turns[back]);
   } else if (back == 0) {
     shared.turns[0][LaneIndex()] = TurnOf(args.rope, list.position(), LaneIndex());
@@ -330,7 +330,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   Queries<kMla> q(args, row);
   piece.Announce(splits);
   if (is_selected) entry = list.Entry(args, begin + LaneIndex());
-  if (wave_stores) fresh.Store(args);
+  if (warp_stores) fresh.Store(args);
   if (block_stores) __syncthreads();
   Tile<Kind> tile;
   tile.Fetch(entry);
@@ -362,23 +362,23 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   StoreOutput(out, shared);
 }
 
-constexpr int kStoreWaves = 4;
+constexpr int kStoreWarps = 4;
 
-// A wave takes a row. Rows that a later one of their sequence would overwrite in the ring are left.
+// A warp takes a row. Rows that a later one of their sequence would overwrite in the ring are left.
 template <typename Kind>
-__global__ void __launch_bounds__(kStoreWaves* kWaveSize)
+__global__ void __launch_bounds__(kStoreWarps* kWarpSize)
     StoreFreshKernel(const __grid_constant__ SharedKvArgs args) {
-  __shared__ Turn turns[kStoreWaves][kWaveSize];
+  __shared__ Turn turns[kStoreWarps][kWarpSize];
   AdmitNextKernel();
   const TokenRows& rows = args.rows;
-  const int row = blockIdx.x * kStoreWaves + WaveIndex();
+  const int row = blockIdx.x * kStoreWarps + WarpIndex();
   if (row >= rows.count) return;
   const int later = row + args.recent.capacity;
   const bool is_overwritten = !Kind::kMla && args.staged == nullptr && later < rows.count &&
-                              LoadSettled(rows.offsets + later) >= args.recent.capacity;
+                              LoadBatchValue(rows.offsets + later) >= args.recent.capacity;
   FreshEntry<Kind> fresh;
-  fresh.Locate(args, row, LoadSettled(rows.slots + row), LoadSettled(rows.positions + row),
-               turns[WaveIndex()]);
+  fresh.Locate(args, row, LoadBatchValue(rows.slots + row), LoadBatchValue(rows.positions + row),
+               turns[WarpIndex()]);
   AwaitInputs();
   if (!is_overwritten) fresh.Store(args);
 }
@@ -388,7 +388,7 @@ __global__ void __launch_bounds__(kStoreWaves* kWaveSize)
 void StoreFreshEntries(Stream& stream, const SharedKvArgs& args) {
   WithEntryKind(args, [&]<typename Kind>(Kind) {
     stream.Launch(StoreFreshKernel<Kind>,
-                  {.grid = CeilDiv(args.rows.count, kStoreWaves), .block = kStoreWaves * kWaveSize},
+                  {.grid = CeilDiv(args.rows.count, kStoreWarps), .block = kStoreWarps * kWarpSize},
                   args);
   });
 }

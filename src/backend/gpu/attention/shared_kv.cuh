@@ -4,7 +4,7 @@
 
 #include "backend/gpu/attention/entries.cuh"
 #include "backend/gpu/attention/shared_kv.h"
-#include "backend/gpu/core/settled.cuh"
+#include "backend/gpu/core/batch_rows.cuh"
 #include "base/error.h"
 
 namespace hadal::gpu {
@@ -52,9 +52,9 @@ class EntryList {
  public:
   __device__ EntryList(const SharedKvArgs& args, int row)
       : row_(row),
-        slot_(LoadSettled(args.rows.slots + row)),
-        position_(LoadSettled(args.rows.positions + row)),
-        offset_(LoadSettled(args.rows.offsets + row)) {
+        slot_(LoadBatchValue(args.rows.slots + row)),
+        position_(LoadBatchValue(args.rows.positions + row)),
+        offset_(LoadBatchValue(args.rows.offsets + row)) {
     size_ = num_paged_ = args.PagedEntries(position_);
     // A selection of every visible entry need not be read.
     selects_ = num_paged_ > 0 && num_paged_ < args.paged.VisibleEntries(position_);
@@ -138,7 +138,7 @@ __device__ inline Turn ShuffleTurn(Turn own, int pair) {
   return {__shfl_sync(kAllLanes, own.cosine, pair), __shfl_sync(kAllLanes, own.sine, pair)};
 }
 
-__device__ inline void StoreLatent(const WaveVector& latent, uint32_t rope_pair, CacheFormat format,
+__device__ inline void StoreLatent(const WarpVector& latent, uint32_t rope_pair, CacheFormat format,
                                    std::byte* entry) {
   if (format == CacheFormat::kBf16) {
     latent.Store(reinterpret_cast<Bf16*>(entry));
@@ -146,8 +146,8 @@ __device__ inline void StoreLatent(const WaveVector& latent, uint32_t rope_pair,
     return;
   }
 #pragma unroll
-  for (int run = 0; run < WaveVector::kRuns; ++run) {
-    const int column = WaveVector::Column(run);
+  for (int run = 0; run < WarpVector::kRuns; ++run) {
+    const int column = WarpVector::Column(run);
     uint32_t scale_code;
     *reinterpret_cast<uint2*>(entry + column) = latent.Quantize<128>(run, scale_code);
     if (column % 128 == 0) {
@@ -157,15 +157,15 @@ __device__ inline void StoreLatent(const WaveVector& latent, uint32_t rope_pair,
   reinterpret_cast<uint32_t*>(entry + kLatentFp8Rope)[LaneIndex()] = rope_pair;
 }
 
-// One wave makes and stores the entry of a row, as StoreFreshEntries describes.
+// One warp makes and stores the entry of a row, as StoreFreshEntries describes.
 template <typename Kind>
 class FreshEntry {
  public:
-  // This half may come before AwaitInputs(). The turns wait in `turns`, kWaveSize of them in shared
+  // This half may come before AwaitInputs(). The turns wait in `turns`, kWarpSize of them in shared
   // memory: the assembler would put off computing a value that stayed in a register.
   __device__ void Locate(const SharedKvArgs& args, int row, int slot, int position, Turn* turns) {
     kv_ = args.fresh.kv.Row<Bf16>(row);
-    gain_ = WaveVector::Load(args.fresh.norm.gain);
+    gain_ = WarpVector::Load(args.fresh.norm.gain);
     entry_ = Kind::kMla               ? Kind::Paged(args, slot, position)
              : args.staged != nullptr ? Kind::Staged(args, row)
                                       : Kind::Recent(args, slot, position);
@@ -174,7 +174,7 @@ class FreshEntry {
   }
 
   __device__ void Store(const SharedKvArgs& args) const {
-    WaveVector vector = WaveVector::Load(kv_);
+    WarpVector vector = WarpVector::Load(kv_);
     const uint32_t rope_pair =
         Kind::kMla ? reinterpret_cast<const uint32_t*>(kv_ + kLatentDim)[LaneIndex()] : 0;
     vector.Normalize(args.fresh.norm.eps);
@@ -190,7 +190,7 @@ class FreshEntry {
  private:
   const Bf16* kv_;
   std::byte* entry_;
-  WaveVector gain_;
+  WarpVector gain_;
   Turn* turn_;
 };
 

@@ -61,7 +61,7 @@ struct RunningSoftmax {
     for (int i = 0; i < kCount; ++i) top[RowHalf(i)] = fmaxf(top[RowHalf(i)], scores[i]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float highest = WaveMax<4>(top[half]) * scale[half];
+      const float highest = WarpMax<4>(top[half]) * scale[half];
       const float raised = highest > peak[half] + kSlack ? highest : peak[half];
       decay[half] = Exp2(peak[half] - raised);
       peak[half] = raised;
@@ -77,7 +77,7 @@ struct RunningSoftmax {
   __device__ void Finish(float (&normalizer)[2], float (&log_sum)[2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = WaveSum<4>(sum[half]);
+      const float total = WarpSum<4>(sum[half]);
       normalizer[half] = total > 0 ? __fdividef(1, total) : 0;
       log_sum[half] = peak[half] + __log2f(total);
     }

@@ -1,3 +1,4 @@
+// Plans the pieces of a small batch's keys, and merges their softmax sums into the output.
 #include <algorithm>
 
 #include "backend/gpu/attention/splits.cuh"

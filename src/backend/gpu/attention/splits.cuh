@@ -17,7 +17,7 @@ __device__ inline Bf16* OutputRow(const Splits& splits, int unit, int row) {
 // That of a block in Splits::Grid().
 class Piece {
  public:
-  // `count_tiles(unit)` is at least 1. Whole waves call this, and all get the same answer.
+  // `count_tiles(unit)` is at least 1. Whole warps call this, and all get the same answer.
   template <typename CountTiles>
   __device__ Piece(const Splits& splits, CountTiles count_tiles)
       : id_(blockIdx.z * gridDim.y + blockIdx.y) {
@@ -76,17 +76,17 @@ class Piece {
   template <typename CountTiles>
   __device__ void Deal(const Splits& splits, CountTiles count_tiles) {
     int total = 0;
-    for (int unit = LaneIndex(); unit < splits.units; unit += kWaveSize) total += count_tiles(unit);
+    for (int unit = LaneIndex(); unit < splits.units; unit += kWarpSize) total += count_tiles(unit);
     // The half keeps exact shares from rounding down, and is too little to deal one piece more.
-    const float pieces_per_tile = __fdividef(splits.shared_pieces + 0.5F, WaveSum(total));
+    const float pieces_per_tile = __fdividef(splits.shared_pieces + 0.5F, WarpSum(total));
     int dealt = 0;
-    for (int first = 0; first < splits.units; first += kWaveSize) {
+    for (int first = 0; first < splits.units; first += kWarpSize) {
       const int unit = first + LaneIndex();
       const int own =
           unit < splits.units ? max(1, static_cast<int>(count_tiles(unit) * pieces_per_tile)) : 0;
       int end = own;
 #pragma unroll
-      for (int step = 1; step < kWaveSize; step *= 2) {
+      for (int step = 1; step < kWarpSize; step *= 2) {
         const int before = __shfl_up_sync(kAllLanes, end, step);
         if (LaneIndex() >= step) end += before;
       }
@@ -98,7 +98,7 @@ class Piece {
         index_ = id_ - __shfl_sync(kAllLanes, end - own, lane);
         return;
       }
-      dealt = __shfl_sync(kAllLanes, end, kWaveSize - 1);
+      dealt = __shfl_sync(kAllLanes, end, kWarpSize - 1);
     }
   }
 

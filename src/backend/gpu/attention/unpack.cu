@@ -1,3 +1,4 @@
+// Widens packed cache entries to BF16, a warp for each. Bound by memory.
 #include <algorithm>
 
 #include "backend/gpu/attention/shared_kv.cuh"
@@ -6,7 +7,7 @@
 namespace hadal::gpu {
 namespace {
 
-constexpr int kWaves = 8;
+constexpr int kWarps = 8;
 constexpr int kMinTokens = 64;
 constexpr int kMinReads = 8;  // Of each paged entry, on average.
 
@@ -18,21 +19,21 @@ int WidenedBytes(const SharedKvArgs& args) {
   return args.is_mla() ? EntryKind<true, false>::kBytes : EntryKind<false, false>::kBytes;
 }
 
-// A wave takes an entry: the paged ones, then those of the window before the prompt, then the
+// A warp takes an entry: the paged ones, then those of the window before the prompt, then the
 // prompt's own. Bound by memory.
 template <typename Kind>
-__global__ void __launch_bounds__(kWaves* kWaveSize)
+__global__ void __launch_bounds__(kWarps* kWarpSize)
     UnpackKernel(const __grid_constant__ SharedKvArgs args, Segment prompt, int num_paged,
                  int count, Bf16* out) {
   BeginKernel();
-  const int index = blockIdx.x * kWaves + WaveIndex();
+  const int index = blockIdx.x * kWarps + WarpIndex();
   const int token = index - num_paged - args.window;
   if (index >= count || (index >= num_paged && prompt.first_position + token < 0)) return;
   const std::byte* entry = index < num_paged ? Kind::Paged(args, prompt.slot, index)
                            : token < 0
                                ? Kind::Recent(args, prompt.slot, prompt.first_position + token)
                                : Kind::Staged(args, token);
-  for (int column = 8 * LaneIndex(); column < Kind::kDim; column += 8 * kWaveSize) {
+  for (int column = 8 * LaneIndex(); column < Kind::kDim; column += 8 * kWarpSize) {
     *reinterpret_cast<uint4*>(out + int64_t{index} * Kind::kDim + column) =
         LoadEntryRun<Kind>(entry, column);
   }
@@ -64,7 +65,7 @@ SharedKvArgs Unpacker::Unpack(SharedKvArgs args, const Segment& prompt) const {
   const int count = num_paged + (args.is_mla() ? 0 : args.window + prompt.num_tokens);
   stream_.Launch(
       args.is_mla() ? UnpackKernel<EntryKind<true, true>> : UnpackKernel<EntryKind<false, true>>,
-      {.grid = dim3(CeilDiv(count, kWaves)), .block = kWaves * kWaveSize}, args, prompt, num_paged,
+      {.grid = dim3(CeilDiv(count, kWarps)), .block = kWarps * kWarpSize}, args, prompt, num_paged,
       count, reinterpret_cast<Bf16*>(entries_));
   args.unpacked = true;
   args.format = CacheFormat::kBf16;

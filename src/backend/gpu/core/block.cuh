@@ -20,18 +20,18 @@ __device__ inline float FromOrderedBits(uint32_t key) {
 
 // The sum over this lane and those before it.
 template <typename T>
-__device__ inline T WavePrefixSum(T value) {
+__device__ inline T WarpPrefixSum(T value) {
 #pragma unroll
-  for (int step = 1; step < kWaveSize; step *= 2) {
+  for (int step = 1; step < kWarpSize; step *= 2) {
     const T earlier = __shfl_up_sync(kAllLanes, value, step);
     if (LaneIndex() >= step) value += earlier;
   }
   return value;
 }
 
-// WaveSum, in one instruction where there is one.
-__device__ inline uint32_t WaveTotal(uint32_t value) { return __reduce_add_sync(kAllLanes, value); }
-__device__ inline uint64_t WaveTotal(uint64_t value) { return WaveSum(value); }
+// WarpSum, in one instruction where there is one.
+__device__ inline uint32_t WarpTotal(uint32_t value) { return __reduce_add_sync(kAllLanes, value); }
+__device__ inline uint64_t WarpTotal(uint64_t value) { return WarpSum(value); }
 
 template <typename T>
 struct Scan {
@@ -41,26 +41,26 @@ struct Scan {
 
 template <typename T>
 __device__ inline Scan<T> BlockScan(T value) {
-  __shared__ T wave_totals[kWaveSize];
-  const T through = WavePrefixSum(value);
-  __syncthreads();  // An earlier call may still be reading `wave_totals`.
-  if (LaneIndex() == kWaveSize - 1) wave_totals[WaveIndex()] = through;
+  __shared__ T warp_totals[kWarpSize];
+  const T through = WarpPrefixSum(value);
+  __syncthreads();  // An earlier call may still be reading `warp_totals`.
+  if (LaneIndex() == kWarpSize - 1) warp_totals[WarpIndex()] = through;
   __syncthreads();
-  const T own = LaneIndex() < blockDim.x / kWaveSize ? wave_totals[LaneIndex()] : T{0};
-  const T waves = WavePrefixSum(own);
-  return {__shfl_sync(kAllLanes, waves - own, WaveIndex()) + through - value,
-          __shfl_sync(kAllLanes, waves, kWaveSize - 1)};
+  const T own = LaneIndex() < blockDim.x / kWarpSize ? warp_totals[LaneIndex()] : T{0};
+  const T warps = WarpPrefixSum(own);
+  return {__shfl_sync(kAllLanes, warps - own, WarpIndex()) + through - value,
+          __shfl_sync(kAllLanes, warps, kWarpSize - 1)};
 }
 
 // The maximum of unsigned values, in every thread.
 template <typename T>
 __device__ inline T BlockMax(T value) {
-  __shared__ T partial[kWaveSize];
-  value = WaveMax(value);
+  __shared__ T partial[kWarpSize];
+  value = WarpMax(value);
   __syncthreads();  // An earlier call may still be reading `partial`.
-  if (LaneIndex() == 0) partial[WaveIndex()] = value;
+  if (LaneIndex() == 0) partial[WarpIndex()] = value;
   __syncthreads();
-  return WaveMax(LaneIndex() < blockDim.x / kWaveSize ? partial[LaneIndex()] : T{0});
+  return WarpMax(LaneIndex() < blockDim.x / kWarpSize ? partial[LaneIndex()] : T{0});
 }
 
 inline constexpr int kRadixBits = 11;
@@ -89,7 +89,7 @@ __device__ inline void AddToBin(uint64_t& bin, uint32_t weight) {
 // the block's size is a power of two.
 template <typename T, typename Visit, typename Target>
 __device__ inline Cut<T> FindCut(T (&bins)[kRadixBins], Visit visit, Target target_of) {
-  __shared__ T wave_totals[kWaveSize];
+  __shared__ T warp_totals[kWarpSize];
   __shared__ Cut<T> found;
   __shared__ bool takes_whole_bin;
   const int bins_per_thread = kRadixBins / blockDim.x;
@@ -105,14 +105,14 @@ __device__ inline Cut<T> FindCut(T (&bins)[kRadixBins], Visit visit, Target targ
     __syncthreads();
     T own = 0;
     for (int i = 0; i < bins_per_thread; ++i) own += own_bins[i];
-    const T in_wave = WaveTotal(own);
-    if (LaneIndex() == 0) wave_totals[WaveIndex()] = in_wave;
+    const T in_warp = WarpTotal(own);
+    if (LaneIndex() == 0) warp_totals[WarpIndex()] = in_warp;
     __syncthreads();
-    const T listed = LaneIndex() < blockDim.x / kWaveSize ? wave_totals[LaneIndex()] : T{0};
-    if (known_bits == 0) cut.quota = target_of(WaveTotal(listed));
-    T before = WaveTotal(LaneIndex() < WaveIndex() ? listed : T{0});
-    if (before < cut.quota && cut.quota <= before + in_wave) {  // One wave looks closer.
-      before += WavePrefixSum(own) - own;
+    const T listed = LaneIndex() < blockDim.x / kWarpSize ? warp_totals[LaneIndex()] : T{0};
+    if (known_bits == 0) cut.quota = target_of(WarpTotal(listed));
+    T before = WarpTotal(LaneIndex() < WarpIndex() ? listed : T{0});
+    if (before < cut.quota && cut.quota <= before + in_warp) {  // One warp looks closer.
+      before += WarpPrefixSum(own) - own;
       if (before < cut.quota && cut.quota <= before + own) {
         T quota = cut.quota - before;
         const T* bin = own_bins + bins_per_thread - 1;

@@ -15,12 +15,12 @@
 
 namespace hadal::gpu {
 
-inline constexpr int kWaveSize = 32;  // On AMD too: see amd/waves.h.
+inline constexpr int kWarpSize = 32;  // On AMD too: see amd/warps.h.
 inline constexpr uint32_t kAllLanes = 0xffffffffU;
 inline constexpr float kInfinity = __builtin_huge_valf();
 
-__device__ inline int LaneIndex() { return threadIdx.x % kWaveSize; }
-__device__ inline int WaveIndex() { return threadIdx.x / kWaveSize; }
+__device__ inline int LaneIndex() { return threadIdx.x % kWarpSize; }
+__device__ inline int WarpIndex() { return threadIdx.x / kWarpSize; }
 
 // The opening of a kernel that has no weights to fetch first.
 __device__ inline void BeginKernel() {
@@ -41,16 +41,16 @@ __device__ inline bool ArrivesLast(int32_t* counter, int blocks) {
   return __syncthreads_or(last);
 }
 
-// Reductions over each aligned run of kLanes lanes; all lanes of the wave take part.
-template <int kLanes = kWaveSize, typename T>
-__device__ inline T WaveSum(T value) {
+// Reductions over each aligned run of kLanes lanes; all lanes of the warp take part.
+template <int kLanes = kWarpSize, typename T>
+__device__ inline T WarpSum(T value) {
 #pragma unroll
   for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
   return value;
 }
 
-template <int kLanes = kWaveSize, typename T>
-__device__ inline T WaveMax(T value) {
+template <int kLanes = kWarpSize, typename T>
+__device__ inline T WarpMax(T value) {
 #pragma unroll
   for (int step = kLanes / 2; step > 0; step /= 2) {
     value = max(value, __shfl_xor_sync(kAllLanes, value, step));
@@ -60,12 +60,12 @@ __device__ inline T WaveMax(T value) {
 
 // The sum over a one-dimensional block, in every thread.
 __device__ inline float BlockSum(float value) {
-  __shared__ float partial[kWaveSize];
-  value = WaveSum(value);
+  __shared__ float partial[kWarpSize];
+  value = WarpSum(value);
   __syncthreads();  // An earlier call may still be reading `partial`.
-  if (LaneIndex() == 0) partial[WaveIndex()] = value;
+  if (LaneIndex() == 0) partial[WarpIndex()] = value;
   __syncthreads();
-  return WaveSum(LaneIndex() < blockDim.x / kWaveSize ? partial[LaneIndex()] : 0.0F);
+  return WarpSum(LaneIndex() < blockDim.x / kWarpSize ? partial[LaneIndex()] : 0.0F);
 }
 
 __device__ inline float2 UnpackBf16(uint32_t pair) {

@@ -1,3 +1,4 @@
+// Reads a buffer and computes nothing, to measure the memory's bandwidth.
 #include <algorithm>
 #include <chrono>
 

@@ -123,7 +123,7 @@ __device__ inline void PinRegisters(float (&d)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
-// d = a * b + (accumulate ? d : 0) for 64 x N, with N twice the size of `d`. Wave w of the
+// d = a * b + (accumulate ? d : 0) for 64 x N, with N twice the size of `d`. Warp w of the
 // warpgroup holds rows 16w to 16w + 15, and d[4j] to d[4j + 3] are MmaBf16's result for columns 8j
 // to 8j + 7. K is 32 bytes. An A operand in registers is laid out as for MmaBf16.
 

@@ -48,7 +48,7 @@ FfnGemms PlanRouted(Scratch& scratch, const FeedForwardArgs& args, const Tensor&
                              .routing = tiles,
                              .allow_fp8_input = true}};
   gemms.gate_up.routing.x_rows = routing.row_tokens;
-  gemms.down.routing.settled = true;
+  gemms.down.routing.awaited = true;
   return gemms;
 }
 

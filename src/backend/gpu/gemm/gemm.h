@@ -28,7 +28,7 @@ struct ExpertTiles {
   int capacity = 0;                   // The most rows in a tile: 8, 16, 32 or kTileTokens.
   const int32_t* x_rows = nullptr;    // The input row of each row. Null: the row itself.
   // An earlier routed product has already waited for `tiles`, so they may be read like weights.
-  bool settled = false;
+  bool awaited = false;
 };
 
 struct Gemm {

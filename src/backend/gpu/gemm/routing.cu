@@ -1,11 +1,12 @@
+// Chooses each token's experts and sorts the rows by expert; afterwards, sums the experts' outputs.
 #include "backend/gpu/core/device.cuh"
 #include "backend/gpu/gemm/routing.h"
 
 namespace hadal::gpu {
 namespace {
 
-constexpr int kWaves = 8;
-constexpr int kThreads = kWaves * kWaveSize;
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kMaxExperts = kMaxRoutedExperts + kMaxExpertsPerToken;
 
 // Integers in the order of the floats. The two lowest are left for experts out of the running.
@@ -17,21 +18,21 @@ __device__ uint32_t Rank(float key) {
   return max(bits >> 31 ? ~bits : bits | 0x80000000U, kOutsideGroups + 1);
 }
 
-// A lane holds experts lane, lane + kWaveSize and so on.
+// A lane holds experts lane, lane + kWarpSize and so on.
 template <int kPerLane>
 __device__ void Score(RouterScore kind, int experts, float (&values)[kPerLane]) {
   if (kind == RouterScore::kSoftmax) {
     float largest = -kInfinity;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (i * kWaveSize + LaneIndex() >= experts) values[i] = -kInfinity;
+      if (i * kWarpSize + LaneIndex() >= experts) values[i] = -kInfinity;
       largest = fmaxf(largest, values[i]);
     }
-    largest = WaveMax(largest);
+    largest = WarpMax(largest);
     float total = 0;
 #pragma unroll
     for (float& value : values) total += value = __expf(value - largest);
-    total = WaveSum(total);
+    total = WarpSum(total);
 #pragma unroll
     for (float& value : values) value = __fdividef(value, total);
   } else if (kind == RouterScore::kSigmoid) {
@@ -45,7 +46,7 @@ __device__ void Score(RouterScore kind, int experts, float (&values)[kPerLane]) 
 
 // A bit for each group that is kept. Several lanes share a group's keys.
 __device__ uint32_t ChooseGroups(const Router& router, const float* keys, int group_size) {
-  const int lanes = kWaveSize >> (32 - __clz(router.n_group - 1));
+  const int lanes = kWarpSize >> (32 - __clz(router.n_group - 1));
   const int group = LaneIndex() / lanes;
   float best = -kInfinity;
   float second = -kInfinity;
@@ -78,17 +79,17 @@ __device__ int ChooseExperts(const Router& router, const float (&keys)[kPerLane]
   uint32_t ranks[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i)
-    ranks[i] = i * kWaveSize + LaneIndex() < experts ? Rank(keys[i]) : kTaken;
+    ranks[i] = i * kWarpSize + LaneIndex() < experts ? Rank(keys[i]) : kTaken;
   if (router.topk_group < router.n_group) {
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) shared_keys[i * kWaveSize + LaneIndex()] = keys[i];
+    for (int i = 0; i < kPerLane; ++i) shared_keys[i * kWarpSize + LaneIndex()] = keys[i];
     __syncwarp();
     const int group_size = experts / router.n_group;
     const uint32_t kept = ChooseGroups(router, shared_keys, group_size);
     const float inverse = 1.0F / group_size;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const int group = (i * kWaveSize + LaneIndex() + 0.5F) * inverse;
+      const int group = (i * kWarpSize + LaneIndex() + 0.5F) * inverse;
       if ((kept >> (group & 31) & 1) == 0) ranks[i] = min(ranks[i], kOutsideGroups);
     }
   }
@@ -101,23 +102,23 @@ __device__ int ChooseExperts(const Router& router, const float (&keys)[kPerLane]
     int expert = INT32_MAX;
 #pragma unroll
     for (int i = kPerLane - 1; i >= 0; --i) {
-      if (ranks[i] == best) expert = i * kWaveSize + LaneIndex();
+      if (ranks[i] == best) expert = i * kWarpSize + LaneIndex();
     }
     expert = __reduce_min_sync(kAllLanes, expert);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (expert == i * kWaveSize + LaneIndex()) ranks[i] = kTaken;
+      if (expert == i * kWarpSize + LaneIndex()) ranks[i] = kTaken;
     }
     if (LaneIndex() == choice) mine = expert;
   }
   return mine;
 }
 
-// Routes one token with one wave. Lane j returns the group of slot j.
+// Routes one token with one warp. Lane j returns the group of slot j.
 template <int kPerLane>
 __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias)[kPerLane]) {
-  __shared__ float wave_scores[kWaves][kPerLane * kWaveSize];
-  __shared__ float wave_keys[kWaves][kPerLane * kWaveSize];
+  __shared__ float warp_scores[kWarps][kPerLane * kWarpSize];
+  __shared__ float warp_keys[kWarps][kPerLane * kWarpSize];
   const Router& router = args.router;
   const int experts = router.gate.shape.rows;
   const int lane = LaneIndex();
@@ -133,7 +134,7 @@ __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias
   for (int part = 0; part < kMaxRouterParts; ++part) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const int col = i * kWaveSize + lane;
+      const int col = i * kWarpSize + lane;
       const bool present = col < experts && part * experts < args.logits.cols;
       parts[part][i] = present ? args.logits.Row<float>(token)[part * experts + col] : 0;
     }
@@ -143,17 +144,17 @@ __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias
   for (int i = 0; i < kMaxRouterParts * kPerLane; ++i)
     values[i % kPerLane] += parts[i / kPerLane][i % kPerLane];
   Score(router.score, experts, values);
-  float* scores = wave_scores[WaveIndex()];
+  float* scores = warp_scores[WarpIndex()];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
-    scores[i * kWaveSize + lane] = values[i];
+    scores[i * kWarpSize + lane] = values[i];
     values[i] += bias[i];
   }
-  if (router.hash_table == nullptr) expert = ChooseExperts(router, values, wave_keys[WaveIndex()]);
+  if (router.hash_table == nullptr) expert = ChooseExperts(router, values, warp_keys[WarpIndex()]);
   __syncwarp();
 
   float weight = chooses ? scores[expert] : 0;
-  if (router.normalize) weight = __fdividef(weight, WaveSum(weight) + 1e-20F);
+  if (router.normalize) weight = __fdividef(weight, WarpSum(weight) + 1e-20F);
   if (chooses && args.expert_ids != nullptr) args.expert_ids[token * router.top_k + lane] = expert;
   if (chooses && args.expert_counts != nullptr) atomicAdd(args.expert_counts + expert, 1);
   if (chooses && args.placement_counts != nullptr) atomicAdd(args.placement_counts + expert, 1);
@@ -174,7 +175,7 @@ __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias
 __device__ void SortPairs(const RoutingArgs& args) {
   constexpr int kPerThread = CeilDiv(kMaxExperts, kThreads);
   __shared__ int cursors[kPerThread * kThreads];
-  __shared__ int2 wave_totals[kWaves];
+  __shared__ int2 warp_totals[kWarps];
   const int pairs = args.logits.rows * args.slots;
   for (int i = threadIdx.x; i < kPerThread * kThreads; i += kThreads) cursors[i] = 0;
   __syncthreads();
@@ -191,18 +192,18 @@ __device__ void SortPairs(const RoutingArgs& args) {
   for (int i = 0; i < kPerThread; ++i)
     own = {own.x + counts[i], own.y + CeilDiv(counts[i], args.tile_capacity)};
   int2 through = own;
-  for (int step = 1; step < kWaveSize; step *= 2) {
+  for (int step = 1; step < kWarpSize; step *= 2) {
     const int2 below = {__shfl_up_sync(kAllLanes, through.x, step),
                         __shfl_up_sync(kAllLanes, through.y, step)};
     if (LaneIndex() >= step) through = {through.x + below.x, through.y + below.y};
   }
-  if (LaneIndex() == kWaveSize - 1) wave_totals[WaveIndex()] = through;
+  if (LaneIndex() == kWarpSize - 1) warp_totals[WarpIndex()] = through;
   __syncthreads();
   int2 next = {through.x - own.x, through.y - own.y};
   int used_tiles = 0;
-  for (int wave = 0; wave < kWaves; ++wave) {
-    if (wave < WaveIndex()) next = {next.x + wave_totals[wave].x, next.y + wave_totals[wave].y};
-    used_tiles += wave_totals[wave].y;
+  for (int warp = 0; warp < kWarps; ++warp) {
+    if (warp < WarpIndex()) next = {next.x + warp_totals[warp].x, next.y + warp_totals[warp].y};
+    used_tiles += warp_totals[warp].y;
   }
 
   for (int i = 0; i < kPerThread; ++i) {
@@ -239,20 +240,20 @@ __device__ void SortPairs(const RoutingArgs& args) {
   }
 }
 
-// One wave for each token; the last block to finish sorts. Bound by latency.
+// One warp for each token; the last block to finish sorts. Bound by latency.
 template <int kPerLane>
 __global__ void __launch_bounds__(kThreads)
     RouteKernel(const __grid_constant__ RoutingArgs args, int32_t* counter) {
   float bias[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
-    const int expert = i * kWaveSize + LaneIndex();
+    const int expert = i * kWarpSize + LaneIndex();
     bias[i] = args.router.bias != nullptr && expert < args.router.gate.shape.rows
                   ? args.router.bias[expert]
                   : 0;
   }
   BeginKernel();
-  const int token = blockIdx.x * kWaves + WaveIndex();
+  const int token = blockIdx.x * kWarps + WarpIndex();
   const int expert = token < args.logits.rows ? RouteToken(args, token, bias) : 0;
   if (args.logits.rows == 1) {  // Nothing to sort: each pair is a tile.
     if (const int slot = threadIdx.x; slot < args.slots) {
@@ -312,12 +313,12 @@ __global__ void CombineKernel(const __grid_constant__ CombineArgs args) {
 }  // namespace
 
 void Route(Stream& stream, const RoutingArgs& args) {
-  static_assert(kMaxRoutedExperts == 16 * kWaveSize);
-  const int per_lane = CeilDiv(args.router.gate.shape.rows, kWaveSize);
+  static_assert(kMaxRoutedExperts == 16 * kWarpSize);
+  const int per_lane = CeilDiv(args.router.gate.shape.rows, kWarpSize);
   const auto kernel = per_lane <= 2   ? RouteKernel<2>
                       : per_lane <= 8 ? RouteKernel<8>
                                       : RouteKernel<16>;
-  stream.Launch(kernel, {.grid = dim3(CeilDiv(args.logits.rows, kWaves)), .block = kThreads}, args,
+  stream.Launch(kernel, {.grid = dim3(CeilDiv(args.logits.rows, kWarps)), .block = kThreads}, args,
                 stream.counters());
 }
 

@@ -1,7 +1,9 @@
-// Work split: a block takes a tile of tokens and a few strips. Its waves divide the strips
+// Matrix products with few tokens, plain or by routed expert, with weights in any format.
+//
+// Work split: a block takes a tile of tokens and a few strips. Its warps divide the strips
 // and, in turn, each strip's units, and add up through shared memory at the end.
 //
-// Speed: bound by reading weights. A wave fills its ring before it waits for the kernel ahead, so
+// Speed: bound by reading weights. A warp fills its ring before it waits for the kernel ahead, so
 // memory stays busy across the gaps between kernels. A block of a chained product waits only for
 // the blocks that write its own input.
 
@@ -15,8 +17,8 @@
 namespace hadal::gpu {
 namespace {
 
-constexpr int kWaves = 8;
-constexpr int kThreads = kWaves * kWaveSize;
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
 
 // A few tokens are copied to shared memory in one go, and can be normalised there. Loads return in
 // order, so reading them along the way would also drain the ring at each step. The limit leaves
@@ -24,11 +26,11 @@ constexpr int kThreads = kWaves * kWaveSize;
 constexpr int kMaxStagedTokens = 4;
 constexpr int kMaxStagedBytes = 40 << 10;
 constexpr int kNormChunks = 4;            // Of eight values, for each thread.
-constexpr int kPrefetchBytes = 16 << 10;  // For each wave.
+constexpr int kPrefetchBytes = 16 << 10;  // For each warp.
 constexpr int kStagePadding = 8;          // Keeps the tokens' rows in different banks.
 
-// The waves for which an SM has registers.
-constexpr int ResidentWaves(int runs, int strips) { return strips == 1 ? 24 : runs < 4 ? 16 : 8; }
+// The warps for which an SM has registers.
+constexpr int ResidentWarps(int runs, int strips) { return strips == 1 ? 24 : runs < 4 ? 16 : 8; }
 
 // Links the blocks of two chained products that have the same tile or group. Its counter rises as
 // each writer ends and each reader begins, and the last reader takes it back to 0.
@@ -58,7 +60,7 @@ struct Job {
   Gemm gemm;
   int end_block;      // Of this job, in the grid.
   int units;          // Of a strip that are read: a view may have only the first columns.
-  int splits;         // Waves that share a strip.
+  int splits;         // Warps that share a strip.
   int block_rows;     // Sets of those in a block.
   int row_blocks;     // Blocks that cover a group's rows.
   int token_tiles;    // 1 when routed.
@@ -125,8 +127,8 @@ __device__ Assignment Assign(const Job& job, int block, int tile_tokens) {
   const int row_block = block / job.token_tiles % job.row_blocks;
   const int outer = block / job.token_tiles / job.row_blocks;
   if (gemm.routed()) {
-    // Admitting the next kernel only after this wait is what settles the tiles for it.
-    if (!gemm.routing.settled) AwaitInputs();
+    // Admitting the next kernel only after this wait is what lets it read the tiles at once.
+    if (!gemm.routing.awaited) AwaitInputs();
     const int4 tile = LoadInOrder(gemm.routing.tiles + outer);
     return {.outer = outer,
             .group = tile.x,
@@ -201,12 +203,12 @@ __device__ void Multiply(Element element, const WeightRing<kStrips>& ring, int f
   }
 }
 
-// Each wave has left its sums at the start of its ring, as [kStrips, tile tokens, kStripRows].
+// Each warp has left its sums at the start of its ring, as [kStrips, tile tokens, kStripRows].
 template <int kRuns, int kStrips>
 __device__ void ReduceAndStore(const Job& job, const Assignment& mine, const std::byte* rings) {
   const Gemm& gemm = job.gemm;
   // These counts are powers of two, and divisions would be a good part of a short kernel's end.
-  const int strip_bits = kStrips == 2 && !gemm.gated() ? 1 : 0;  // Of a wave's strips of output.
+  const int strip_bits = kStrips == 2 && !gemm.gated() ? 1 : 0;  // Of a warp's strips of output.
   const int quad_bits = __ffs(job.block_rows * kStripRows / 4) - 1 + strip_bits;
 #pragma unroll 1
   for (int item = threadIdx.x; item < mine.tokens << quad_bits; item += kThreads) {
@@ -218,7 +220,7 @@ __device__ void ReduceAndStore(const Job& job, const Assignment& mine, const std
       const std::byte* first = rings + (quad / 4 >> strip_bits) * job.splits * kRingBytes;
       float4 sum = {};
 #pragma unroll
-      for (int split = 0; split < kWaves; ++split) {
+      for (int split = 0; split < kWarps; ++split) {
         if (split >= job.splits) continue;
         const float4 part = reinterpret_cast<const float4*>(
             first + split * kRingBytes)[(strip * kRuns * kTokensPerMma + token) * 4 + quad % 4];
@@ -235,7 +237,7 @@ __device__ void ReduceAndStore(const Job& job, const Assignment& mine, const std
 }
 
 template <int kRuns, int kStrips>
-__global__ void __launch_bounds__(kThreads, ResidentWaves(kRuns, kStrips) / kWaves)
+__global__ void __launch_bounds__(kThreads, ResidentWarps(kRuns, kStrips) / kWarps)
     StreamingGemmKernel(const __grid_constant__ Jobs all) {
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ __align__(16) uint32_t job_copy[sizeof(Job) / 4];
@@ -249,24 +251,24 @@ __global__ void __launch_bounds__(kThreads, ResidentWaves(kRuns, kStrips) / kWav
   if (mine.tokens == 0) return;
 
   const Element element = gemm.weight.element;
-  const int wave_row = mine.row_block * job.block_rows + WaveIndex() / job.splits;
-  const int first_unit = mine.part * job.splits + WaveIndex() % job.splits;
+  const int warp_row = mine.row_block * job.block_rows + WarpIndex() / job.splits;
+  const int first_unit = mine.part * job.splits + WarpIndex() % job.splits;
   const int step = job.splits * gemm.parts;
-  WeightRing<kStrips> ring = {.ring = shared + WaveIndex() * kRingBytes,
+  WeightRing<kStrips> ring = {.ring = shared + WarpIndex() * kRingBytes,
                               .step = step,
                               .count = CeilDiv(job.units - first_unit, step),
                               .cache_policy = CachePolicy(job.token_tiles == 1)};
 #pragma unroll
   for (int i = 0; i < kStrips; ++i) {
     const PackedMatrix& matrix = i == 1 && gemm.gated() ? gemm.up : gemm.weight;
-    const int strip = matrix.Strip(mine.group, gemm.gated() ? wave_row : wave_row * kStrips + i);
+    const int strip = matrix.Strip(mine.group, gemm.gated() ? warp_row : warp_row * kStrips + i);
     ring.units[i] = matrix.Units(strip) + first_unit * UnitBytes(element);
     ring.scales[i] = matrix.BlockScales(strip) + first_unit;
   }
-  Bf16* staged = reinterpret_cast<Bf16*>(shared + kWaves * kRingBytes);
+  Bf16* staged = reinterpret_cast<Bf16*>(shared + kWarps * kRingBytes);
   const bool is_staged = kRuns == 1 && mine.tokens <= job.staged_tokens;
   // A block that has already waited sends for its input first, as part of the ring's first stage.
-  const bool input_first = is_staged && gemm.routed() && !gemm.routing.settled;
+  const bool input_first = is_staged && gemm.routed() && !gemm.routing.awaited;
   if (input_first) CopyInput(gemm, mine, staged);
 #pragma unroll 1
   for (int stage = 0; stage < ring.Stages(element); ++stage) ring.Fetch(element, stage);
@@ -316,7 +318,7 @@ int StagedBytes(int64_t tokens, int64_t cols) {
 }
 
 int RoomForTokens(const Stream& stream, int64_t cols) {
-  const int room = static_cast<int>(stream.max_shared_bytes()) - kWaves * kRingBytes - 1024;
+  const int room = static_cast<int>(stream.max_shared_bytes()) - kWarps * kRingBytes - 1024;
   return std::min(kMaxStagedTokens, std::min(kMaxStagedBytes, room) / StagedBytes(1, cols));
 }
 
@@ -340,33 +342,33 @@ int OuterCount(const Gemm& gemm) {
   return gemm.routed() ? gemm.routing.count : gemm.weight.groups * gemm.parts;
 }
 
-// More waves to a strip make more, shorter blocks. That pays until the chip is full and a wave's
+// More warps to a strip make more, shorter blocks. That pays until the chip is full and a warp's
 // share is short enough not to leave a long tail.
-Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_wave, int num_sms) {
+Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_warp, int num_sms) {
   constexpr int kShortShareBytes = 24 << 10;
-  constexpr int kEnoughWaves = 12;  // For each SM.
+  constexpr int kEnoughWarps = 12;  // For each SM.
   const PackedMatrix& weight = gemm.weight;
-  const int wave_rows = CeilDiv(weight.strips(), gemm.gated() ? 1 : strips_per_wave);
+  const int warp_rows = CeilDiv(weight.strips(), gemm.gated() ? 1 : strips_per_warp);
   const int token_tiles = gemm.routed() ? 1 : CeilDiv(gemm.x.rows, tile_tokens);
   const int outer = OuterCount(gemm);
   const int strip_units = CeilDiv(weight.cols, UnitCols(weight.element));
   const int units = CeilDiv(strip_units, gemm.parts);
   const auto blocks = [&](int splits) {
-    return outer * token_tiles * CeilDiv(wave_rows, kWaves / splits);
+    return outer * token_tiles * CeilDiv(warp_rows, kWarps / splits);
   };
   const auto wants_more = [&](int splits) {
-    const int waves_per_sm = blocks(splits) * kWaves / num_sms;
-    const int share_bytes = units * strips_per_wave * UnitBytes(weight.element) / splits;
-    return waves_per_sm < kEnoughWaves || share_bytes > kShortShareBytes;
+    const int warps_per_sm = blocks(splits) * kWarps / num_sms;
+    const int share_bytes = units * strips_per_warp * UnitBytes(weight.element) / splits;
+    return warps_per_sm < kEnoughWarps || share_bytes > kShortShareBytes;
   };
   int splits = 1;
-  while (splits < kWaves && 2 * splits <= units && wants_more(splits)) splits *= 2;
+  while (splits < kWarps && 2 * splits <= units && wants_more(splits)) splits *= 2;
   return {.gemm = gemm,
           .end_block = blocks(splits),
           .units = strip_units,
           .splits = splits,
-          .block_rows = kWaves / splits,
-          .row_blocks = CeilDiv(wave_rows, kWaves / splits),
+          .block_rows = kWarps / splits,
+          .row_blocks = CeilDiv(warp_rows, kWarps / splits),
           .token_tiles = token_tiles};
 }
 
@@ -400,7 +402,7 @@ class Launch {
     stream.Launch(kernel,
                   {.grid = dim3(blocks_),
                    .block = kThreads,
-                   .shared_bytes = size_t{kWaves} * kRingBytes + staged_bytes_,
+                   .shared_bytes = size_t{kWarps} * kRingBytes + staged_bytes_,
                    .stage = stage_},
                   all_);
   }

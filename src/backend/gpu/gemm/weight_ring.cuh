@@ -1,4 +1,4 @@
-// One wave's pipeline from global memory to the tensor cores. The weights are the 16-row operand
+// One warp's pipeline from global memory to the tensor cores. The weights are the 16-row operand
 // and the tokens the 8-column one, so up to 8 tokens cost the same as one.
 #pragma once
 
@@ -10,7 +10,7 @@ inline constexpr int kTokensPerMma = 8;
 inline constexpr int kRingBytes = (kMaxSharedBytes > 64 << 10 ? 8 : 4) * UnitBytes(Element::kE2m1);
 
 // Copies units of kStrips strips into a ring in shared memory, as far ahead as the ring holds.
-// The wave takes `count` units of each strip, `step` apart.
+// The warp takes `count` units of each strip, `step` apart.
 template <int kStrips>
 struct WeightRing {
   std::byte* ring;
@@ -40,7 +40,7 @@ struct WeightRing {
         const std::byte* unit = units[strip] + index * step * UnitBytes(element);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const int offset = (i * kWaveSize + LaneIndex()) * 16;
+          const int offset = (i * kWarpSize + LaneIndex()) * 16;
           if (i < 2 || element != Element::kE2m1 || (i == 2 && offset < UnitBytes(element))) {
             CopyAsync16With(cache_policy, slot + offset, unit + offset);
           }
@@ -91,7 +91,7 @@ struct Fragment {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if constexpr (kElement == Element::kE2m1) {
-        const int piece = half * kWaveSize + LaneIndex();
+        const int piece = half * kWarpSize + LaneIndex();
         pieces[half][0] = reinterpret_cast<const uint4*>(slot)[piece];
         row_scales[half] = static_cast<uint32_t>(slot[kE2m1ScalesOffset + piece]);
       } else {

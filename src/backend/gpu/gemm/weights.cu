@@ -1,3 +1,4 @@
+// Packs stored weights or makes up random ones, and looks up embeddings.
 #include <algorithm>
 #include <cmath>
 #include <vector>

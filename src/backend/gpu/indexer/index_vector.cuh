@@ -6,8 +6,8 @@
 
 #include "backend/attention_ops.h"
 #include "backend/gpu/attention/entries.cuh"
+#include "backend/gpu/core/batch_rows.cuh"
 #include "backend/gpu/core/device.cuh"
-#include "backend/gpu/core/settled.cuh"
 
 namespace hadal::gpu {
 
@@ -38,7 +38,7 @@ __device__ inline KeyAddress LocateKey(const PagedCache& cache, const int32_t* p
   const int value_bytes = KeyValueBytes(cache.format);
   std::byte* page =
       static_cast<std::byte*>(cache.data) +
-      LoadSettled(pages + (index >> shift)) * (EntryBytes(cache.format, kIndexDim) << shift);
+      LoadBatchValue(pages + (index >> shift)) * (EntryBytes(cache.format, kIndexDim) << shift);
   return {page + within * value_bytes,
           reinterpret_cast<uint32_t*>(page + (value_bytes << shift)) + within};
 }
@@ -64,7 +64,7 @@ __device__ inline uint4 WidenFp4(uint32_t word, uint32_t scale_code) {
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 
-// What RoPE does to a lane's values. A whole wave builds it, lane i bringing the turn of pair i.
+// What RoPE does to a lane's values. A whole warp builds it, lane i bringing the turn of pair i.
 struct IndexRotation {
   __device__ IndexRotation(IndexRope rope_kind, Turn own)
       : half_split(rope_kind == IndexRope::kHalfSplitFirst) {
@@ -87,7 +87,7 @@ struct IndexRotation {
   float partner_weights[8];
 };
 
-// kIndexDim values spread over kIndexLanes lanes. All lanes of a wave call every method together.
+// kIndexDim values spread over kIndexLanes lanes. All lanes of a warp call every method together.
 struct IndexVector {
   template <typename T>
   __device__ static IndexVector Load(const T* source) {
@@ -99,14 +99,14 @@ struct IndexVector {
   __device__ void Center() {
     float sum = 0;
     for (const float value : values) sum += value;
-    const float mean = WaveSum<kIndexLanes>(sum) / kIndexDim;
+    const float mean = WarpSum<kIndexLanes>(sum) / kIndexDim;
     for (float& value : values) value -= mean;
   }
 
   __device__ void Normalize(const IndexVector& gain, float eps) {
     float squares = 0;
     for (const float value : values) squares += value * value;
-    const float factor = rsqrtf(WaveSum<kIndexLanes>(squares) / kIndexDim + eps);
+    const float factor = rsqrtf(WarpSum<kIndexLanes>(squares) / kIndexDim + eps);
     for (int i = 0; i < 8; ++i) values[i] *= factor * gain.values[i];
   }
 
@@ -154,7 +154,7 @@ struct IndexVector {
 
   // Divides by the group's scale, whose E8M0 code it returns, and rounds to E2M1's grid.
   __device__ uint32_t RoundToFp4() {
-    const float peak = fmaxf(WaveMax<kFp4GroupLanes>(Peak()), 6 * 0x1p-126F);
+    const float peak = fmaxf(WarpMax<kFp4GroupLanes>(Peak()), 6 * 0x1p-126F);
     // The scale is 2^(exponent - 2) while the significand is at most 1.5.
     const uint32_t code = ((__float_as_uint(peak) + 0x3fffffU) >> 23) - 2;
     Scale(PowerOfTwo(254 - code));
@@ -179,7 +179,7 @@ struct IndexVector {
 
   // This lane's values as E4M3, and the scale of the whole vector.
   __device__ uint2 PackFp8(float& scale) const {
-    const uint32_t code = E4m3ScaleCode(WaveMax<kIndexLanes>(Peak()));
+    const uint32_t code = E4m3ScaleCode(WarpMax<kIndexLanes>(Peak()));
     scale = PowerOfTwo(code);
     IndexVector scaled = *this;
     scaled.Scale(PowerOfTwo(254 - code));
@@ -190,7 +190,7 @@ struct IndexVector {
   float values[8];
 };
 
-// Rounds and stores a rotated key. Every kIndexLanes lanes of the wave hold the same one.
+// Rounds and stores a rotated key. Every kIndexLanes lanes of the warp hold the same one.
 __device__ inline void StoreKey(IndexVector key, CacheFormat format, KeyAddress address) {
   const int lane = LaneIndex();
   if (format == CacheFormat::kBf16) {

@@ -2,23 +2,23 @@
 // the tensor cores in prefill.
 //
 // The keys of all rows are laid end to end and divided evenly among the blocks, on the device, so
-// one graph serves every context length. A block copies a row's query to shared memory. Its waves
+// one graph serves every context length. A block copies a row's query to shared memory. Its warps
 // then take 32 keys at a time into registers as the A operand, and run through the heads. Rounded
 // queries and keys are exact in BF16.
 #include <algorithm>
 
-#include "backend/gpu/core/settled.cuh"
+#include "backend/gpu/core/batch_rows.cuh"
 #include "backend/gpu/indexer/index_vector.cuh"
 #include "backend/gpu/indexer/scores.cuh"
 
 namespace hadal::gpu {
 namespace {
 
-constexpr int kWaves = 8;
-constexpr int kThreads = kWaves * kWaveSize;
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kBlocksPerSm = 2;
 constexpr int kTileKeys = 32;
-constexpr int kRoundKeys = kWaves * kTileKeys;
+constexpr int kRoundKeys = kWarps * kTileKeys;
 constexpr int kRoundThreads = 128;
 
 // A vector is 16 chunks of eight values. Lane 4g + t takes every fourth 16 bytes of a key, from the
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kRoundThreads)
   constexpr int kRun = kChunksPerLoad<kFormat>;
   AdmitNextKernel();
   const int row = blockIdx.x;
-  const int position = LoadSettled(positions + row);
+  const int position = LoadBatchValue(positions + row);
   const IndexRotation rotation(args.rope_kind, TurnOf(args.rope, position, LaneIndex()));
   AwaitInputs();
   if (args.keys.VisibleEntries(position) <= args.selection.cols) return;
@@ -168,12 +168,12 @@ __device__ void ScoreRange(const Batch& batch, const SelectEntriesArgs& args, co
   const auto locate = [&](int entry) {
     return LocateKey(args.keys, pages, entry < end ? entry : begin);
   };
-  int entry = begin + WaveIndex() * kTileKeys;
+  int entry = begin + WarpIndex() * kTileKeys;
   const KeyAddress tile = locate(entry);
   KeyAddress next = locate(entry + kRoundKeys);
   PrefetchTile<kFormat>(tile);
   AwaitInputs();
-  __syncthreads();  // Other waves may still be using the previous row's query.
+  __syncthreads();  // Other warps may still be using the previous row's query.
   for (int piece = threadIdx.x; piece < sizeof(Query) / sizeof(uint4); piece += kThreads) {
     CopyAsync16(reinterpret_cast<uint4*>(&query) + piece,
                 reinterpret_cast<const uint4*>(queries + row) + piece);
@@ -201,10 +201,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     return visible > args.selection.cols ? CeilDiv(visible, kRoundKeys) : 0;
   };
   int total = 0;
-  for (int row = LaneIndex(); row < batch.num_tokens; row += kWaveSize) {
-    total += rounds_at(LoadSettled(batch.positions + row));
+  for (int row = LaneIndex(); row < batch.num_tokens; row += kWarpSize) {
+    total += rounds_at(LoadBatchValue(batch.positions + row));
   }
-  total = WaveSum(total);
+  total = WarpSum(total);
   const int share = CeilDiv(total, gridDim.x);
   const int begin = blockIdx.x * share;
   const int end = min(begin + share, total);
@@ -214,13 +214,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     return;
   }
 
-  // Every wave finds the same rows, looking at one row per lane.
-  for (int first_row = 0, passed = 0; passed < end; first_row += kWaveSize) {
+  // Every warp finds the same rows, looking at one row per lane.
+  for (int first_row = 0, passed = 0; passed < end; first_row += kWarpSize) {
     const int row = first_row + LaneIndex();
-    const int slot = row < batch.num_tokens ? LoadSettled(batch.slots + row) : 0;
-    const int position = row < batch.num_tokens ? LoadSettled(batch.positions + row) : -1;
+    const int slot = row < batch.num_tokens ? LoadBatchValue(batch.slots + row) : 0;
+    const int position = row < batch.num_tokens ? LoadBatchValue(batch.positions + row) : -1;
     const int rounds = rounds_at(position);
-    const int row_end = passed + WavePrefixSum(rounds);
+    const int row_end = passed + WarpPrefixSum(rounds);
     const int row_begin = row_end - rounds;
     uint32_t lanes = __ballot_sync(kAllLanes, max(begin, row_begin) < min(end, row_end));
     for (; lanes != 0; lanes &= lanes - 1) {
@@ -230,7 +230,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                           of_row(position), of_row(max(begin - row_begin, 0)) * kRoundKeys,
                           of_row(min(end - row_begin, rounds)) * kRoundKeys);
     }
-    passed = __shfl_sync(kAllLanes, row_end, kWaveSize - 1);
+    passed = __shfl_sync(kAllLanes, row_end, kWarpSize - 1);
   }
 }
 

@@ -24,7 +24,7 @@ struct Scores {
     return {entries + row * stride, maxima + row * (stride / kScoreGroup), stride};
   }
 
-  // The whole wave calls this. Lanes t, t + 4, ..., t + 28 bring the scores of one group.
+  // The whole warp calls this. Lanes t, t + 4, ..., t + 28 bring the scores of one group.
   __device__ void Store(int row, int entry, float score, int visible) const {
     const uint32_t key = entry < visible ? OrderedBits(score) : 0;
     uint32_t peak = key;

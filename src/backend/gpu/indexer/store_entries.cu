@@ -1,6 +1,6 @@
 // The ops that build index keys and V4's compressed entries.
 #include "backend/gpu/attention/entries.cuh"
-#include "backend/gpu/core/settled.cuh"
+#include "backend/gpu/core/batch_rows.cuh"
 #include "backend/gpu/indexer/index_vector.cuh"
 #include "backend/gpu/ops.h"
 #include "base/error.h"
@@ -14,19 +14,19 @@ constexpr int kCompressThreads = 512;
 constexpr int kPoolParts = 4;  // The members of a group are dealt out among this many threads.
 constexpr int kOverlappingRatio = 4;
 
-// One wave per token.
+// One warp per token.
 __global__ void StoreIndexKeysKernel(Batch batch, StoreIndexKeysArgs args) {
   AdmitNextKernel();
   const IndexVector gain = IndexVector::Load(args.gain);
   const IndexVector bias = IndexVector::Load(args.bias);
-  const int row = min(blockIdx.x * kKeysPerBlock + WaveIndex(), batch.num_tokens - 1);
-  const int position = LoadSettled(batch.positions + row);
-  const int32_t* pages = batch.page_table.Row<int32_t>(LoadSettled(batch.slots + row));
+  const int row = min(blockIdx.x * kKeysPerBlock + WarpIndex(), batch.num_tokens - 1);
+  const int position = LoadBatchValue(batch.positions + row);
+  const int32_t* pages = batch.page_table.Row<int32_t>(LoadBatchValue(batch.slots + row));
   const KeyAddress address = LocateKey(args.cache, pages, position);
   const IndexRotation rotation(IndexRope::kHalfSplitFirst,
                                TurnOf(args.rope, position, LaneIndex()));
   AwaitInputs();
-  if (row < blockIdx.x * kKeysPerBlock + WaveIndex()) return;
+  if (row < blockIdx.x * kKeysPerBlock + WarpIndex()) return;
   IndexVector key = IndexVector::Load(args.k.Row<Bf16>(row));
   key.Center();
   key.Normalize(gain, args.eps);
@@ -54,9 +54,9 @@ struct Pool {
 struct Token {
   __device__ Token(const Batch& batch, int batch_row)
       : row(batch_row),
-        slot(LoadSettled(batch.slots + row)),
-        position(LoadSettled(batch.positions + row)),
-        offset(LoadSettled(batch.offsets + row)) {}
+        slot(LoadBatchValue(batch.slots + row)),
+        position(LoadBatchValue(batch.positions + row)),
+        offset(LoadBatchValue(batch.offsets + row)) {}
 
   int row;
   int slot;
@@ -94,9 +94,9 @@ __device__ void PrefetchMembers(const CompressArgs& args, const Token& token) {
     Prefetch(args.ape + i);
   }
   const int members = CountMembers(args, token);
-  for (int age = token.offset + 1 + WaveIndex(); age < members; age += blockDim.x / kWaveSize) {
+  for (int age = token.offset + 1 + WarpIndex(); age < members; age += blockDim.x / kWarpSize) {
     const float* saved = RingRow(args, token, age);
-    for (int i = kStep * LaneIndex(); i < 2 * width; i += kStep * kWaveSize) Prefetch(saved + i);
+    for (int i = kStep * LaneIndex(); i < 2 * width; i += kStep * kWarpSize) Prefetch(saved + i);
   }
 }
 
@@ -135,7 +135,7 @@ __device__ void PoolMembers(const CompressArgs& args, const Token& token, int ch
   }
 }
 
-// Where the entry that a token completes goes, and its rotation. A whole wave uses it.
+// Where the entry that a token completes goes, and its rotation. A whole warp uses it.
 class Destination {
  public:
   // May precede AwaitInputs().
@@ -156,9 +156,9 @@ class Destination {
       StoreKey(key, args.cache.format, address_);
       return;
     }
-    WaveVector entry = WaveVector::Load(pooled);
+    WarpVector entry = WarpVector::Load(pooled);
     entry.Normalize(args.norm.eps);
-    entry.Multiply(WaveVector::Load(gain));
+    entry.Multiply(WarpVector::Load(gain));
     entry.RotateTail(turn_);
     StoreEntry(entry, args.cache.format, address_.values);
   }
@@ -182,7 +182,7 @@ __global__ void __launch_bounds__(kCompressThreads, 2)
   Destination destination;
   if (completes) {
     if (decodes) PrefetchMembers(args, token);
-    if (WaveIndex() == 0) destination.Find(batch, args, token);
+    if (WarpIndex() == 0) destination.Find(batch, args, token);
     gain[threadIdx.x] = args.norm.gain[threadIdx.x];
   }
   AwaitInputs();
@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kCompressThreads, 2)
   }
   pooled[threadIdx.x] = pool.sum / pool.weight;
   __syncthreads();
-  if (WaveIndex() == 0) destination.Store(args, pooled, gain);
+  if (WarpIndex() == 0) destination.Store(args, pooled, gain);
 }
 
 // A prompt's rows may overwrite what its first groups read, so they are saved afterwards. Only a
@@ -221,7 +221,7 @@ __global__ void SavePrefillRowsKernel(Batch batch, CompressArgs args) {
 void StoreIndexKeys(Stream& stream, const Batch& batch, const StoreIndexKeysArgs& args) {
   HADAL_CHECK(HoldsIndexKeys(args.cache.format));
   stream.Launch(StoreIndexKeysKernel,
-                {dim3(CeilDiv(batch.num_tokens, kKeysPerBlock)), kKeysPerBlock * kWaveSize}, batch,
+                {dim3(CeilDiv(batch.num_tokens, kKeysPerBlock)), kKeysPerBlock * kWarpSize}, batch,
                 args);
 }
 

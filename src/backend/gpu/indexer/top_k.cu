@@ -6,7 +6,7 @@
 // does the same with the maxima of its maxima first.
 #include <algorithm>
 
-#include "backend/gpu/core/settled.cuh"
+#include "backend/gpu/core/batch_rows.cuh"
 #include "backend/gpu/indexer/scores.cuh"
 
 namespace hadal::gpu {
@@ -49,10 +49,10 @@ __device__ void SelectBest(uint32_t (&bins)[kRadixBins], int count, int k, Group
   };
   const Cut<uint32_t> cut = FindCut(bins, visit, [&](uint32_t) { return k; });
 
-  // Each wave takes consecutive keys. The upper half of a tally counts ties with the cut.
-  constexpr int kStep = kRun * kWaveSize;
+  // Each warp takes consecutive keys. The upper half of a tally counts ties with the cut.
+  constexpr int kStep = kRun * kWarpSize;
   const int span = kStep * CeilDiv(count, kRun * blockDim.x);
-  const int begin = WaveIndex() * span + kRun * LaneIndex();
+  const int begin = WarpIndex() * span + kRun * LaneIndex();
   const auto tally_of = [&](const uint32_t(&keys)[kRun]) {
     uint32_t tally = 0;
     for (const uint32_t key : keys) tally += key > cut.key ? 1 : key == cut.key ? 1 << 16 : 0;
@@ -64,22 +64,22 @@ __device__ void SelectBest(uint32_t (&bins)[kRadixBins], int count, int k, Group
   for (int first = begin; first < begin + span; first += kStep) {
     uint32_t keys[kRun];
     load(first, keys);
-    own += widen(WaveTotal(tally_of(keys)));
+    own += widen(WarpTotal(tally_of(keys)));
   }
-  __shared__ uint2 wave_tallies[kWaveSize];
-  if (LaneIndex() == 0) wave_tallies[WaveIndex()] = {uint32_t(own), uint32_t(own >> 32)};
+  __shared__ uint2 warp_tallies[kWarpSize];
+  if (LaneIndex() == 0) warp_tallies[WarpIndex()] = {uint32_t(own), uint32_t(own >> 32)};
   __syncthreads();
   if (own == 0) return;
-  const uint2 earlier = LaneIndex() < WaveIndex() ? wave_tallies[LaneIndex()] : uint2{};
-  uint64_t passed = uint64_t{WaveTotal(earlier.y)} << 32 | WaveTotal(earlier.x);
+  const uint2 earlier = LaneIndex() < WarpIndex() ? warp_tallies[LaneIndex()] : uint2{};
+  uint64_t passed = uint64_t{WarpTotal(earlier.y)} << 32 | WarpTotal(earlier.x);
 #pragma unroll 2
   for (int first = begin; first < begin + span; first += kStep) {
     uint32_t keys[kRun];
     load(first, keys);
     const uint32_t tally = tally_of(keys);
-    const uint32_t through = WavePrefixSum(tally);
+    const uint32_t through = WarpPrefixSum(tally);
     const uint64_t before = passed + widen(through - tally);
-    passed += widen(__shfl_sync(kAllLanes, through, kWaveSize - 1));
+    passed += widen(__shfl_sync(kAllLanes, through, kWarpSize - 1));
     if (tally == 0) continue;
     uint32_t ties = before >> 32;
     uint32_t rank = static_cast<uint32_t>(before) + min(ties, cut.quota);
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   extern __shared__ __align__(16) int32_t lists[];  // [k] chosen groups; for peaks, [k] and theirs.
   AdmitNextKernel();
   const int k = selection.cols;
-  const int visible = keys.VisibleEntries(LoadSettled(positions + blockIdx.x));
+  const int visible = keys.VisibleEntries(LoadBatchValue(positions + blockIdx.x));
   AwaitInputs();
   int32_t* out = selection.Row<int32_t>(blockIdx.x);
   if (visible <= k) {

@@ -15,15 +15,15 @@ constexpr int kFnRows = kStreams + kHyperMixWidth;
 constexpr int kSquares = kFnRows;
 constexpr int kSumsWidth = kFnRows + 4;
 
-constexpr int kSliceWaves = 4;
-constexpr int kSliceThreads = kSliceWaves * kWaveSize;
-constexpr int kSliceColumns = kSliceWaves * 32;
+constexpr int kSliceWarps = 4;
+constexpr int kSliceThreads = kSliceWarps * kWarpSize;
+constexpr int kSliceColumns = kSliceWarps * 32;
 constexpr int kTileTokens = 8;
 constexpr int kMixesPerBlock = 4;
 constexpr int kMaxWidth = 8192;
 constexpr int kRuns = kMaxWidth / 8 / kMaxBlockThreads;
 
-// A wave's 32 columns of `fn` in each stream, as A operands. Each value is split into two BF16,
+// A warp's 32 columns of `fn` in each stream, as A operands. Each value is split into two BF16,
 // which keeps 16 bits of it: rows g and g + 8 of an operand are the two parts of one row.
 class FnSlice {
  public:
@@ -111,11 +111,11 @@ __device__ float SumOfSquares(const uint4 (&x)[kStreams]) {
 __global__ void __launch_bounds__(kSliceThreads, 3)
     MixAndProjectKernel(HyperConnectArgs args, float* slice_sums) {
   // Tiles alternate between two buffers, so that one barrier per tile is enough.
-  __shared__ __align__(16) float wave_sums[2][kSliceWaves][kTileTokens][kSumsWidth];
+  __shared__ __align__(16) float warp_sums[2][kSliceWarps][kTileTokens][kSumsWidth];
   AdmitNextKernel();
   const int width = args.streams.cols / kStreams;
   const int num_tokens = args.streams.rows;
-  const int column = blockIdx.x * kSliceColumns + WaveIndex() * 32 + LaneIndex() % 4 * 8;
+  const int column = blockIdx.x * kSliceColumns + WarpIndex() * 32 + LaneIndex() % 4 * 8;
   const int step = gridDim.y * kTileTokens;
   const FnSlice fn(args, width, column);
   AwaitInputs();
@@ -138,18 +138,18 @@ __global__ void __launch_bounds__(kSliceThreads, 3)
     }
     if (args.fn_rows == 0) continue;
 
-    auto& sums = wave_sums[side];
+    auto& sums = warp_sums[side];
     side ^= 1;
-    fn.Project(x, sums[WaveIndex()]);
+    fn.Project(x, sums[WarpIndex()]);
     // The four lanes of a token also fill the padding.
-    sums[WaveIndex()][LaneIndex() / 4][kSquares + LaneIndex() % 4] = WaveSum<4>(SumOfSquares(x));
+    sums[WarpIndex()][LaneIndex() / 4][kSquares + LaneIndex() % 4] = WarpSum<4>(SumOfSquares(x));
     __syncthreads();
     const int row = threadIdx.x / (kSumsWidth / 4);
     const int quad = threadIdx.x % (kSumsWidth / 4);
     if (row < kTileTokens && first + row < num_tokens) {
       float4 total = {};
-      for (const auto& wave : sums) {
-        const float4 part = reinterpret_cast<const float4*>(wave[row])[quad];
+      for (const auto& warp : sums) {
+        const float4 part = reinterpret_cast<const float4*>(warp[row])[quad];
         total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
       }
       float* out = slice_sums + (int64_t{first + row} * gridDim.x + blockIdx.x) * kSumsWidth;
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kSliceThreads, 3)
   }
 }
 
-// Rows kFirst to kFirst + kCount of scale * (fn * normalised streams) + base, for a whole wave.
+// Rows kFirst to kFirst + kCount of scale * (fn * normalised streams) + base, for a whole warp.
 template <int kFirst, int kCount>
 class Logits {
  public:
@@ -175,7 +175,7 @@ class Logits {
     float sums[kCount] = {};
     float squares = 0;
 #pragma unroll 1
-    for (int slice = LaneIndex(); slice < slices; slice += kWaveSize) {
+    for (int slice = LaneIndex(); slice < slices; slice += kWarpSize) {
       const float* row = token_sums + slice * kSumsWidth;
       squares += row[kSquares];
 #pragma unroll
@@ -185,8 +185,8 @@ class Logits {
       }
     }
 #pragma unroll
-    for (float& sum : sums) sum = WaveSum(sum);
-    const float factor = rsqrtf(__fdividef(WaveSum(squares), args.streams.cols) + args.norm.eps);
+    for (float& sum : sums) sum = WarpSum(sum);
+    const float factor = rsqrtf(__fdividef(WarpSum(squares), args.streams.cols) + args.norm.eps);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values_[i] += scales_[i / 4] * factor * sums[i];
   }
@@ -226,7 +226,7 @@ __device__ void Sinkhorn(float (&m)[kStreams][kStreams], float eps, int iteratio
   }
 }
 
-// One wave writes a token's row of `mix`. Its lanes all compute the same values.
+// One warp writes a token's row of `mix`. Its lanes all compute the same values.
 __device__ void WriteMix(const HyperConnectArgs& args, const float* slice_sums, int slices,
                          int64_t token) {
   Logits<kStreams, kHyperMixWidth> logits(args);
@@ -303,8 +303,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     Collapse(args, slice_sums, slices, gridDim.x - 1 - blockIdx.x);
     return;
   }
-  const int token = blockIdx.x * kMixesPerBlock + WaveIndex();
-  if (WaveIndex() < kMixesPerBlock && token < args.streams.rows) {
+  const int token = blockIdx.x * kMixesPerBlock + WarpIndex();
+  if (WarpIndex() < kMixesPerBlock && token < args.streams.rows) {
     WriteMix(args, slice_sums, slices, token);
   } else {
     AwaitInputs();
@@ -330,7 +330,7 @@ void HyperConnect(Stream& stream, const HyperConnectArgs& args) {
 
   const int mix_blocks = args.fn_rows == kFnRows ? CeilDiv(num_tokens, kMixesPerBlock) : 0;
   const int threads =
-      std::max(RoundUp(CeilDiv(width / 8, kRuns), kWaveSize), kMixesPerBlock * kWaveSize);
+      std::max(RoundUp(CeilDiv(width / 8, kRuns), kWarpSize), kMixesPerBlock * kWarpSize);
   stream.Launch(FinishKernel, {dim3(mix_blocks + num_tokens), dim3(threads)}, args, slice_sums,
                 slices, mix_blocks);
 }

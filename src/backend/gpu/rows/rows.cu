@@ -12,7 +12,7 @@ constexpr int kRowThreads = 512;
 
 LaunchShape BlockPerRow(int64_t rows, int64_t pieces_per_row) {
   return {dim3(rows),
-          dim3(std::clamp<int64_t>(RoundUp(pieces_per_row, kWaveSize), kWaveSize, kRowThreads))};
+          dim3(std::clamp<int64_t>(RoundUp(pieces_per_row, kWarpSize), kWarpSize, kRowThreads))};
 }
 
 __global__ void __launch_bounds__(kRowThreads) RmsNormKernel(RmsNormArgs args) {

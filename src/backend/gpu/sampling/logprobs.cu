@@ -1,3 +1,4 @@
+// The log-probability of each row's target, and of its likeliest tokens.
 #include "backend/gpu/ops.h"
 #include "backend/gpu/sampling/candidate.cuh"
 
@@ -7,7 +8,7 @@ namespace {
 constexpr int kThreads = kMaxBlockThreads;
 
 // One block per row. Each thread keeps the best of its own tokens. When that one is listed, the
-// thread's whole wave looks for its next best, so the row is read only twice.
+// thread's whole warp looks for its next best, so the row is read only twice.
 __global__ void __launch_bounds__(kThreads) LogprobsKernel(LogprobsArgs args) {
   BeginKernel();
   const int row = blockIdx.x;
@@ -26,14 +27,14 @@ __global__ void __launch_bounds__(kThreads) LogprobsKernel(LogprobsArgs args) {
   for (int rank = 0; rank < args.top_tokens.cols; ++rank) {
     const Candidate best = BlockMax(own);
     const int owner = static_cast<uint32_t>(TokenOf(best)) % kThreads;
-    if (owner / kWaveSize != WaveIndex()) continue;
+    if (owner / kWarpSize != WarpIndex()) continue;
     Candidate next = kNoCandidate;
-    ForEachLogit(logits, owner + LaneIndex() * kThreads, vocabulary, kWaveSize * kThreads,
+    ForEachLogit(logits, owner + LaneIndex() * kThreads, vocabulary, kWarpSize * kThreads,
                  [&](int token, float logit) {
                    const Candidate candidate = MakeCandidate(logit, token);
                    if (candidate < best) next = max(next, candidate);
                  });
-    next = WaveMax(next);
+    next = WarpMax(next);
     if (threadIdx.x != owner) continue;
     own = next;
     args.top_tokens.Row<int32_t>(row)[rank] = TokenOf(best);

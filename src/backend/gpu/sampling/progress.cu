@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// One thread per row. The next kernel is not admitted early: see core/settled.cuh.
+// One thread per row. The next kernel is not admitted early: see core/batch_rows.cuh.
 __global__ void BuildRowsKernel(BuildRowsArgs args) {
   AwaitInputs();
   const int row = blockIdx.x * kThreads + threadIdx.x;

@@ -41,11 +41,11 @@ struct Split {
     SliceResult* row = results + blockIdx.y * gridDim.x;
     if (threadIdx.x == 0) row[blockIdx.x] = result;
     if (!ArrivesLast(counters + blockIdx.y, gridDim.x)) return false;
-    for (int slice = LaneIndex(); slice < gridDim.x; slice += kWaveSize) {
+    for (int slice = LaneIndex(); slice < gridDim.x; slice += kWarpSize) {
       result = {max(result.drawn, __ldcg(&row[slice].drawn)),
                 max(result.likeliest, __ldcg(&row[slice].likeliest))};
     }
-    result = {WaveMax(result.drawn), WaveMax(result.likeliest)};
+    result = {WarpMax(result.drawn), WarpMax(result.likeliest)};
     return true;
   }
 };
@@ -245,7 +245,7 @@ void ForEachRowRun(Stream& stream, const Tensor& logits, Launch launch) {
   for (int first_row = 0; first_row < logits.rows; first_row += kRowsAtOnce) {
     const int rows = std::min<int>(kRowsAtOnce, logits.rows - first_row);
     const int slices = std::clamp(stream.num_sms() / rows, 1, CeilDiv(vocabulary, kMinSliceTokens));
-    const Split split = {RoundUp(CeilDiv(vocabulary, slices), kWaveSize), results,
+    const Split split = {RoundUp(CeilDiv(vocabulary, slices), kWarpSize), results,
                          stream.counters()};
     launch(LaunchShape{dim3(slices, rows), kThreads}, first_row, split);
   }

@@ -1,6 +1,6 @@
 // The producer warpgroup of the wide shared-KV kernel: it gathers entries into tiles of BF16.
 //
-// A wave takes 16 entries of a tile, four at a time, and eight lanes fill a panel's row.
+// A warp takes 16 entries of a tile, four at a time, and eight lanes fill a panel's row.
 #pragma once
 
 #include <type_traits>
@@ -22,9 +22,9 @@ using EntryTile = Panel<kTileEntries>[kEntryPanels<Kind>];
 inline constexpr int kGatherPasses = 4;
 
 __device__ inline int GatherRun() { return LaneIndex() % 8; }
-__device__ inline int GatherRow(int pass) { return FirstWaveRow() + 4 * pass + LaneIndex() / 8; }
+__device__ inline int GatherRow(int pass) { return FirstWarpRow() + 4 * pass + LaneIndex() / 8; }
 
-// Lane i brings the address of the wave's entry i.
+// Lane i brings the address of the warp's entry i.
 __device__ inline const std::byte* GatherSource(const std::byte* own, int pass) {
   return ShuffleEntry(own, 4 * pass + LaneIndex() / 8);
 }
@@ -106,7 +106,7 @@ __device__ inline void GatherTiles(const SharedKvArgs& args, const EntryList<Kin
                                    EntryTile<Kind> (&stages)[kStages], Pipeline& pipeline) {
   const auto select = [&](int tile) {
     return list.Select(args,
-                       (first_tile + tile) * kTileEntries + FirstWaveRow() + LaneIndex() % 16);
+                       (first_tile + tile) * kTileEntries + FirstWarpRow() + LaneIndex() % 16);
   };
   const auto first = select(0);
   auto paged = select(1);

@@ -80,7 +80,7 @@ __device__ void PassTurn(int consumer) { ArriveNamed(2 - consumer, kConsumerThre
 __device__ void Consume(Shared& shared, const FlashArgs& args, const BlockWork& work,
                         int consumer) {
   const int first_row = consumer * kWarpgroupRows;
-  const int wave_row = first_row + FirstWaveRow();
+  const int warp_row = first_row + FirstWarpRow();
   const float scale = args.scale * kLog2E;
   RunningSoftmax softmax;
   float scores[kTile / 2];
@@ -92,7 +92,7 @@ __device__ void Consume(Shared& shared, const FlashArgs& args, const BlockWork& 
     shared.key_pipe.Release(tile);
     const int visible = work.first_position + first_row + 1 - tile * kTile;
     if (visible < kTile) {
-      const int own = visible + FirstWaveRow() + LaneIndex() / 4;
+      const int own = visible + FirstWarpRow() + LaneIndex() / 4;
       MaskScores(scores, own, own + 8);
     }
     softmax.Advance(scores, {scale, scale}, decay);
@@ -131,7 +131,7 @@ __device__ void Consume(Shared& shared, const FlashArgs& args, const BlockWork& 
   AwaitWgmma<0>();
   PinRegisters(out);
   ScaleRows(out, normalizer);
-  StoreRows(out, shared.q, wave_row, [&](int row) {
+  StoreRows(out, shared.q, warp_row, [&](int row) {
     return row < work.num_tokens ? args.out.Row<Bf16>(work.first_row + row) + work.head * kNopeDim
                                  : nullptr;
   });

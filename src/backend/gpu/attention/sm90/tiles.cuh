@@ -8,7 +8,7 @@ namespace hadal::gpu::sm90 {
 
 inline constexpr int kPanelDim = 64;
 inline constexpr int kWarpgroupRows = 64;
-inline constexpr int kWarpgroupWaves = kWarpgroupThreads / kWaveSize;
+inline constexpr int kWarpgroupWarps = kWarpgroupThreads / kWarpSize;
 
 // A block is one warpgroup that fills the stages, and those that compute.
 inline constexpr int kConsumers = 2;
@@ -28,8 +28,8 @@ struct alignas(1024) Panel {
   uint4 runs[kRows][8];
 };
 
-// The first of the 16 rows that this wave has of its warpgroup's 64.
-__device__ inline int FirstWaveRow() { return 16 * (WaveIndex() % kWarpgroupWaves); }
+// The first of the 16 rows that this warp has of its warpgroup's 64.
+__device__ inline int FirstWarpRow() { return 16 * (WarpIndex() % kWarpgroupWarps); }
 
 // Hands the stages of one operand from the producer to the consumers and back.
 class Pipeline {
@@ -37,7 +37,7 @@ class Pipeline {
   __device__ void Init(int producer_arrivals) {
     for (int stage = 0; stage < kStages; ++stage) {
       full_[stage].Init(producer_arrivals);
-      empty_[stage].Init(kConsumers * kWarpgroupWaves);
+      empty_[stage].Init(kConsumers * kWarpgroupWarps);
     }
   }
 
@@ -87,7 +87,7 @@ __device__ inline void StartValues(float (&out)[kCount], uint32_t (&weights)[kKe
   CommitWgmma();
 }
 
-// Writes a wave's 16 rows to `destination(row)`, unless that is null, in whole cache lines. They
+// Writes a warp's 16 rows to `destination(row)`, unless that is null, in whole cache lines. They
 // pass through the rows from `first_row` on of `staging`.
 template <int kCount, int kRows, typename Destination>
 __device__ inline void StoreRows(const float (&out)[kCount], Panel<kRows>* staging, int first_row,
@@ -99,7 +99,7 @@ __device__ inline void StoreRows(const float (&out)[kCount], Panel<kRows>* stagi
   }
   __syncwarp();
 #pragma unroll
-  for (int base = 0; base < 16; base += kWaveSize / 8) {
+  for (int base = 0; base < 16; base += kWarpSize / 8) {
     const int row = first_row + base + LaneIndex() / 8;
     auto* runs = reinterpret_cast<uint4*>(destination(row));
     if (runs == nullptr) continue;

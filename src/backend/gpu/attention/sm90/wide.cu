@@ -63,30 +63,30 @@ __device__ float SumOfSquares(uint4 run) {
   return sum;
 }
 
-// Each consumer wave brings in eight heads of one token. V4's norm of a head is left as a factor on
+// Each consumer warp brings in eight heads of one token. V4's norm of a head is left as a factor on
 // its scores.
 template <typename Kind>
 __device__ void LoadQueries(Shared<Kind>& shared, const SharedKvArgs& args, const BlockWork& work) {
-  constexpr int kWaveRows = 8;
+  constexpr int kWarpRows = 8;
   constexpr int kTailPanel = kEntryPanels<Kind> - 1;
-  const int first_row = (WaveIndex() - kWarpgroupWaves) * kWaveRows;
+  const int first_row = (WarpIndex() - kWarpgroupWarps) * kWarpRows;
   const int token = work.Token(args, first_row);
   const int first_head = work.Head(args, first_row);
-  uint4 runs[kWaveRows][2];
-  uint32_t tails[kWaveRows];
+  uint4 runs[kWarpRows][2];
+  uint32_t tails[kWarpRows];
 #pragma unroll
-  for (int i = 0; i < kWaveRows; ++i) {
+  for (int i = 0; i < kWarpRows; ++i) {
     const Bf16* q = args.q.Row<Bf16>(token) + (first_head + i) * kLatentDim;
     const Bf16* tail = Kind::kMla
                            ? args.q_rope.Row<Bf16>(token) + (first_head + i) * (kNopeDim + kRopeDim)
                            : q + kLatentDim - kRopeDim;
     runs[i][0] = reinterpret_cast<const uint4*>(q)[LaneIndex()];
-    runs[i][1] = reinterpret_cast<const uint4*>(q)[LaneIndex() + kWaveSize];
+    runs[i][1] = reinterpret_cast<const uint4*>(q)[LaneIndex() + kWarpSize];
     tails[i] = reinterpret_cast<const uint32_t*>(tail)[LaneIndex()];
   }
   const Turn turn = TurnOf(args.rope, work.last_position - work.last_token + token, LaneIndex());
 #pragma unroll
-  for (int i = 0; i < kWaveRows; ++i) {
+  for (int i = 0; i < kWarpRows; ++i) {
     const int row = first_row + i;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -96,7 +96,7 @@ __device__ void LoadQueries(Shared<Kind>& shared, const SharedKvArgs& args, cons
     shared.q[kTailPanel].Pair(row, LaneIndex()) = RotateBf16(tails[i], turn);
     float scale = args.scale * kLog2E;
     if constexpr (!Kind::kMla) {
-      const float squares = WaveSum(SumOfSquares(runs[i][0]) + SumOfSquares(runs[i][1]));
+      const float squares = WarpSum(SumOfSquares(runs[i][0]) + SumOfSquares(runs[i][1]));
       scale *= rsqrtf(squares / kLatentDim + args.q_eps);
     }
     if (LaneIndex() == 0) shared.scales[row] = scale;
@@ -118,7 +118,7 @@ __device__ void AddValues(float (&out)[kHalfDim / 2], uint32_t (&weights)[kWeigh
 template <typename Kind>
 __device__ void StoreHalf(const float (&out)[kHalfDim / 2], Shared<Kind>& shared,
                           const Splits& splits, const BlockWork& work, int half) {
-  StoreRows(out, shared.q + half * kHalfPanels, FirstWaveRow(), [&](int row) {
+  StoreRows(out, shared.q + half * kHalfPanels, FirstWarpRow(), [&](int row) {
     Bf16* destination = work.piece.Destination(splits, blockIdx.x * kRows + row);
     return destination == nullptr ? nullptr : destination + half * kHalfDim;
   });
@@ -127,9 +127,9 @@ __device__ void StoreHalf(const float (&out)[kHalfDim / 2], Shared<Kind>& shared
 template <typename Kind>
 __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Splits& splits,
                      const BlockWork& work) {
-  const int row = FirstWaveRow() + LaneIndex() / 4;
+  const int row = FirstWarpRow() + LaneIndex() / 4;
   const float scale[2] = {shared.scales[row], shared.scales[row + 8]};
-  // A wave's rows are of one token.
+  // A warp's rows are of one token.
   int visible = work.num_entries - (work.last_token - work.Token(args, row)) -
                 work.piece.first_tile() * kTileEntries;
   RunningSoftmax softmax;

@@ -1,3 +1,5 @@
+// Rounds the input of a product to E4M3, with a scale for each token and block of columns.
+//
 // A thread converts 16 values of a row, so eight lanes share a scale. Bound by memory.
 #include <algorithm>
 #include <bit>
@@ -48,7 +50,7 @@ __global__ void __launch_bounds__(kThreads)
     if (col < gemm.weight.cols) Load8(gemm.x.Row<Bf16>(row) + col, values[half]);
     for (const float value : values[half]) largest = fmaxf(largest, fabsf(value));
   }
-  largest = WaveMax<kUnitLanes>(largest);
+  largest = WarpMax<kUnitLanes>(largest);
   if (piece / kUnitLanes >= input.units) return;
   // Only a power of two keeps a value's eight bits within two terms.
   const float scale = kTerms == 1 ? largest / kE4m3Max

@@ -1,7 +1,7 @@
 // Many tokens times MXFP4 weights.
 //
 // Work split: only the 64-row operand of wgmma can come from registers, so here that is the
-// weights, widened to BF16 on the way, and the tokens are the columns. A consumer wave has one
+// weights, widened to BF16 on the way, and the tokens are the columns. A consumer warp has one
 // strip in each half of a tile of 256 rows, and widens the next few columns while the last are
 // multiplied.
 //
@@ -43,7 +43,7 @@ struct LaneWeights {
   __device__ explicit LaneWeights(const std::byte* unit) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int piece = row * kWaveSize + LaneIndex();
+      const int piece = row * kWarpSize + LaneIndex();
       words[row] = reinterpret_cast<const uint4*>(unit)[piece];
       scales[row] = static_cast<uint32_t>(unit[kE2m1ScalesOffset + piece]);
     }
@@ -104,7 +104,7 @@ class Consumer {
 #pragma unroll 1
     for (int unit = 0; unit < gemm_.weight.units_per_strip; ++unit, cursor_.Advance()) {
       shared_.full[cursor_.stage].Wait(cursor_.parity);
-      const std::byte* first = shared_.weights(cursor_.stage) + WaveIndex() * kUnitBytes;
+      const std::byte* first = shared_.weights(cursor_.stage) + WarpIndex() * kUnitBytes;
       const LaneWeights weights[2] = {LaneWeights(first),
                                       LaneWeights(first + kHalfStrips * kUnitBytes)};
       const uint64_t inputs = SwizzledOperand(shared_.inputs[cursor_.stage]);
@@ -150,7 +150,7 @@ class Consumer {
     constexpr int kHalfRows = kHalfStrips * kStripRows;
     const int rows = gemm_.weight.rows;
     const int first_row = tile.row_tile * (gemm_.gated() ? kHalfRows : 2 * kHalfRows) +
-                          WaveIndex() * kStripRows + LaneIndex() / 8 * 4;
+                          WarpIndex() * kStripRows + LaneIndex() / 8 * 4;
     const auto store = [&](int token, int row, float4 values) {
       if (token >= tile.tokens || row >= rows) return;
       StoreOutputs(gemm_, tile.first_token + token, tile.io_group, row, values);

@@ -1,7 +1,7 @@
 // FP8 blocks times many tokens.
 //
 // Work split: persistent pairs of blocks walk the tiles (tile.cuh). The two take either the same
-// weights or the same tokens, and each fetches half of what they share for both. Two waves fetch
+// weights or the same tokens, and each fetches half of what they share for both. Two warps fetch
 // weights, without waiting for the kernel ahead, and one tokens. Each unit has its own scales,
 // so a consumer sums its products apart and then scales them, while the other has the tensor cores.
 //
@@ -18,11 +18,11 @@
 namespace hadal::gpu::sm90 {
 namespace {
 
-constexpr int kConsumerWaves = kTileConsumerThreads / kWaveSize;
+constexpr int kConsumerWarps = kTileConsumerThreads / kWarpSize;
 constexpr int kUnitBytes = UnitBytes(Element::kE4m3);
 static_assert(kUnitBytes == kLargeBoxBytes);
 
-// Outputs leave in boxes of a wave's 16 tokens by 64 rows.
+// Outputs leave in boxes of a warp's 16 tokens by 64 rows.
 constexpr int kBoxTokens = 16;
 constexpr int kBoxStrips = 4;
 constexpr int kBoxBytes = kBoxTokens * kRowBytes;
@@ -30,13 +30,13 @@ constexpr int kBoxBytes = kBoxTokens * kRowBytes;
 template <int kRows>
 struct Config {
   static constexpr int kN = kRows;
-  static constexpr int kBoxes = kN == 256 ? 2 : 0;  // For each wave. Narrow tiles store directly.
+  static constexpr int kBoxes = kN == 256 ? 2 : 0;  // For each warp. Narrow tiles store directly.
   static constexpr int kHalfStrips = kN / kStripRows / 2;
   static constexpr int kHalfBytes = kHalfStrips * kUnitBytes;
   static constexpr int kPassRows = std::min(kN, kFp8BlockSize);    // What the registers allow.
   static constexpr int kUnitsAtOnce = kN < kFp8BlockSize ? 2 : 1;  // To wait less often.
   static constexpr int kInputBytes = kTileTokens * kRowBytes;
-  static constexpr int kOutputBytes = kConsumerWaves * kBoxes * kBoxBytes;
+  static constexpr int kOutputBytes = kConsumerWarps * kBoxes * kBoxBytes;
   static constexpr int kStages =
       (kSharedLimit - kOutputBytes) /
       (kInputBytes + 2 * kHalfBytes + 4 * (kTileTokens + 2) + 2 * sizeof(Barrier));
@@ -81,7 +81,7 @@ struct Work {
 };
 
 // Calls `run` for each of the pair's turns in which either block has tokens.
-template <bool kWholeWave, typename Run>
+template <bool kWholeWarp, typename Run>
 __device__ void ForEachWork(const Params& params, Run run) {
   const int turns = params.pair_rows() * params.pair_cols();
   for (int turn = blockIdx.x / 2; turn < turns; turn += gridDim.x / 2) {
@@ -96,7 +96,7 @@ __device__ void ForEachWork(const Params& params, Run run) {
     };
     Tile own = tile_of(Rank());
     Tile other = tile_of(1 - Rank());
-    if constexpr (kWholeWave)
+    if constexpr (kWholeWarp)
       own.tokens = Uniform(own.tokens), other.tokens = Uniform(other.tokens);
     if (own.tokens == 0 && other.tokens == 0) continue;
     const bool both = own.tokens > 0 && other.tokens > 0;
@@ -186,7 +186,7 @@ class Consumer {
         Multiply<kPasses>(sums, takes_turns);
       }
       if constexpr (C::kBoxes > 0) {
-        if (params_.boxed && (Uniform(WaveIndex()) + 1) * kBoxTokens <= tile.tokens) {
+        if (params_.boxed && (Uniform(WarpIndex()) + 1) * kBoxTokens <= tile.tokens) {
           return gemm_.gated() ? StoreBoxes<true>(tile, sums) : StoreBoxes<false>(tile, sums);
         }
       }
@@ -289,7 +289,7 @@ class Consumer {
     for (int first = 0; first < kOutputStrips; first += kBoxStrips) {
       const int row = (tile.row_tile * kOutputStrips + first) * kStripRows;
       if (row >= gemm_.weight.rows) break;
-      std::byte* box = shared_.outputs() + (WaveIndex() * C::kBoxes + box_) * kBoxBytes;
+      std::byte* box = shared_.outputs() + (WarpIndex() * C::kBoxes + box_) * kBoxBytes;
       box_ = (box_ + 1) % C::kBoxes;
       AwaitStoreSources<C::kBoxes - 1>();
       __syncwarp();
@@ -307,7 +307,7 @@ class Consumer {
       FenceAsyncProxy();
       __syncwarp();
       if (LaneIndex() == 0) {
-        StoreBox(params_.out, tile.first_token + WaveIndex() * kBoxTokens, row, box,
+        StoreBox(params_.out, tile.first_token + WarpIndex() * kBoxTokens, row, box,
                  gemm_.accumulate);
       }
     }
@@ -328,7 +328,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   auto& shared = *reinterpret_cast<typename C::Shared*>(scaled_shared);
   if (threadIdx.x < C::kStages) {
     shared.full[threadIdx.x].Init(5);  // Twice from each half of the weights, once from the tokens.
-    shared.empty[threadIdx.x].Init(2 * kConsumerWaves);
+    shared.empty[threadIdx.x].Init(2 * kConsumerWarps);
     FenceAsyncProxy();
   }
   AdmitNextKernel();
@@ -336,7 +336,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   AwaitCluster();
   if (WarpgroupIndex() == 2) {
     ShrinkRegisters<40>();
-    if (const int role = Uniform(WaveIndex()) - kConsumerWaves; LaneIndex() == 0) {
+    if (const int role = Uniform(WarpIndex()) - kConsumerWarps; LaneIndex() == 0) {
       if (role < 2) FetchWeights<C>(params, shared, role);
       if (role == 2) FetchTokens<C>(params, shared);
     }

@@ -1,8 +1,8 @@
 // FP8 blocks times a few tokens, whose two E4M3 terms keep all the precision of BF16.
 //
 // Work split: the weights are the 64-row operand and the tokens the narrow one. A cluster takes a
-// strip for each consumer wave, and its blocks divide the units. Each then sends its sums to the
-// block that owns the token. One more wave fetches, and fills the stages with weights before it
+// strip for each consumer warp, and its blocks divide the units. Each then sends its sums to the
+// block that owns the token. One more warp fetches, and fills the stages with weights before it
 // waits for the kernel ahead. In a gated product the second half of the strips is from `up`.
 //
 // Speed: bound by reading weights, which no thread has to touch.
@@ -25,7 +25,7 @@ struct Config {
   static constexpr int kTokens = kTileTokens;
   static constexpr int kBlocksPerSm = kWarpgroups == 1 ? 3 : 2;
   static constexpr int kStrips = 4 * kWarpgroups;
-  static constexpr int kConsumerThreads = kStrips * kWaveSize;
+  static constexpr int kConsumerThreads = kStrips * kWarpSize;
   static constexpr int kInputBytes = 2 * kTokens * kRowBytes;
   static constexpr int kSumStride = kStrips * kStripRows + 4;  // Padded against bank conflicts.
   static constexpr int kStages =
@@ -101,18 +101,18 @@ __device__ void Fetch(const Gemm& gemm, const Fp8Input& input, typename C::Share
 template <typename C>
 __device__ void Multiply(const Gemm& gemm, typename C::Shared& shared,
                          float (&sums)[C::kTokens / 2]) {
-  const Share<C> share(gemm, WaveIndex());
+  const Share<C> share(gemm, WarpIndex());
   const int first_strip = 4 * WarpgroupIndex();
   float terms[C::kTokens] = {};
   float lane_scale = 0;
   Cursor<C::kStages> cursor;
 #pragma unroll 1
   for (int unit = 0; unit < share.count; ++unit, cursor.Advance()) {
-    if (unit % kWaveSize == 0) lane_scale = share.scales[min(unit + LaneIndex(), share.count - 1)];
+    if (unit % kWarpSize == 0) lane_scale = share.scales[min(unit + LaneIndex(), share.count - 1)];
     const int stage = cursor.stage;
     shared.full[stage].Wait(cursor.parity);
     StartFp8Unit(terms, shared.weights[stage][first_strip], shared.inputs[stage]);
-    const float weight_scale = __shfl_sync(kAllLanes, lane_scale, unit % kWaveSize);
+    const float weight_scale = __shfl_sync(kAllLanes, lane_scale, unit % kWarpSize);
     float factors[C::kTokens / 8][2];
 #pragma unroll
     for (int run = 0; run < C::kTokens / 8; ++run) {
@@ -140,7 +140,7 @@ __device__ void ExchangeSums(const float (&sums)[C::kTokens / 2], typename C::Sh
   for (int i = 0; i < C::kTokens / 4; ++i) {
     const int token = i / 2 * 8 + LaneIndex() % 4 * 2 + i % 2;
     float* target = shared.sums[(blockIdx.x * C::kTokens + token) >> split_bits] +
-                    WaveIndex() * kStripRows + LaneIndex() / 4 * 2;
+                    WarpIndex() * kStripRows + LaneIndex() / 4 * 2;
     const float2 pair = {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
     if (split_bits == 0) {
       *reinterpret_cast<float2*>(target) = pair;
@@ -178,7 +178,7 @@ __device__ void StoreOwnTokens(const Gemm& gemm, const typename C::Shared& share
 }
 
 template <typename C>
-__global__ void __launch_bounds__(C::kConsumerThreads + kWaveSize, C::kBlocksPerSm)
+__global__ void __launch_bounds__(C::kConsumerThreads + kWarpSize, C::kBlocksPerSm)
     SkinnyGemmKernel(const __grid_constant__ Gemm gemm, Fp8Input input) {
   extern __shared__ __align__(1024) std::byte skinny_shared[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(skinny_shared);
@@ -215,7 +215,7 @@ void Launch(Stream& stream, const Gemm& gemm, const Fp8Input& input) {
   }
   stream.Launch(SkinnyGemmKernel<C>,
                 {.grid = dim3(splits, row_tiles),
-                 .block = C::kConsumerThreads + kWaveSize,
+                 .block = C::kConsumerThreads + kWarpSize,
                  .shared_bytes = sizeof(typename C::Shared),
                  .cluster = dim3(splits),
                  .stage = gemm.stage()},

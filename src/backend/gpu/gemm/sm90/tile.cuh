@@ -69,7 +69,7 @@ __device__ inline Tile TileAt(const Gemm& gemm, int token_tile, int row_tile) {
 }
 
 // A consumer thread has this token of the tile, and the one 8 further.
-__device__ inline int FirstTileToken() { return WaveIndex() * 16 + LaneIndex() / 4; }
+__device__ inline int FirstTileToken() { return WarpIndex() * 16 + LaneIndex() / 4; }
 
 // A thread's four adjacent sums in a strip, for the first or second of its tokens.
 template <int kCount>

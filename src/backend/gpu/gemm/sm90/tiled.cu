@@ -17,11 +17,11 @@ __device__ void Widen(const std::byte* weights, const float* scales, std::byte* 
                               PieceOffset(row, piece % 8)) = {pairs[0], pairs[1], pairs[2],
                                                               pairs[3]};
   };
-  static_assert(C::kStrips * kWaveSize == kTileConsumerThreads, "one wave for each strip");
-  const std::byte* unit = weights + WaveIndex() * UnitBytes(C::kElement);
-  const int first_row = WaveIndex() * kStripRows;
+  static_assert(C::kStrips * kWarpSize == kTileConsumerThreads, "one warp for each strip");
+  const std::byte* unit = weights + WarpIndex() * UnitBytes(C::kElement);
+  const int first_row = WarpIndex() * kStripRows;
   const int lane = LaneIndex();
-  const float scale = scales[WaveIndex() / (C::kStrips / 2)];
+  const float scale = scales[WarpIndex() / (C::kStrips / 2)];
   const int row = lane % kStripRows;
 #pragma unroll
   for (int piece = lane / kStripRows, pass = 0; pass < 4; ++pass, piece += 2) {

@@ -71,8 +71,8 @@ __device__ void Produce(const TiledParams& params, typename C::Shared& shared) {
       rows[i] = source_row(i * kRowsPerPass + thread / 8);
     const Bf16* x = gemm.x.Row<Bf16>(0) + tile.io_group * gemm.x_group_stride;
 
-    // The warpgroup's waves share out the strips, since bulk copies issue one at a time.
-    const int slot = thread % kWaveSize * 4 + thread / kWaveSize;
+    // The warpgroup's warps share out the strips, since bulk copies issue one at a time.
+    const int slot = thread % kWarpSize * 4 + thread / kWarpSize;
     const int tile_strips = gemm.gated() ? C::kStrips / 2 : C::kStrips;
     const PackedMatrix& matrix = gemm.gated() && slot >= tile_strips ? gemm.up : gemm.weight;
     const int strip = matrix.Strip(tile.group, tile.row_tile * tile_strips + slot % tile_strips);
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   auto& shared = *reinterpret_cast<typename C::Shared*>(tiled_shared);
   if (threadIdx.x < C::kStages) {
     shared.full[threadIdx.x].Init(kWarpgroupThreads + C::kStrips);
-    shared.empty[threadIdx.x].Init(kTileConsumerThreads / kWaveSize);
+    shared.empty[threadIdx.x].Init(kTileConsumerThreads / kWarpSize);
     FenceAsyncProxy();
   }
   __syncthreads();

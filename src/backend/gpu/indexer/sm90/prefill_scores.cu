@@ -5,7 +5,7 @@
 //
 // Another rounds the queries to the same layout.
 //
-// In the third, each warpgroup holds two queries as the B operand, and one more wave streams tiles
+// In the third, each warpgroup holds two queries as the B operand, and one more warp streams tiles
 // of keys past all of them. While one warpgroup sums over its heads, the others multiply.
 #include <algorithm>
 
@@ -62,8 +62,8 @@ struct Query {
 };
 static_assert(sizeof(Query) <= sizeof(RoundedQuery));
 
-// Two waves round one query, each 32 of its heads. Heads past the last are zero.
-__global__ void __launch_bounds__(2 * kWaveSize)
+// Two warps round one query, each 32 of its heads. Heads past the last are zero.
+__global__ void __launch_bounds__(2 * kWarpSize)
     RoundQueriesKernel(SelectEntriesArgs args, int first_position, Query* queries) {
   constexpr int kInFlight = 8;
   const int row = blockIdx.x;
@@ -140,7 +140,7 @@ __device__ void StreamKeys(const ScoreParams& params, SharedState& shared, int f
 }
 
 // A warpgroup scores its two queries. Lane 4g + t ends up with query t / 2 and key g + 8 * (t % 2)
-// of its wave's 16.
+// of its warp's 16.
 __device__ void ScoreTiles(const ScoreParams& params, SharedState& shared, int first_row,
                            int first_tile, int num_tiles) {
   const int num_rows = params.args.q.rows;
@@ -157,7 +157,7 @@ __device__ void ScoreTiles(const ScoreParams& params, SharedState& shared, int f
   const int row = first_row + 2 * warpgroup + t / 2;
   const int visible =
       row < num_rows ? params.args.keys.VisibleEntries(params.first_position + row) : 0;
-  const int key = WaveIndex() % 4 * 16 + t % 2 * 8 + LaneIndex() / 4;
+  const int key = WarpIndex() % 4 * 16 + t % 2 * 8 + LaneIndex() / 4;
   const uint64_t queries = SwizzledOperand(&shared.queries[2 * warpgroup]);
 
   float dots[64] = {};
@@ -198,14 +198,14 @@ __device__ void ScoreTiles(const ScoreParams& params, SharedState& shared, int f
 }
 
 // Blocks are [queries, share of their keys], the queries that see most first.
-__global__ void __launch_bounds__(kMathThreads + kWaveSize, 1)
+__global__ void __launch_bounds__(kMathThreads + kWarpSize, 1)
     PrefillScoresKernel(ScoreParams params) {
   extern __shared__ std::byte shared_bytes[];
   auto& shared =
       *reinterpret_cast<SharedState*>(shared_bytes + -SharedAddress(shared_bytes) % 1024);
   if (threadIdx.x < kStages) {
     shared.full[threadIdx.x].Init(1);
-    shared.empty[threadIdx.x].Init(kMathThreads / kWaveSize);
+    shared.empty[threadIdx.x].Init(kMathThreads / kWarpSize);
     if (threadIdx.x == 0) shared.has_queries.Init(1);
     FenceAsyncProxy();
   }
@@ -244,17 +244,17 @@ void ScorePrompt(Stream& stream, const int32_t* pages, int first_position,
                 {dim3(tiles * (kTileKeys * kIndexLanes / kGatherThreads)), kGatherThreads},
                 args.keys, pages, count, key_tiles, keys.scales);
   auto* rounded = reinterpret_cast<Query*>(queries);
-  stream.Launch(RoundQueriesKernel, {dim3(num_rows), 2 * kWaveSize}, args, first_position, rounded);
+  stream.Launch(RoundQueriesKernel, {dim3(num_rows), 2 * kWarpSize}, args, first_position, rounded);
 
   // Each share fetches its queries again and starts with empty stages. That is always worth it to
-  // use idle SMs, but to even out the last wave only if the shares stay long.
+  // use idle SMs, but to even out the last round of blocks only if the shares stay long.
   const int query_blocks = CeilDiv(num_rows, kBlockQueries);
   const int shares =
       std::max({std::min(stream.num_sms() / query_blocks, tiles / 8),
                 std::min(CeilDiv(8 * stream.num_sms(), query_blocks), tiles / 256), 1});
   stream.Launch(PrefillScoresKernel,
                 {.grid = dim3(query_blocks, shares),
-                 .block = kMathThreads + kWaveSize,
+                 .block = kMathThreads + kWarpSize,
                  .shared_bytes = sizeof(SharedState) + 1024,
                  .stage = OpStage::kScores},
                 {args, first_position, rounded, key_tiles, keys.scales, scores});

@@ -11,6 +11,6 @@
 namespace hadal::gpu {
 
 // Reads a slot, position or offset, past an L1 that may still hold those of the step before.
-__device__ inline int32_t LoadSettled(const int32_t* address) { return __ldcg(address); }
+__device__ inline int32_t LoadBatchValue(const int32_t* address) { return __ldcg(address); }
 
 }  // namespace hadal::gpu

@@ -1,6 +1,6 @@
-// There is no AMD card to test on, so this runs waves.h on a model of a wavefront, with one thread
+// There is no AMD card to test on, so this runs warps.h on a model of a wavefront, with one thread
 // for each lane, and holds it to the layouts that nvidia/instructions.cuh describes.
-#include "backend/gpu/amd/waves.h"
+#include "backend/gpu/amd/warps.h"
 
 #include <gtest/gtest.h>
 
@@ -73,10 +73,10 @@ struct ModelChip {
   }
 };
 
-using Wave = Waves<ModelChip>;
+using Warp = Warps<ModelChip>;
 
 // Calls body(g, t) on both lanes of each thread 4g + t. Shared value i is i.
-void RunWave(const std::function<void(int g, int t)>& body) {
+void RunWarp(const std::function<void(int g, int t)>& body) {
   Wavefront wavefront;
   for (size_t i = 0; i < wavefront.shared.size(); ++i) wavefront.shared[i] = i;
   std::vector<std::jthread> lanes;
@@ -85,39 +85,39 @@ void RunWave(const std::function<void(int g, int t)>& body) {
     lanes.emplace_back([&, lane] {
       ModelChip::wavefront = &wavefront;
       ModelChip::lane = lane;
-      body(Wave::Thread() / 4, Wave::Thread() % 4);
+      body(Warp::Thread() / 4, Warp::Thread() % 4);
     });
   }
 }
 
 uint32_t Pair(uint32_t low, uint32_t high) { return low | high << 16; }
 
-TEST(AmdWaves, EachThreadHasTwoLanes) {
-  for (int thread = 0; thread < kWaveThreads; ++thread) {
+TEST(AmdWarps, EachThreadHasTwoLanes) {
+  for (int thread = 0; thread < kWarpThreads; ++thread) {
     EXPECT_EQ(FirstLaneOf(thread) & kTwinBit, 0);
     EXPECT_EQ(ThreadOnLane(FirstLaneOf(thread)), thread);
     EXPECT_EQ(ThreadOnLane(FirstLaneOf(thread) | kTwinBit), thread);
   }
 }
 
-TEST(AmdWaves, ShufflesAndBallotsCountThreads) {
-  RunWave([](int g, int t) {
+TEST(AmdWarps, ShufflesAndBallotsCountThreads) {
+  RunWarp([](int g, int t) {
     const int thread = 4 * g + t;
-    EXPECT_EQ(Wave::Shuffle(MixBits(thread), thread * 7 % 32), MixBits(thread * 7 % 32));
-    EXPECT_EQ(Wave::Ballot((0x9234abc1U >> thread & 1) != 0), 0x9234abc1U);
+    EXPECT_EQ(Warp::Shuffle(MixBits(thread), thread * 7 % 32), MixBits(thread * 7 % 32));
+    EXPECT_EQ(Warp::Ballot((0x9234abc1U >> thread & 1) != 0), 0x9234abc1U);
   });
 }
 
-TEST(AmdWaves, AnAtomicRunsOnceAndBothTwinsSeeItsResult) {
+TEST(AmdWarps, AnAtomicRunsOnceAndBothTwinsSeeItsResult) {
   std::atomic<int> counter = 0;
-  RunWave([&](int, int) {
-    const int ticket = Wave::Once([&] { return counter++; });
+  RunWarp([&](int, int) {
+    const int ticket = Warp::Once([&] { return counter++; });
     EXPECT_EQ(ModelChip::Permute(ticket, ModelChip::lane ^ kTwinBit), ticket);
   });
-  EXPECT_EQ(counter, kWaveThreads);
+  EXPECT_EQ(counter, kWarpThreads);
 }
 
-TEST(AmdWaves, MmaTakesNvidiasFragmentsAndKeepsANanInItsRow) {
+TEST(AmdWarps, MmaTakesNvidiasFragmentsAndKeepsANanInItsRow) {
   // Small integers, so that the sums are exact.
   const auto value = [](int seed) { return static_cast<float>(MixBits(seed) % 15) - 7; };
   const auto a = [&](int row, int k) { return row == 11 ? NAN : value(16 * row + k); };
@@ -125,9 +125,9 @@ TEST(AmdWaves, MmaTakesNvidiasFragmentsAndKeepsANanInItsRow) {
   const auto pair = [](const auto& matrix, int index, int k) {
     return Pair(FloatToBf16(matrix(index, k)), FloatToBf16(matrix(index, k + 1)));
   };
-  RunWave([&](int g, int t) {
+  RunWarp([&](int g, int t) {
     float d[4] = {1, 2, 3, 4};
-    Wave::Mma<MatrixType::kBf16>(d,
+    Warp::Mma<MatrixType::kBf16>(d,
                                  {pair(a, g, 2 * t), pair(a, g + 8, 2 * t), pair(a, g, 2 * t + 8),
                                   pair(a, g + 8, 2 * t + 8)},
                                  pair(b, g, 2 * t), pair(b, g, 2 * t + 8));
@@ -139,18 +139,18 @@ TEST(AmdWaves, MmaTakesNvidiasFragmentsAndKeepsANanInItsRow) {
   });
 }
 
-TEST(AmdWaves, LoadsAndTransposesMatrices) {
+TEST(AmdWarps, LoadsAndTransposesMatrices) {
   const auto start = [](int matrix, int row) { return (8 * matrix + row) * 5 % 32 * 24; };
-  RunWave([&](int g, int t) {
+  RunWarp([&](int g, int t) {
     const uint32_t address = 2 * start(g / 2, g % 2 * 4 + t);
     uint32_t plain[4];
     uint32_t transposed[4];
-    Wave::LoadMatrices(plain, address);
-    Wave::LoadMatricesTransposed(transposed, address);
+    Warp::LoadMatrices(plain, address);
+    Warp::LoadMatricesTransposed(transposed, address);
     for (int i = 0; i < 4; ++i) {
       EXPECT_EQ(plain[i], Pair(start(i, g) + 2 * t, start(i, g) + 2 * t + 1));
       EXPECT_EQ(transposed[i], Pair(start(i, 2 * t) + g, start(i, 2 * t + 1) + g));
-      EXPECT_EQ(Wave::TransposeFragment(plain[i]), transposed[i]);
+      EXPECT_EQ(Warp::TransposeFragment(plain[i]), transposed[i]);
     }
   });
 }

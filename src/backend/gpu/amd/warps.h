@@ -1,14 +1,14 @@
-// Waves of 32 lanes, and NVIDIA's matrix fragments, on AMD's wavefronts of 64 (CDNA 2 and 3).
+// Warps of 32 lanes, and NVIDIA's matrix fragments, on AMD's wavefronts of 64 (CDNA 2 and 3).
 //
-// A wavefront runs one wave, and two of its lanes, the twins, run each thread in step. Two waves
+// A wavefront runs one warp, and two of its lanes, the twins, run each thread in step. Two warps
 // would fill it, but they could take different branches, and a matrix instruction writes to all 64
 // lanes whether they are active or not. Twins load and store the same bytes, so only atomics must
 // tell them apart.
 //
-// Thread 4g + t of the wave is on lanes 16t + 4(g / 2) + g % 2 and two further. In that order
+// Thread 4g + t of the warp is on lanes 16t + 4(g / 2) + g % 2 and two further. In that order
 // MmaBf16's fragments are the matrix instruction's own, so no value moves between lanes.
 //
-// `Chip` is the hardware (instructions.cuh), or the model of it that waves_test.cc runs on a CPU.
+// `Chip` is the hardware (instructions.cuh), or the model of it that warps_test.cc runs on a CPU.
 #pragma once
 
 #include <array>
@@ -25,7 +25,7 @@ namespace hadal::gpu::amd {
 
 inline constexpr int kWavefrontLanes = 64;
 inline constexpr int kLanesPerThread = 2;
-inline constexpr int kWaveThreads = kWavefrontLanes / kLanesPerThread;
+inline constexpr int kWarpThreads = kWavefrontLanes / kLanesPerThread;
 inline constexpr int kTwinBit = 2;
 
 constexpr int ThreadOnLane(int lane) { return (lane & 12) << 1 | (lane & 1) << 2 | lane >> 4; }
@@ -35,9 +35,9 @@ constexpr int FirstLaneOf(int thread) {
 
 enum class MatrixType { kBf16, kF16 };
 
-// The whole wave calls each of these together, except Once().
+// The whole warp calls each of these together, except Once().
 template <typename Chip>
-struct Waves {
+struct Warps {
   HADAL_DEVICE static int Thread() { return ThreadOnLane(Chip::Lane()); }
 
   // The value that `thread` holds.
