@@ -17,11 +17,14 @@ function(hadal_sources result)
   set(${result} ${sources} PARENT_SCOPE)
 endfunction()
 
-# hadal_library(NAME [PUBLIC libraries...] [PRIVATE libraries...] [FOLDERS subfolders...])
+# hadal_library(NAME [PUBLIC libraries...] [PRIVATE libraries...] [FOLDERS subfolders...]
+#               [EXCEPT sources...])
 # Builds hadal_NAME from the current folder and FOLDERS.
 function(hadal_library name)
-  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE;FOLDERS" ${ARGN})
+  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE;FOLDERS;EXCEPT" ${ARGN})
   hadal_sources(sources ${ARG_FOLDERS})
+  list(TRANSFORM ARG_EXCEPT PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+  list(REMOVE_ITEM sources "" ${ARG_EXCEPT})
   add_library(hadal_${name} STATIC ${sources})
   target_include_directories(hadal_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
   target_link_libraries(hadal_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})

@@ -1,6 +1,7 @@
 find_package(hwy REQUIRED)
 
-hadal_library(backend PUBLIC hadal_checkpoint PRIVATE hwy::hwy FOLDERS host reference cpu)
+hadal_library(backend PUBLIC hadal_checkpoint hadal_experts PRIVATE hwy::hwy
+  FOLDERS host reference cpu EXCEPT packed_layout.cc)
 # GCC vectorises loops of unknown length only from -O3.
 target_compile_options(hadal_backend PRIVATE $<$<CONFIG:Release>:-O3>)
 

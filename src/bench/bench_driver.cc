@@ -35,7 +35,7 @@ int ContextFor(const BatchWorkload& workload, const EngineOptions& options) {
 
 bool BenchDriver::Fits(const BatchWorkload& workload, const EngineOptions& options) const {
   const int context = ContextFor(workload, options);
-  const EngineInfo& info = generator_.info();
+  const EngineInfo& info = driver_.info();
   const int64_t pages = CeilDiv(context + kOvershootTokens, kPageTokens) + 1;
   return context <= info.context_length && workload.batch_size <= info.max_running_requests &&
          pages * workload.batch_size <= info.num_pages + 1;
@@ -53,7 +53,7 @@ BatchTiming BenchDriver::TimeBatch(const BatchWorkload& workload) {
     for (const int64_t count : num_generated_) total += count;
     return total;
   };
-  const auto host_stats = [placement = generator_.model().placement()] {
+  const auto host_stats = [placement = driver_.rank().model().placement()] {
     return placement != nullptr ? placement->Stats() : HostExpertStats();
   };
   const int64_t generated_before = generated();
@@ -69,20 +69,20 @@ BatchTiming BenchDriver::TimeBatch(const BatchWorkload& workload) {
                    (generated_before + timing.decoded_tokens / 2.0) / workload.batch_size;
 
   CountExperts(timing);
-  const EngineStats stats = generator_.scheduler().Stats();
+  const EngineStats stats = driver_.Stats();
   if (stats.num_running < workload.batch_size || stats.preemptions > 0) {
     Fail(ErrorCode::kContextOverflow,
          "the batch outgrew the context or the cache while it was timed; raise --context-length "
          "or --max-total-tokens");
   }
-  const ModelPlan& plan = generator_.model().plan();
+  const ModelPlan& plan = driver_.rank().model().plan();
   timing.bytes_per_step =
       timing.routed_bytes_per_step +
       static_cast<double>(plan.step_weight_bytes +
                           workload.batch_size *
                               plan.CacheBytesRead(static_cast<int64_t>(timing.context)));
   CancelAll();
-  generator_.FlushCache();
+  driver_.FlushCache();
   return timing;
 }
 
@@ -96,14 +96,14 @@ FirstTokenTiming BenchDriver::TimeFirstToken(int input_length) {
     timing.cached_tokens = cached_tokens_;
     CancelAll();
   }
-  generator_.FlushCache();
+  driver_.FlushCache();
   return timing;
 }
 
 std::vector<int32_t> BenchDriver::RandomPrompt(int length) {
   std::vector<int32_t> prompt(length);
   for (int32_t& token : prompt) {
-    token = static_cast<int32_t>(random_() % generator_.info().vocab_size);
+    token = static_cast<int32_t>(random_() % driver_.info().vocab_size);
   }
   return prompt;
 }
@@ -114,8 +114,8 @@ void BenchDriver::Add(std::vector<int32_t> prompt, std::optional<int> max_tokens
                   .sampling = {.seed = random_()},
                   .max_tokens = max_tokens,
                   .ignore_eos = true};
-  generator_.scheduler().Add(RequestId{num_generated_.size()},
-                             ValidateRequest(std::move(request), generator_.info()));
+  driver_.Add(RequestId{num_generated_.size()},
+              ValidateRequest(std::move(request), driver_.info()));
   num_generated_.push_back(0);
 }
 
@@ -126,8 +126,8 @@ double BenchDriver::Prefill() {
 }
 
 void BenchDriver::Advance() {
-  generator_.Advance();
-  for (const auto& [id, event] : generator_.scheduler().TakeEvents()) {
+  driver_.Advance();
+  for (const auto& [id, event] : driver_.TakeEvents()) {
     num_generated_[static_cast<size_t>(id)] += std::ssize(event.tokens);
     cached_tokens_ = event.cached_tokens;
   }
@@ -135,42 +135,43 @@ void BenchDriver::Advance() {
 
 // Counting waits for each step, so it has steps of its own, after those that were timed.
 void BenchDriver::CountExperts(BatchTiming& timing) {
-  const std::vector<LayerPlan>& layers = generator_.model().plan().layers;
+  const std::vector<LayerPlan>& layers = driver_.rank().model().plan().layers;
   const auto is_counted = [](const LayerPlan& layer) {
     return !layer.drafter && layer.n_routed_experts > 0;
   };
   const auto num_layers = std::ranges::count_if(layers, is_counted);
   if (num_layers == 0) return;
 
-  generator_.CountExperts(true);
+  driver_.CountExperts(true);
   for (int step = 0; step < kCountedSteps; ++step) {
     Advance();
-    const std::vector<std::vector<int32_t>> counts = generator_.TakeExpertCounts();
+    const std::vector<std::vector<int32_t>> counts = driver_.rank().model().TakeExpertCounts();
     for (size_t i = 0; i < layers.size(); ++i) {
       if (!is_counted(layers[i])) continue;
+      // Of those, this rank is taken to hold its even share.
       const auto distinct =
           static_cast<double>(std::ssize(counts[i]) - std::ranges::count(counts[i], 0));
+      const double held = 1.0 * layers[i].held_experts / layers[i].n_routed_experts;
       timing.experts_per_layer += distinct / kCountedSteps / num_layers;
-      timing.routed_bytes_per_step += distinct / kCountedSteps * layers[i].expert_bytes;
+      timing.routed_bytes_per_step += held * distinct / kCountedSteps * layers[i].expert_bytes;
     }
   }
-  generator_.CountExperts(false);
+  driver_.CountExperts(false);
 }
 
 // The first use of a kernel loads it, and the first use of host memory commits it.
 void BenchDriver::WarmUp(int input_length) {
-  const int two_chunks = 2 * generator_.memory_plan().limits.max_prefill_tokens;
+  const int two_chunks = 2 * driver_.rank().plan().limits.max_prefill_tokens;
   Add(RandomPrompt(std::min(input_length, two_chunks)));
   Prefill();
   CancelAll();
-  generator_.FlushCache();
+  driver_.FlushCache();
 }
 
 void BenchDriver::CancelAll() {
-  Scheduler& scheduler = generator_.scheduler();
-  for (size_t id = 0; id < num_generated_.size(); ++id) scheduler.Cancel(RequestId{id});
-  while (!scheduler.idle()) generator_.Advance();
-  scheduler.TakeEvents();
+  for (size_t id = 0; id < num_generated_.size(); ++id) driver_.Cancel(RequestId{id});
+  while (!driver_.idle()) driver_.Advance();
+  driver_.TakeEvents();
   num_generated_.clear();
 }
 

@@ -1,4 +1,4 @@
-// Runs random prompts through a Generator and times them, for `hadal bench`.
+// Runs random prompts through a Driver and times them, for `hadal bench`.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "engine/generator.h"
+#include "engine/driver.h"
 
 namespace hadal {
 
@@ -38,7 +38,7 @@ int ContextFor(const BatchWorkload& workload, const EngineOptions& options);
 
 class BenchDriver {
  public:
-  explicit BenchDriver(Generator& generator) : generator_(generator) {}
+  explicit BenchDriver(Driver& driver) : driver_(driver) {}
 
   bool Fits(const BatchWorkload& workload, const EngineOptions& options) const;
   BatchTiming TimeBatch(const BatchWorkload& workload);
@@ -54,7 +54,7 @@ class BenchDriver {
   void WarmUp(int input_length);
   void CancelAll();
 
-  Generator& generator_;
+  Driver& driver_;
   std::mt19937_64 random_;
   std::vector<int64_t> num_generated_;  // For each request; its id is its index.
   int cached_tokens_ = 0;               // Of the request that reported last.

@@ -19,7 +19,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "bench/bench_driver.h"
-#include "engine/generator.h"
+#include "engine/driver.h"
 #include "model/config.h"
 
 namespace hadal {
@@ -167,11 +167,11 @@ class Bench {
     }
 
     const int64_t gauge_before = MemoryGauge(*backend_);
-    Generator generator(*backend_, engine);
-    const ExpertPlacement* placement = generator.model().placement();
+    Driver loaded(engine);
+    const ExpertPlacement* placement = loaded.rank().model().placement();
     host_bandwidth_ = placement != nullptr ? placement->MeasureHostBandwidth(UsableCores()) : 0;
     host_description_ = placement != nullptr ? placement->Describe() : "";
-    BenchDriver driver(generator);
+    BenchDriver driver(loaded);
     for (const BatchWorkload& workload : Workloads()) {
       if (driver.Fits(workload, engine)) {
         results_.push_back(measure(driver, workload));
@@ -180,8 +180,8 @@ class Bench {
             workload.batch_size, workload.input_length);
       }
     }
-    plan_ = generator.memory_plan();
-    num_layers_ = generator.model().config().num_hidden_layers;
+    plan_ = loaded.rank().plan();
+    num_layers_ = loaded.rank().model().config().num_hidden_layers;
     used_bytes_ = MemoryGauge(*backend_) - gauge_before;
   }
 

@@ -1,5 +1,5 @@
 hadal_library(engine PUBLIC hadal_model hadal_cache hadal_backend FOLDERS ranks run schedule)
-set_source_files_properties(run/rank.cc PROPERTIES
+set_source_files_properties(ranks/peers.cc PROPERTIES
   COMPILE_DEFINITIONS HADAL_VERSION="${PROJECT_VERSION}")
 hadal_tests(engine hadal_engine)
 if(TARGET engine_test)

@@ -1,30 +1,71 @@
-// What the engine's thread drives: one device, or the leader of several ranks. The methods are
-// those of Scheduler and Generator.
+// The engine without its thread. It holds a scheduler and a prefix tree for each attention group,
+// and takes every rank through each step: its own by calls, and the others by orders. One thread
+// drives it.
 #pragma once
 
+#include <deque>
+#include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/engine.h"
-#include "engine/schedule/scheduler.h"
+#include "engine/ranks/devices.h"
+#include "engine/run/rank.h"
+#include "engine/schedule/groups.h"
 
 namespace hadal {
 
+class Followers;
+
 class Driver {
  public:
-  virtual ~Driver() = default;
+  // Returns when all ranks have loaded. Throws Error, with the cause from whichever rank failed.
+  explicit Driver(const EngineOptions& options,
+                  std::shared_ptr<const RankDevices> devices = std::make_shared<RankDevices>());
+  ~Driver();
 
   // Any thread may call these two.
-  virtual const EngineInfo& info() const = 0;
+  const EngineInfo& info() const { return info_; }
   // True once a rank is gone, although Advance may still be waiting for it.
-  virtual bool lost_rank() const { return false; }
+  bool lost_rank() const;
 
-  virtual void Add(RequestId id, Request request, Clock::time_point arrival) = 0;
-  virtual void Cancel(RequestId id) = 0;
-  virtual void FlushCache() = 0;
-  virtual void Advance() = 0;
-  virtual bool idle() const = 0;
-  virtual std::vector<AddressedEvent> TakeEvents() = 0;
-  virtual EngineStats Stats() const = 0;
+  // These are as in Scheduler, over all groups.
+  void Add(RequestId id, Request request, Clock::time_point arrival = Clock::now());
+  void Cancel(RequestId id);
+  bool idle() const;
+  std::vector<AddressedEvent> TakeEvents();
+  int steps_in_flight() const { return static_cast<int>(flights_.size()); }
+  EngineStats Stats() const;
+  void Audit() const;
+
+  void FlushCache();
+  // Launches a step if there is work, and completes one. On an asynchronous back end that is the
+  // previous one, so the device always has the next step queued.
+  void Advance();
+
+  // The first rank, which is in this thread.
+  Rank& rank() { return *rank_; }
+  // As in Model, on every rank.
+  void CountExperts(bool enabled);
+
+ private:
+  // For each group, whether its scheduler has a part in the step.
+  using Flight = std::vector<bool>;
+
+  // With several ranks, a failure anywhere ends them all, and its cause is thrown here.
+  template <typename Action>
+  void Guarded(const Action& action);
+  bool Launch();
+  void Resume(const std::vector<Step>& steps);
+  void Complete();
+
+  std::shared_ptr<const RankDevices> devices_;
+  std::unique_ptr<Followers> followers_;  // Null on a single rank.
+  std::optional<Rank> rank_;
+  EngineInfo info_;
+  std::deque<AttentionGroup> groups_;
+  std::deque<Flight> flights_;
+  int64_t num_steps_ = 0;
 };
 
 }  // namespace hadal

@@ -9,50 +9,17 @@
 #include <unordered_map>
 #include <utility>
 
-#include "backend/create.h"
 #include "base/log.h"
 #include "engine/driver.h"
-#include "engine/generator.h"
-#include "engine/ranks/leader.h"
 #include "engine/validate.h"
 
 namespace hadal {
-namespace {
-
-class SingleRank final : public Driver {
- public:
-  explicit SingleRank(const EngineOptions& options)
-      : backend_(CreateBackend(options.backend)), generator_(*backend_, options) {}
-
-  const EngineInfo& info() const override { return generator_.info(); }
-  void Add(RequestId id, Request request, Clock::time_point arrival) override {
-    scheduler_.Add(id, std::move(request), arrival);
-  }
-  void Cancel(RequestId id) override { scheduler_.Cancel(id); }
-  void FlushCache() override { generator_.FlushCache(); }
-  void Advance() override { generator_.Advance(); }
-  bool idle() const override { return scheduler_.idle(); }
-  std::vector<AddressedEvent> TakeEvents() override { return scheduler_.TakeEvents(); }
-  EngineStats Stats() const override { return scheduler_.Stats(); }
-
- private:
-  std::unique_ptr<Backend> backend_;
-  Generator generator_;
-  Scheduler& scheduler_ = generator_.scheduler();
-};
-
-std::unique_ptr<Driver> StartDriver(const EngineOptions& options) {
-  if (options.parallel.tp_size > 1) return StartLeader(options);
-  return std::make_unique<SingleRank>(options);
-}
-
-}  // namespace
 
 // Callers leave commands in a queue, and the engine's thread carries them out between steps.
 class Engine::Impl {
  public:
   explicit Impl(const EngineOptions& options)
-      : driver_(StartDriver(options)),
+      : driver_(options),
         max_requests_(int64_t{info().max_running_requests} + options.max_queued_requests),
         thread_([this] { Run(); }) {}
 
@@ -65,7 +32,7 @@ class Engine::Impl {
     thread_.join();
   }
 
-  const EngineInfo& info() const { return driver_->info(); }
+  const EngineInfo& info() const { return driver_.info(); }
 
   RequestId Submit(Request request, EventCallback on_event) {
     request = ValidateRequest(std::move(request), info());
@@ -82,18 +49,18 @@ class Engine::Impl {
     commands_.emplace_back([this, id, arrival, request = std::move(request),
                             on_event = std::move(on_event)]() mutable {
       callbacks_.emplace(id, std::move(on_event));
-      driver_->Add(id, std::move(request), arrival);
+      driver_.Add(id, std::move(request), arrival);
     });
     wake_.notify_one();
     return id;
   }
 
   void Cancel(RequestId id) {
-    Post([this, id] { driver_->Cancel(id); });
+    Post([this, id] { driver_.Cancel(id); });
   }
 
   void FlushCache() {
-    Post([this] { driver_->FlushCache(); });
+    Post([this] { driver_.FlushCache(); });
   }
 
   EngineStats Stats() const {
@@ -105,7 +72,7 @@ class Engine::Impl {
 
   EngineHealth Health() const {
     const std::lock_guard lock(mutex_);
-    EngineHealth health{.failed = failure_.has_value() || driver_->lost_rank()};
+    EngineHealth health{.failed = failure_.has_value() || driver_.lost_rank()};
     if (num_requests_ > 0) {
       health.stalled =
           std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - last_progress_);
@@ -127,7 +94,7 @@ class Engine::Impl {
     try {
       while (RunCommands()) {
         Deliver();  // A cancelled request need not wait for the next step.
-        driver_->Advance();
+        driver_.Advance();
         Deliver();
       }
       FinishAll({.finish_reason = FinishReason::kCancelled});
@@ -148,7 +115,7 @@ class Engine::Impl {
   // Sleeps while there is nothing to do. Returns false once no more commands can come.
   bool RunCommands() {
     std::unique_lock lock(mutex_);
-    wake_.wait(lock, [&] { return stopping_ || !commands_.empty() || !driver_->idle(); });
+    wake_.wait(lock, [&] { return stopping_ || !commands_.empty() || !driver_.idle(); });
     const std::vector<Command> commands = std::exchange(commands_, {});
     const bool go_on = !stopping_;
     lock.unlock();
@@ -158,8 +125,8 @@ class Engine::Impl {
 
   // The statistics come first, so that whoever has seen an event finds it counted.
   void Deliver() {
-    std::vector<AddressedEvent> events = driver_->TakeEvents();
-    const EngineStats stats = driver_->Stats();
+    std::vector<AddressedEvent> events = driver_.TakeEvents();
+    const EngineStats stats = driver_.Stats();
     {
       const std::lock_guard lock(mutex_);
       if (stats.steps != stats_.steps) last_progress_ = Clock::now();
@@ -185,7 +152,7 @@ class Engine::Impl {
   }
 
   // Of the engine's thread.
-  std::unique_ptr<Driver> driver_;
+  Driver driver_;
   std::unordered_map<RequestId, EventCallback> callbacks_;
 
   mutable std::mutex mutex_;  // Guards the members down to the thread.

@@ -24,6 +24,9 @@ struct ParallelOptions {
   std::chrono::milliseconds dist_timeout = std::chrono::minutes(30);  // For all to arrive.
   // A rank that gives no sign of life for this long is taken to hang.
   std::chrono::milliseconds silence_limit = std::chrono::seconds(15);
+  // For the first collective, and for a step. Ranks that are alive can still hang in one.
+  std::chrono::milliseconds connect_limit = std::chrono::seconds(90);
+  std::chrono::milliseconds step_limit = std::chrono::minutes(30);
   // This program's arguments, with which it starts a process for each further GPU.
   std::vector<std::string> command_line;
   std::filesystem::path program;  // The `hadal` to start, if this program is another.

@@ -134,7 +134,7 @@ template <Element kElement>
 HADAL_TARGET void MultiplyAs(const StripProduct& given) {
   constexpr bool kNarrow = kElement == Element::kE2m1;
   constexpr int kUnitBytes = UnitBytes(kElement);
-  constexpr int kRowBytes = kNarrow ? kE2m1RowBytes : kRowBytes;
+  constexpr int kStoredRowBytes = kNarrow ? kE2m1RowBytes : kRowBytes;
   const StripProduct product = given;  // A copy cannot be changed by the stores to `sums`.
   Sums sums;
   __builtin_memset(sums, 0, product.num_tokens * sizeof(sums[0]));
@@ -145,11 +145,11 @@ HADAL_TARGET void MultiplyAs(const StripProduct& given) {
 #pragma GCC unroll 1
     for (int row = 0; row < kStripRows; row += kRowsAtOnce) {
 #pragma GCC unroll 8
-      for (int line = 0; line < kRowsAtOnce * kRowBytes; line += kLineBytes) {
-        __builtin_prefetch(wanted + row * kRowBytes + line);
+      for (int line = 0; line < kRowsAtOnce * kStoredRowBytes; line += kLineBytes) {
+        __builtin_prefetch(wanted + row * kStoredRowBytes + line);
       }
 #pragma GCC unroll 4
-      for (int part = 0; part < kRowBytes / kBytes; ++part) {
+      for (int part = 0; part < kStoredRowBytes / kBytes; ++part) {
         if constexpr (kNarrow) {
           AddE2m1(product, unit, index, row, part, sums);
         } else {

@@ -1,11 +1,14 @@
 #include "engine/ranks/follower.h"
 
 #include <cstdlib>
+#include <deque>
 #include <memory>
 #include <utility>
 #include <vector>
 
 #include "base/log.h"
+#include "engine/ranks/orders.h"
+#include "engine/ranks/peers.h"
 #include "engine/ranks/processes.h"
 #include "engine/ranks/rendezvous.h"
 
@@ -20,6 +23,50 @@ std::vector<RankLink> Only(RankLink link) {
   return links;
 }
 
+// Returns after kStop, when the device has finished. Only the first rank of a group reports all of
+// a step's output.
+void ObeyOrders(Rank& rank, const RankLinks& links, bool leads_group) {
+  StepReader steps;
+  std::deque<OutputSizes> in_flight;
+  for (;;) {
+    const std::string order = links.Receive(0);
+    WireReader reader(order);
+    const auto kind = reader.Next<OrderKind>();
+    MoveRecorder::Replay(reader, rank);
+    switch (kind) {
+      case OrderKind::kLaunch: {
+        const Step step = steps.Read(reader);
+        in_flight.push_back(OutputSizes::Of(step));
+        rank.Launch(step);
+        break;
+      }
+      case OrderKind::kResume: {
+        SampleMasks masks = rank.BlankMasks();
+        ReadMasks(reader, masks);
+        rank.Resume(masks);
+        break;
+      }
+      case OrderKind::kWait: {
+        const StepOutput output = rank.Wait();
+        WireWriter reply;
+        if (leads_group) {
+          WriteOutput(output, in_flight.front(), rank.plan().limits.max_sequences + 1, reply);
+        } else {
+          WriteSamples(output, in_flight.front(), reply);
+        }
+        in_flight.pop_front();
+        links.Send(0, reply.bytes());
+        break;
+      }
+      case OrderKind::kCountExperts:
+        rank.CountExperts(reader.Next<bool>());
+        break;
+      case OrderKind::kStop:
+        return rank.backend().Synchronize();
+    }
+  }
+}
+
 // Makes the back end unless it is given one.
 void Follow(const EngineOptions& options, const RankDevices& devices, RankLinks& links,
             std::unique_ptr<Backend> backend = nullptr) {
@@ -27,12 +74,12 @@ void Follow(const EngineOptions& options, const RankDevices& devices, RankLinks&
   std::optional<Rank> rank;
   links.Guard([&] {
     if (backend == nullptr) backend = devices.NewBackend(BackendOptionsOfRank(options, local_rank));
-    rank.emplace(std::move(backend), links);
-    rank->Start(options, devices);
+    rank.emplace(std::move(backend));
+    LinkedPeers peers(links, devices);
+    rank->Start(options, &peers);
     if (local_rank == 0) Log(LogLevel::kInfo, "ready; the first machine takes the requests");
-    while (!rank->stopped()) {
-      if (const auto reply = rank->Obey(links.Receive(0))) links.Send(0, *reply);
-    }
+    const int group_size = options.parallel.tp_size / options.parallel.dp_size;
+    ObeyOrders(*rank, links, links.rank() % group_size == 0);
     LeaveTogether(links);
   });
 }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "engine/options.h"
+#include "engine/ranks/devices.h"
 #include "engine/ranks/links.h"
-#include "engine/run/rank.h"
 
 namespace hadal {
 

@@ -50,6 +50,13 @@ struct Heartbeat {
 
 }  // namespace
 
+RankLinks::TimeLimit::TimeLimit(RankLinks& links, const char* what, milliseconds limit)
+    : links_(links) {
+  links.limited_ = what;
+  links.waited_us_ = 0;
+  links.limit_ms_ = limit.count();
+}
+
 RankLinks::RankLinks(int rank, std::vector<RankLink> links, const ParallelOptions& options,
                      std::optional<std::chrono::seconds> exit_delay)
     : rank_(rank),
@@ -167,6 +174,13 @@ std::optional<std::string> RankLinks::WaitForTrouble() {
     if (watched.back().revents != 0) return std::nullopt;
     // Time for which this process was itself suspended says nothing about the others.
     const auto waited = std::min<steady_clock::duration>(steady_clock::now() - start, interval);
+    waited_us_ += std::chrono::duration_cast<std::chrono::microseconds>(waited).count();
+    if (const int64_t limit_ms = limit_ms_; limit_ms > 0 && waited_us_ > 1000 * limit_ms) {
+      return fmt::format(
+          "{} did not end within {} s. If the GPUs are joined by PCIe, set NCCL_P2P_DISABLE=1, or "
+          "turn off IOMMU and ACS; in a container, give /dev/shm a few GB with --shm-size",
+          limited_.load(), limit_ms / 1000.0);
+    }
 
     for (size_t i = 0; i < heartbeats.size(); ++i) {
       Heartbeat& heartbeat = heartbeats[i];

@@ -32,6 +32,18 @@ using RankLink = std::array<Socket, kNumChannels>;
 
 class RankLinks {
  public:
+  // Ends the links if it is still there after `limit`. `what` is a literal.
+  class TimeLimit {
+   public:
+    TimeLimit(RankLinks& links, const char* what, std::chrono::milliseconds limit);
+    ~TimeLimit() { links_.limit_ms_ = 0; }
+    TimeLimit(const TimeLimit&) = delete;
+    TimeLimit& operator=(const TimeLimit&) = delete;
+
+   private:
+    RankLinks& links_;
+  };
+
   // A rank cannot be woken while it waits for its GPU. So with `exit_delay`, the process exits if
   // this object is still there that long after a failure.
   RankLinks(int rank, std::vector<RankLink> links, const ParallelOptions& options,
@@ -81,6 +93,10 @@ class RankLinks {
   std::pair<Socket, Socket> alarm_ = Socket::Pair();  // Shut down to wake the watcher.
   std::atomic<bool> failed_ = false;
   std::atomic<bool> log_failures_ = false;
+  // Of the TimeLimit, if there is one. The watcher counts the time.
+  std::atomic<const char*> limited_ = nullptr;
+  std::atomic<int64_t> limit_ms_ = 0;
+  std::atomic<int64_t> waited_us_ = 0;
 
   std::mutex mutex_;
   std::condition_variable changed_;

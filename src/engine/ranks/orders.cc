@@ -24,20 +24,24 @@ void PutScores(const ScoreTable& table, int rows, WireWriter& writer) {
 }  // namespace
 
 bool MoveRecorder::SpillPage(int32_t page, int32_t host_page) {
+  if (local_ != nullptr && !local_->SpillPage(page, host_page)) return false;
   moves_.push_back({Move::kSpill, page, host_page});
   return true;
 }
 
 void MoveRecorder::RestorePage(int32_t host_page, int32_t page) {
+  if (local_ != nullptr) local_->RestorePage(host_page, page);
   moves_.push_back({Move::kRestore, page, host_page});
 }
 
 bool MoveRecorder::SaveSnapshot(int slot, int length, int32_t snapshot) {
+  if (local_ != nullptr && !local_->SaveSnapshot(slot, length, snapshot)) return false;
   moves_.push_back({Move::kSave, slot, snapshot, length});
   return true;
 }
 
 void MoveRecorder::RestoreSnapshot(int32_t snapshot, int length, int slot) {
+  if (local_ != nullptr) local_->RestoreSnapshot(snapshot, length, slot);
   moves_.push_back({Move::kRestoreSnapshot, slot, snapshot, length});
 }
 

@@ -14,12 +14,15 @@
 
 namespace hadal {
 
-// The first three are StepRunner's methods, and only kWait has a reply.
-enum class OrderKind : int32_t { kLaunch, kResume, kWait, kStop };
+// All but the last are Rank's methods, and only kWait has a reply.
+enum class OrderKind : int32_t { kLaunch, kResume, kWait, kCountExperts, kStop };
 
 // Keeps a page cache's moves, for the ranks that have its memory.
 class MoveRecorder final : public CacheMover {
  public:
+  // `local`, if there is one, makes each move at once.
+  explicit MoveRecorder(CacheMover* local) : local_(local) {}
+
   bool SpillPage(int32_t page, int32_t host_page) override;
   void RestorePage(int32_t host_page, int32_t page) override;
   bool SaveSnapshot(int slot, int length, int32_t snapshot) override;
@@ -37,6 +40,7 @@ class MoveRecorder final : public CacheMover {
     int32_t length = 0;
   };
 
+  CacheMover* local_;
   std::vector<Move> moves_;
 };
 

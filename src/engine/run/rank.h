@@ -1,70 +1,71 @@
-// One rank's share of the model and of the cache's memory. It has no scheduler, and carries out the
-// leader's orders. One thread at a time uses it.
+// One rank's share of the model and of the cache's memory, on its back end. It has no scheduler,
+// and carries out the steps that it is given. One thread at a time uses it.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <optional>
-#include <string>
+#include <span>
 
 #include "backend/communicator.h"
 #include "cache/cache_store.h"
-#include "engine/ranks/links.h"
-#include "engine/ranks/orders.h"
 #include "engine/run/memory_plan.h"
 #include "engine/run/step_runner.h"
 
 namespace hadal {
 
-// Makes a rank's device. Any thread may use it.
-class RankDevices {
+// The other ranks, while all of them start. Every rank makes the same calls.
+class Peers {
  public:
-  virtual ~RankDevices() = default;
-  virtual std::unique_ptr<Backend> NewBackend(const BackendOptions& options) const;
-  // NCCL for a GPU, and the links' own sockets for the CPU.
-  virtual std::unique_ptr<Communicator> NewCommunicator(Backend& backend,
-                                                        const RankLinks& links) const;
+  virtual ~Peers() = default;
+
+  virtual int rank() const = 0;
+  // Throws unless all have the same flags and can reach each other.
+  virtual std::unique_ptr<Communicator> Connect(const EngineOptions& options, Backend& backend) = 0;
+  virtual void RequireSameModel(const Model& model) = 0;
+  // Lowers each value to the least that any rank has.
+  virtual void AgreeOnLeast(std::span<int* const> values) = 0;
+  // Throws if another has failed. It does not wait.
+  virtual void CheckAlive() = 0;
+  virtual void AwaitAll() = 0;
 };
 
-// The back end's options for one of this machine's ranks.
-BackendOptions BackendOptionsOfRank(const EngineOptions& options, int local_rank);
-
-class Rank {
+class Rank final : public CacheMover {
  public:
-  // Borrows `links`.
-  Rank(std::unique_ptr<Backend> backend, const RankLinks& links);
-  ~Rank();
+  explicit Rank(std::unique_ptr<Backend> backend);
+  ~Rank() override;
 
-  // All ranks call this together. They check that they are alike, settle on limits that fit them
-  // all, and load their shares. It is no constructor, so that the others hear of a failure before
-  // any clean-up can wait for them.
-  void Start(const EngineOptions& options, const RankDevices& devices);
+  // Plans memory and loads the weights. It is no constructor, so that the others hear of a failure
+  // before any clean-up can wait for them.
+  void Start(const EngineOptions& options, Peers* peers = nullptr);
 
-  const Backend& backend() const { return *backend_; }
-  const Model& model() const { return *model_; }
+  Backend& backend() const { return *backend_; }
+  Model& model() { return *model_; }
   const MemoryPlan& plan() const { return plan_; }
 
-  // Returns the reply, if the order has one. After kStop, the device has finished.
-  std::optional<std::string> Obey(const std::string& order);
-  bool stopped() const { return stopped_; }
+  // As in StepRunner.
+  void Launch(const Step& step);
+  SampleMasks BlankMasks() const { return runner_->BlankMasks(); }
+  void Resume(const SampleMasks& masks) { runner_->Resume(masks); }
+  StepOutput Wait() { return runner_->Wait(); }
+
+  // As in Model.
+  void CountExperts(bool enabled);
+
+  bool SpillPage(int32_t page, int32_t host_page) override;
+  void RestorePage(int32_t host_page, int32_t page) override;
+  bool SaveSnapshot(int slot, int length, int32_t snapshot) override;
+  void RestoreSnapshot(int32_t snapshot, int length, int slot) override;
 
  private:
-  void RequireAlike(const std::string& settings) const;
-  void TryCommunicator();
-  void AgreeOnLimits();
-  std::string Reply();
+  void Plan(const EngineOptions& options, Peers* peers);
+  void Load(const EngineOptions& options, Peers* peers);
 
-  const RankLinks& links_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Communicator> communicator_;  // Outlives the graphs that use it.
+  std::optional<CacheStore> cache_;
   std::optional<Model> model_;
   MemoryPlan plan_;
-  std::optional<CacheStore> store_;
   std::optional<StepRunner> runner_;
-  bool leads_group_ = false;
-  StepReader steps_;
-  std::deque<OutputSizes> in_flight_;
-  bool stopped_ = false;
 };
 
 }  // namespace hadal

@@ -1,23 +1,26 @@
 #include "engine/run/start_up.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "base/log.h"
 
 namespace hadal {
 
-EngineInfo InfoOf(const Backend& backend, const ModelConfig& config, const MemoryPlan& plan) {
+EngineInfo InfoOf(const EngineOptions& options, const Backend& backend, const ModelConfig& config,
+                  const MemoryPlan& plan) {
+  const int groups = options.parallel.dp_size;
   return {.model_type = std::string(NameOf(config.architecture)),
           .device = backend.info().name,
           .vocab_size = config.vocab_size,
           .context_length = plan.limits.context_length,
           .eos_token_ids = config.eos_token_ids,
-          .max_running_requests = plan.limits.max_sequences,
+          .max_running_requests = groups * plan.limits.max_sequences,
           .max_draft_tokens = plan.limits.max_drafts,
           .page_tokens = kPageTokens,
-          .num_pages = plan.cache.num_pages,
-          .num_host_pages = plan.cache.num_host_pages};
+          .num_pages = int64_t{groups} * plan.cache.num_pages,
+          .num_host_pages = int64_t{groups} * plan.cache.num_host_pages,
+          .tp_size = options.parallel.tp_size,
+          .dp_size = groups};
 }
 
 StepCost StepCostOf(const Model& model, const BackendInfo& backend) {
@@ -59,22 +62,17 @@ int MaxGraphSequences(const EngineOptions& options, const BackendInfo& backend,
   return options.cuda_graph_max_bs.value_or(limits.max_sequences);
 }
 
-LoadProgress LogLoadProgress() {
-  using std::chrono::steady_clock;
-  static constexpr std::chrono::seconds kInterval{5};
-  return [reported = steady_clock::now()](int64_t loaded_bytes, int64_t total_bytes) mutable {
-    if (steady_clock::now() - reported < kInterval) return;
-    reported = steady_clock::now();
-    Log(LogLevel::kInfo, "loaded {} of {}", FormatBytes(loaded_bytes), FormatBytes(total_bytes));
-  };
-}
-
-void FinishQueuedWork(Backend& backend) {
-  try {
-    backend.Synchronize();
-  } catch (const Error& error) {
-    Log(LogLevel::kWarning, "the device did not finish its work: {}", error.what());
-  }
+void LogPlan(const EngineOptions& options, const Model& model, const MemoryPlan& plan) {
+  const int ranks = options.parallel.tp_size;
+  const int groups = options.parallel.dp_size;
+  const std::string limits = fmt::format(
+      "context {} tokens, cache {} tokens, {} requests at once", plan.limits.context_length,
+      int64_t{groups} * plan.cache.num_pages * kPageTokens, groups * plan.limits.max_sequences);
+  if (ranks == 1) return Log(LogLevel::kInfo, "memory: {}; {}", DescribeMemory(plan), limits);
+  for (const std::string& note : model.plan().sharding_notes) LogLine(LogLevel::kInfo, note);
+  Log(LogLevel::kInfo, "memory of rank 0: {}", DescribeMemory(plan));
+  Log(LogLevel::kInfo, "{} ranks{}: {}", ranks,
+      groups > 1 ? fmt::format(" in {} attention groups", groups) : "", limits);
 }
 
 }  // namespace hadal

@@ -1,4 +1,4 @@
-// What a single rank and each of several do alike when they start and end.
+// What follows from a model and its memory plan, for those who start an engine.
 #pragma once
 
 #include "engine/engine.h"
@@ -7,17 +7,14 @@
 
 namespace hadal {
 
-EngineInfo InfoOf(const Backend& backend, const ModelConfig& config, const MemoryPlan& plan);
+EngineInfo InfoOf(const EngineOptions& options, const Backend& backend, const ModelConfig& config,
+                  const MemoryPlan& plan);
 
 StepCost StepCostOf(const Model& model, const BackendInfo& backend);
 
 int MaxGraphSequences(const EngineOptions& options, const BackendInfo& backend,
                       const StepLimits& limits);
 
-// Writes a line every few seconds.
-LoadProgress LogLoadProgress();
-
-// Before memory that queued work refers to is freed. A failure is only logged.
-void FinishQueuedWork(Backend& backend);
+void LogPlan(const EngineOptions& options, const Model& model, const MemoryPlan& plan);
 
 }  // namespace hadal

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "engine/generator.h"
+#include "engine/driver.h"
 #include "engine/testing/hash_constraint.h"
 
 namespace hadal {
@@ -31,9 +31,8 @@ void ExpectSameScores(const std::vector<TokenScore>& found, const std::vector<To
 }
 
 void ExpectSameAsAlone(const Harness& harness, const EngineOptions& options) {
-  const std::unique_ptr<Backend> backend = CreateBackend(options.backend);
-  Generator generator(*backend, PlainOptions(options));
-  Harness alone(generator.scheduler(), [&] { generator.Advance(); });
+  Driver driver(PlainOptions(options));
+  Harness alone(driver);
   for (int i = 0; i < std::ssize(harness.requests()); ++i) {
     SCOPED_TRACE(i);
     const RequestEvent& outcome = harness.outcome(i);

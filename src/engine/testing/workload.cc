@@ -64,31 +64,6 @@ class RequestMaker {
   std::mt19937_64 random_;
 };
 
-class AuditedScheduler final : public Driver {
- public:
-  AuditedScheduler(Scheduler& scheduler, std::function<void()> advance)
-      : scheduler_(scheduler), advance_(std::move(advance)) {}
-
-  const EngineInfo& info() const override { return info_; }
-  void Add(RequestId id, Request request, Clock::time_point arrival) override {
-    scheduler_.Add(id, std::move(request), arrival);
-  }
-  void Cancel(RequestId id) override { scheduler_.Cancel(id); }
-  void FlushCache() override {}
-  void Advance() override { advance_(); }
-  bool idle() const override { return scheduler_.idle(); }
-  std::vector<AddressedEvent> TakeEvents() override {
-    scheduler_.Audit();
-    return scheduler_.TakeEvents();
-  }
-  EngineStats Stats() const override { return scheduler_.Stats(); }
-
- private:
-  Scheduler& scheduler_;
-  std::function<void()> advance_;
-  EngineInfo info_;
-};
-
 }  // namespace
 
 std::vector<int32_t> RandomTokens(std::mt19937_64& random, int count, int vocab_size) {
@@ -102,29 +77,25 @@ std::vector<int32_t> Concatenate(std::vector<int32_t> first, const std::vector<i
   return first;
 }
 
-Harness::Harness(Scheduler& scheduler, std::function<void()> advance)
-    : own_driver_(std::make_unique<AuditedScheduler>(scheduler, std::move(advance))),
-      driver_(*own_driver_) {}
-
 int Harness::Add(const Request& request) {
-  driver_.Add(RequestId{requests_.size()}, request, Clock::now());
+  add_(RequestId{requests_.size()}, request);
   requests_.push_back(request);
   outcomes_.emplace_back();
   return static_cast<int>(requests_.size()) - 1;
 }
 
 void Harness::Cancel(int index) {
-  driver_.Cancel(static_cast<RequestId>(index));
+  cancel_(static_cast<RequestId>(index));
   Gather();
 }
 
 void Harness::Advance() {
-  driver_.Advance();
+  advance_();
   Gather();
 }
 
 void Harness::Drain() {
-  for (int steps = 0; !driver_.idle(); ++steps) {
+  for (int steps = 0; !idle_(); ++steps) {
     HADAL_CHECK(steps < 1'000'000, "the scheduler is stuck");
     Advance();
   }
@@ -137,7 +108,7 @@ RequestEvent Harness::Run(const Request& request) {
 }
 
 void Harness::Gather() {
-  for (const auto& [id, event] : driver_.TakeEvents()) {
+  for (const auto& [id, event] : take_events_()) {
     RequestEvent& outcome = outcomes_.at(static_cast<size_t>(id));
     HADAL_CHECK(!outcome.finish_reason, "an event came after the last");
     HADAL_CHECK(outcome.tokens.empty() || event.prompt_scores.empty());
@@ -146,6 +117,7 @@ void Harness::Gather() {
     Append(outcome.prompt_scores, event.prompt_scores);
     outcome.cached_tokens = event.cached_tokens;
     outcome.finish_reason = event.finish_reason;
+    outcome.error = event.error;
   }
 }
 

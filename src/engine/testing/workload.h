@@ -19,9 +19,18 @@ std::vector<int32_t> Concatenate(std::vector<int32_t> first, const std::vector<i
 // Drives a scheduler, audits it after each step, and gathers each request's events into one.
 class Harness {
  public:
-  Harness(Scheduler& scheduler, std::function<void()> advance);
-  // Without the audit.
-  explicit Harness(Driver& driver) : driver_(driver) {}
+  // `engine` is a Scheduler or a Driver.
+  template <typename Scheduling>
+  Harness(Scheduling& engine, std::function<void()> advance)
+      : add_([&engine](RequestId id, const Request& request) { engine.Add(id, request); }),
+        cancel_([&engine](RequestId id) { engine.Cancel(id); }),
+        advance_(std::move(advance)),
+        idle_([&engine] { return engine.idle(); }),
+        take_events_([&engine] {
+          engine.Audit();
+          return engine.TakeEvents();
+        }) {}
+  explicit Harness(Driver& driver) : Harness(driver, [&driver] { driver.Advance(); }) {}
 
   // Returns the request's index. It must have a seed and max_tokens.
   int Add(const Request& request);
@@ -37,8 +46,11 @@ class Harness {
  private:
   void Gather();
 
-  std::unique_ptr<Driver> own_driver_;
-  Driver& driver_;
+  std::function<void(RequestId, const Request&)> add_;
+  std::function<void(RequestId)> cancel_;
+  std::function<void()> advance_;
+  std::function<bool()> idle_;
+  std::function<std::vector<AddressedEvent>()> take_events_;
   std::vector<Request> requests_;
   std::vector<RequestEvent> outcomes_;
 };

@@ -1,5 +1,3 @@
-#include "engine/ranks/leader.h"
-
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -8,10 +6,13 @@
 #include <mutex>
 #include <random>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
 #include "base/testing/errors.h"
+#include "engine/driver.h"
+#include "engine/ranks/links.h"
 #include "engine/run/memory_plan.h"
 #include "engine/testing/deferred_backend.h"
 #include "engine/testing/equivalence.h"
@@ -76,7 +77,9 @@ class DeferredDevices final : public RankDevices {
 struct RanksRig {
   explicit RanksRig(const EngineOptions& options,
                     std::shared_ptr<DeferredDevices> made = std::make_shared<DeferredDevices>())
-      : devices(std::move(made)), driver(StartLeader(options, devices)), harness(*driver) {}
+      : devices(std::move(made)),
+        driver(std::make_unique<Driver>(options, devices)),
+        harness(*driver) {}
 
   int Add(Request request) {
     request.ignore_eos = true;
@@ -292,7 +295,7 @@ TEST(Ranks, SettleOnTheLimitsOfTheOneWithLeastMemory) {
   EXPECT_LT(RanksRig(options, devices).driver->info().context_length, 4096);
 
   devices->free_bytes = [](int rank) { return size_t{rank == 1 ? 1U : 1024U} << 20; };
-  EXPECT_TRUE(FailsWith("rank 1: the model needs", [&] { StartLeader(options, devices); }));
+  EXPECT_TRUE(FailsWith("rank 1: the model needs", [&] { Driver(options, devices); }));
 }
 
 TEST(Ranks, ReportTheCauseWhenOneFailsInAStep) {
@@ -311,6 +314,19 @@ TEST(Ranks, ReportTheCauseWhenOneFailsInAStep) {
   broken = true;
   EXPECT_TRUE(FailsWith("rank 2: a bad kernel", [&] { rig.harness.Drain(); }));
   EXPECT_TRUE(rig.driver->lost_rank());
+}
+
+TEST(Ranks, GiveUpOnACollectiveThatHangsWhileAllAreAlive) {
+  const TinyModel model("llama");
+  EngineOptions options = model.options();
+  options.parallel = {.tp_size = 2,
+                      .silence_limit = std::chrono::milliseconds(1500),
+                      .connect_limit = std::chrono::milliseconds(100)};
+  const auto devices = std::make_shared<DeferredDevices>();
+  devices->after_sum = [](int, const Tensor&) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(600));
+  };
+  EXPECT_TRUE(FailsWith("NCCL_P2P_DISABLE=1", [&] { Driver(options, devices); }));
 }
 
 TEST(Ranks, StopRatherThanGoOnWithDifferentTokens) {

@@ -1,4 +1,4 @@
-#include "engine/generator.h"
+#include "engine/driver.h"
 
 #include <gtest/gtest.h>
 
@@ -24,14 +24,22 @@ struct Rig {
   // The deferred back end runs overlapped steps and graphs, as a GPU does.
   enum Kind { kDeferred, kDirect };
 
+  struct Deferred final : RankDevices {
+    explicit Deferred(DeferredCounts& kept) : counts(kept) {}
+    std::unique_ptr<Backend> NewBackend(const BackendOptions& /*options*/) const override {
+      return CreateDeferredBackend(counts);
+    }
+    DeferredCounts& counts;
+  };
+
   Rig(const EngineOptions& options, Kind kind)
-      : backend(kind == kDeferred ? CreateDeferredBackend(counts) : CreateBackend(options.backend)),
-        generator(*backend, options),
-        harness(generator.scheduler(), [this] { generator.Advance(); }) {}
+      : driver(options, kind == kDeferred ? std::make_shared<Deferred>(counts)
+                                          : std::make_shared<RankDevices>()),
+        harness(driver) {}
 
   int Add(Request request) {
     request.ignore_eos = true;
-    return harness.Add(ValidateRequest(std::move(request), generator.info()));
+    return harness.Add(ValidateRequest(std::move(request), driver.info()));
   }
 
   RequestEvent Run(const Request& request) {
@@ -40,11 +48,10 @@ struct Rig {
     return harness.outcome(index);
   }
 
-  EngineStats stats() { return generator.scheduler().Stats(); }
+  EngineStats stats() { return driver.Stats(); }
 
   DeferredCounts counts;
-  std::unique_ptr<Backend> backend;
-  Generator generator;
+  Driver driver;
   Harness harness;
 };
 
@@ -89,12 +96,12 @@ TEST_P(RandomLoad, GivesTheTokensOfRunningEachRequestAloneAndLeaksNoPage) {
   EXPECT_GT(stats.preemptions, 0);
   EXPECT_GT(stats.cached_tokens, 0);
   EXPECT_GT(stats.host_pages, 0);
-  EXPECT_EQ(stats.accepted_tokens > 0, rig.generator.info().max_draft_tokens > 0);
+  EXPECT_EQ(stats.accepted_tokens > 0, rig.driver.info().max_draft_tokens > 0);
   EXPECT_EQ(stats.used_pages, 0);
   EXPECT_GT(rig.counts.graph_launches, 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(Generator, RandomLoad,
+INSTANTIATE_TEST_SUITE_P(Driver, RandomLoad,
                          testing::Values(LoadCase{"llama", 0, 100},
                                          LoadCase{"deepseek_v3", std::nullopt, 200},
                                          LoadCase{"deepseek_v32", 1, 12},
@@ -102,7 +109,7 @@ INSTANTIATE_TEST_SUITE_P(Generator, RandomLoad,
                                          LoadCase{"dspark", 5, 64}),
                          testing::PrintToStringParamName());
 
-TEST(Generator, AHitRestoresRingsWhoseSnapshotWrapsAround) {
+TEST(Driver, AHitRestoresRingsWhoseSnapshotWrapsAround) {
   const TinyModel model("deepseek_v4", R"({"sliding_window": 64})");
   Rig rig(model.options(), Rig::kDeferred);
   std::mt19937_64 random;
@@ -130,7 +137,7 @@ std::vector<int> LengthsByStep(Rig& rig, const Request& request) {
 }
 
 // A drafter whose cache is wrong costs only speed, and only a trained one cares about its cache.
-TEST(Generator, ChunksAndCacheHitsLeaveTheDrafterWhereDecodingWould) {
+TEST(Driver, ChunksAndCacheHitsLeaveTheDrafterWhereDecodingWould) {
   Rig rig({.model_path = "examples/toy-v4",
            .backend = {.device = Device::kReference},
            .chunked_prefill_size = 50,
@@ -147,11 +154,11 @@ TEST(Generator, ChunksAndCacheHitsLeaveTheDrafterWhereDecodingWould) {
   EXPECT_LT(lengths.size(), *request.max_tokens - 10) << "too few drafts were accepted";
   EXPECT_EQ(LengthsByStep(rig, request), lengths);
   EXPECT_EQ(rig.stats().cached_tokens, kPageTokens);
-  rig.generator.FlushCache();
+  rig.driver.FlushCache();
   EXPECT_EQ(LengthsByStep(rig, request), lengths);
 }
 
-TEST(Generator, SampledSpeculationKeepsTheModelsDistribution) {
+TEST(Driver, SampledSpeculationKeepsTheModelsDistribution) {
   constexpr int kSamples = 2000;
   const TinyModel model("deepseek_v3", R"({"vocab_size": 4})");
   EngineOptions options = model.options();
@@ -180,7 +187,7 @@ TEST(Generator, SampledSpeculationKeepsTheModelsDistribution) {
   EXPECT_LT(chi_square, 103.4);  // Exceeded once in 1,000 times, with 63 degrees of freedom.
 }
 
-TEST(Generator, PaddedGraphsLeaveTheOtherSequencesAlone) {
+TEST(Driver, PaddedGraphsLeaveTheOtherSequencesAlone) {
   const TinyModel model("deepseek_v4");
   EngineOptions options = model.options();
   options.speculative_num_steps = 1;
@@ -197,7 +204,7 @@ TEST(Generator, PaddedGraphsLeaveTheOtherSequencesAlone) {
   ExpectSameAsAlone(rig.harness, options);
 }
 
-TEST(Generator, ASteadyDecodeStepIsOneGraphAndOneCopy) {
+TEST(Driver, ASteadyDecodeStepIsOneGraphAndOneCopy) {
   const TinyModel model("deepseek_v3");
   EngineOptions options = model.options();
   options.speculative_num_steps = 2;
@@ -207,7 +214,7 @@ TEST(Generator, ASteadyDecodeStepIsOneGraphAndOneCopy) {
   rig.counts = {};
   for (int step = 0; step < 20; ++step) {
     rig.harness.Advance();
-    ASSERT_EQ(rig.generator.scheduler().steps_in_flight(), 1);
+    ASSERT_EQ(rig.driver.steps_in_flight(), 1);
   }
   EXPECT_EQ(rig.counts.graph_launches, 20);
   EXPECT_EQ(rig.counts.copies, 20);
@@ -215,7 +222,7 @@ TEST(Generator, ASteadyDecodeStepIsOneGraphAndOneCopy) {
   EXPECT_EQ(rig.counts.synchronizations, 0);
 }
 
-TEST(Generator, ConstrainedRequestsGiveTheSameTokensUnderDraftsOverlapAndPreemption) {
+TEST(Driver, ConstrainedRequestsGiveTheSameTokensUnderDraftsOverlapAndPreemption) {
   for (const auto& [name, depth] : {std::pair("llama", 0), {"deepseek_v4", 3}, {"dspark", 5}}) {
     SCOPED_TRACE(name);
     const TinyModel model(name, R"({"vocab_size": 4})");
@@ -242,7 +249,7 @@ TEST(Generator, ConstrainedRequestsGiveTheSameTokensUnderDraftsOverlapAndPreempt
   }
 }
 
-TEST(Generator, AConstraintThatFailsEndsOnlyItsOwnRequest) {
+TEST(Driver, AConstraintThatFailsEndsOnlyItsOwnRequest) {
   const TinyModel model("deepseek_v3", R"({"vocab_size": 4})");
   Rig rig(model.options(), Rig::kDeferred);
   for (const int failing_length : {1, 9, -1}) {
@@ -257,7 +264,7 @@ TEST(Generator, AConstraintThatFailsEndsOnlyItsOwnRequest) {
   EXPECT_EQ(rig.stats().used_pages, 0);
 }
 
-TEST(Generator, AConstrainedStepIsTwoGraphsAndKeepsTheDeviceBusy) {
+TEST(Driver, AConstrainedStepIsTwoGraphsAndKeepsTheDeviceBusy) {
   const TinyModel model("deepseek_v3");
   EngineOptions options = model.options();
   options.speculative_num_steps = 2;
@@ -267,14 +274,14 @@ TEST(Generator, AConstrainedStepIsTwoGraphsAndKeepsTheDeviceBusy) {
   rig.counts = {};
   for (int step = 0; step < 20; ++step) {
     rig.harness.Advance();
-    ASSERT_EQ(rig.generator.scheduler().steps_in_flight(), 1);
+    ASSERT_EQ(rig.driver.steps_in_flight(), 1);
   }
   EXPECT_EQ(rig.counts.graph_launches, 40);
   EXPECT_EQ(rig.counts.ops, 0);
   EXPECT_EQ(rig.counts.synchronizations, 0);
 }
 
-TEST(Generator, ScoresACachedPromptInTilesAsDecodingScoredIt) {
+TEST(Driver, ScoresACachedPromptInTilesAsDecodingScoredIt) {
   const TinyModel model("deepseek_v2");
   Rig rig(model.options(), Rig::kDeferred);
   const RequestEvent decoded =
@@ -286,7 +293,7 @@ TEST(Generator, ScoresACachedPromptInTilesAsDecodingScoredIt) {
   ExpectSameScores(scored.prompt_scores, decoded.scores);
 }
 
-TEST(Generator, AStopTokenWaitsForMinTokens) {
+TEST(Driver, AStopTokenWaitsForMinTokens) {
   const TinyModel model("deepseek_v3");
   Rig rig(model.options(), Rig::kDeferred);
   for (const int min_tokens : {0, 1, 5}) {
@@ -300,7 +307,7 @@ TEST(Generator, AStopTokenWaitsForMinTokens) {
   }
 }
 
-TEST(Generator, APenaltyCountsOnlyItsOwnRequestsTokens) {
+TEST(Driver, APenaltyCountsOnlyItsOwnRequestsTokens) {
   const TinyModel model("llama", R"({"vocab_size": 8})");
   Rig rig(model.options(), Rig::kDeferred);
   for (int round = 0; round < 2; ++round) {

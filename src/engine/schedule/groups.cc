@@ -1,4 +1,4 @@
-#include "engine/ranks/groups.h"
+#include "engine/schedule/groups.h"
 
 #include <algorithm>
 #include <limits>

@@ -1,5 +1,5 @@
 // Data-parallel attention. Each group of ranks has its own requests, pages and prefix tree, but all
-// meet in every feed-forward layer, so their steps must match. The leader's thread owns this.
+// meet in every feed-forward layer, so their steps must match. The driver owns this.
 #pragma once
 
 #include <cstdint>
@@ -8,17 +8,15 @@
 #include <vector>
 
 #include "cache/page_cache.h"
-#include "engine/ranks/orders.h"
-#include "engine/run/memory_plan.h"
 #include "engine/schedule/scheduler.h"
 
 namespace hadal {
 
 struct AttentionGroup {
-  AttentionGroup(const MemoryPlan& plan, const DraftPolicy& draft_policy)
-      : cache(plan.cache, moves), scheduler(plan.limits, cache, draft_policy) {}
+  AttentionGroup(const PageCacheOptions& pages, CacheMover& mover, const StepLimits& limits,
+                 const DraftPolicy& draft_policy)
+      : cache(pages, mover), scheduler(limits, cache, draft_policy) {}
 
-  MoveRecorder moves;
   PageCache cache;
   Scheduler scheduler;
 };
