@@ -24,14 +24,14 @@ function(xgrammar_unit name optimisation)
   target_sources(xgrammar PRIVATE ${unit})
 endfunction()
 
-include(${CMAKE_CURRENT_LIST_DIR}/xgrammar_fixes.cmake)
-add_library(xgrammar STATIC ${fixed_converter})
+add_library(xgrammar STATIC)
 # Matching runs for every token and the rest once for each grammar, so it is optimised less.
 xgrammar_unit(matching -O2 earley_parser grammar_matcher grammar_compiler)
 xgrammar_unit(automata -O1 fsm fsm_builder grammar_builder grammar_functor grammar_parser
   suffix_automata tokenizer_info)
 xgrammar_unit(rest -O0 compiled_grammar config converter_ext/* grammar grammar_printer
   lark_converter regex_converter structural_tag support/* testing)
+xgrammar_unit(schemas -O0 json_schema_converter)
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF
   HADAL_SOURCES ${xgrammar_dir})
 target_compile_options(xgrammar PRIVATE -w)

@@ -149,7 +149,8 @@ def check_neighbours(server: Server) -> str:
 
 
 def check_refusals(server: Server) -> str:
-    bad_tool = {"function": {"name": "f", "parameters": {"properties": {"a": {"type": "what"}}}}}
+    bad_schema = {"properties": {"a": {"type": "what"}}}
+    bad_tool = {"function": {"name": "f", "strict": True, "parameters": bad_schema}}
     refusals: list[tuple[Json, str]] = [
         ({"guided_json": {"type": "what"}, "stream": True}, "what"),
         ({"guided_json": {"uniqueItems": True}}, "uniqueItems"),

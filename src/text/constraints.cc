@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "text/grammar/call_rule.h"
-#include "text/grammar/schema.h"
+#include "text/grammar/schema_rule.h"
 #include "text/markers.h"
 #include "text/reply/marked_text.h"
 
@@ -54,15 +54,21 @@ class Planner {
   Planner(const Tokenizer& tokenizer, const ReplySyntax& reply, const AnswerFormat& format)
       : tokenizer_(tokenizer), reply_(reply), format_(format) {}
 
-  // Only the call: a response format is for turns that have content.
+  // Only the call: a response format is for turns that have content. The second candidate is for
+  // when the schemas of tools that are not strict are too much.
   ConstraintPlan ForcedCall() const {
-    const bool strict = std::ranges::any_of(reply_.tools, [&](const Tool& tool) {
-      return tool.strict && (reply_.named_tool.empty() || tool.name == reply_.named_tool);
-    });
-    const Rule calls = WholeBlock(BlockRule(tokenizer_, reply_, HeldTools::kAll));
-    return {.candidates = {{rule::Sequence({LeadingSpace(ReplyStart::kAnswer), calls}), strict}},
-            .scope = {.start = reply_.start},
-            .opening = reply_.opening};
+    ConstraintPlan plan = {.scope = {.start = reply_.start}, .opening = reply_.opening};
+    const auto add = [&](HeldTools held) {
+      const Rule calls = WholeBlock(BlockRule(tokenizer_, reply_, held));
+      plan.candidates.push_back({rule::Sequence({LeadingSpace(ReplyStart::kAnswer), calls})});
+    };
+    try {
+      add(HeldTools::kAll);
+    } catch (const Error& error) {
+      Log(LogLevel::kDebug, "only strict tools are held to their schemas: {}", error.what());
+    }
+    add(HeldTools::kStrict);
+    return plan;
   }
 
   // An answer of the format, or calls in its place.

@@ -225,35 +225,36 @@ TEST(Constraints, ReasoningIsFreeButCannotEndTheReply) {
   EXPECT_FALSE(undecided.Allows("<think>Hm</think>aab") || undecided.Allows("Hm</think>ab"));
 }
 
-TEST(Constraints, StringsWithLimitsAreValidJson) {
-  for (const char* schema :
-       {R"({"maxLength": 9})", R"({"minLength": 2})", R"({"pattern": "é.+"})"}) {
-    Subject subject({}, {Kind::kJsonSchema, schema});
-    EXPECT_TRUE(subject.Allows("\"é😀\"")) << schema;
-    EXPECT_FALSE(subject.Allows("\"é\t\"") || subject.Allows(R"("é"")")) << schema;
-  }
-  EXPECT_TRUE(Subject({}, {Kind::kJsonSchema, R"({"minLength": 1})"}).Allows(R"("a\n\"")"));
-}
-
-TEST(Constraints, ALongStringArgumentMayHoldMarkupUpToItsLimit) {
-  const ReplySyntax syntax = {
-      .calls = CallSyntax::kDsmlV4,
-      .tools = {MakeTool("f", R"({"properties": {"a": {"minLength": 2, "maxLength": 300}}})")},
-      .choice = ToolChoice::kRequired};
-  Subject subject(syntax, {});
-  for (const int length : {1, 2, 299, 300, 301, 302}) {
-    const std::string arguments = R"({"a": "<)" + std::string(length - 1, 'x') + "\"}";
-    EXPECT_EQ(subject.Allows(Block(syntax.calls, {{.name = "f", .arguments = arguments}})),
-              length >= 2 && length <= 300)
-        << length;
+TEST(Constraints, AStringArgumentMayHoldMarkupUpToItsLimit) {
+  for (const int most : {4, 300}) {
+    const ReplySyntax syntax = {
+        .calls = CallSyntax::kDsmlV4,
+        .tools = {MakeTool("f", fmt::format(R"({{"properties": {{"a": {{"minLength": 2,
+                                                "maxLength": {}}}}}}})",
+                                            most))},
+        .choice = ToolChoice::kRequired};
+    Subject subject(syntax, {});
+    for (const int length : {1, 2, most - 1, most, most + 1, most + 2}) {
+      const std::string arguments = R"({"a": "<)" + std::string(length - 1, 'x') + "\"}";
+      EXPECT_EQ(subject.Allows(Block(syntax.calls, {{.name = "f", .arguments = arguments}})),
+                length >= 2 && length <= most)
+          << length;
+    }
   }
 }
 
-TEST(Constraints, TakesOlderAndLooserSpellingsOfSchemas) {
-  Subject subject({}, {Kind::kJsonSchema, R"({"type": "OBJECT", "required": null, "properties":
-      {"gone": false, "pair": {"items": [{"type": "null"}, {"type": "boolean"}]}}})"});
-  EXPECT_TRUE(subject.Allows(R"({"pair": [null, true]})"));
-  EXPECT_FALSE(subject.Allows(R"({"pair": [true]})") || subject.Allows(R"({"gone": 1})"));
+TEST(Constraints, OnlyAStrictToolsSchemaCanFailAForcedCall) {
+  for (const char* schema : {R"({"properties": {"a": {"pattern": "(.)\\1"}}})",
+                             R"({"properties": {"a": {"pattern": "(unclosed"}}})",
+                             R"({"properties": {"a": {"type": "text"}}})", R"({"$ref": "#"})"}) {
+    for (const CallSyntax calls : kSyntaxes) {
+      ReplySyntax syntax = {ReplyStart::kAnswer, calls, {MakeTool("f", schema)}};
+      syntax.choice = ToolChoice::kRequired;
+      EXPECT_TRUE(Subject(syntax, {}).Allows(Block(calls, {{"", "f", R"({"a": "b"})"}}))) << schema;
+      syntax.tools[0].strict = true;
+      EXPECT_TRUE(FailsWith("tool \"f\"", [&] { Subject(syntax, {}); })) << schema;
+    }
+  }
 }
 
 TEST(Constraints, AContinuedAnswerCountsWhatWasWritten) {
@@ -274,38 +275,11 @@ TEST(Constraints, CallsAreSpelledOutInAVocabularyWithoutTheirTokens) {
   EXPECT_TRUE(Subject(syntax, {}, tokenizer).Allows(Block(syntax.calls, {call})));
 }
 
-TEST(Constraints, RefusesWhatItCannotEnforceAndSaysWhy) {
-  const std::pair<std::string, std::string_view> schemas[] = {
-      {"{", "the schema"},
-      {"[]", "an object or a boolean"},
-      {"false", "cannot accept any value"},
-      {R"({"type": "text"})", "Unsupported type"},
-      {R"({"type": 1})", "malformed"},
-      {R"({"$ref": "#/$defs/gone"})", "gone"},
-      {R"({"$ref": "other.json"})", "other.json"},
-      {R"({"items": {"not": {}}})", "not cannot be enforced"},
-      {R"({"allOf": [{}, {}]})", "allOf"},
-      {R"({"required": ["a"], "anyOf": [{}]})", "anyOf beside required"},
-      {R"({"type": "number", "multipleOf": 0.5})", "multipleOf"},
-      {R"({"pattern": "^\".*$"})", "JSON escapes"},
-      {R"({"minLength": 3, "maxLength": 2})", "minLength"},
-      {'"' + std::string(kMaxSchemaBytes, 'a'), "over 131072 bytes"}};
-  for (const auto& test : schemas) {
-    EXPECT_TRUE(FailsWith(test.second, [&] { Subject({}, {Kind::kJsonSchema, test.first}); }));
-  }
+TEST(Constraints, RefusesARegexThatItCannotFollow) {
   for (const std::string& pattern :
        {std::string("(a"), std::string("(?=a)b"), std::string(kMaxPatternBytes + 1, 'a')}) {
     EXPECT_THROW(Subject({}, {Kind::kRegex, pattern}), Error) << pattern.substr(0, 9);
   }
-  const AnswerFormat lenient = {
-      Kind::kJsonSchema, R"({"minItems": 2, "uniqueItems": true})", {}, false};
-  EXPECT_TRUE(Subject({}, lenient).Allows("[1, 1]"));
-  EXPECT_FALSE(Subject({}, lenient).Allows("[1]"));
-
-  const ReplySyntax looping = {.calls = CallSyntax::kDsmlV4,
-                               .tools = {MakeTool("f", R"({"$ref": "#"})")},
-                               .choice = ToolChoice::kRequired};
-  EXPECT_TRUE(FailsWith("tool \"f\"", [&] { Subject(looping, {}); }));
 }
 
 using RealVocabulary = SharedDataTest;

@@ -1,9 +1,10 @@
 #include "text/grammar/call_rule.h"
 
+#include <optional>
 #include <vector>
 
 #include "base/error.h"
-#include "text/grammar/schema.h"
+#include "text/grammar/schema_rule.h"
 #include "text/json_text.h"
 #include "text/markers.h"
 #include "text/reply/marked_text.h"
@@ -49,36 +50,42 @@ class BlockGrammar {
   std::string Spell(std::string_view mark) const { return MarkOrSpelling(tokenizer_, mark); }
 
   Rule NameAndArguments(std::string_view between) const {
+    Allowance allowance;
     std::vector<Rule> options;
     std::vector<Rule> free_names;
     for (const Tool& tool : reply_.tools) {
       if (reply_.choice == ToolChoice::kNamed && tool.name != reply_.named_tool) continue;
       const Rule name = Literal(tool.name + std::string(between));
-      if (held_ == HeldTools::kAll || (held_ == HeldTools::kStrict && tool.strict)) {
-        options.push_back(Sequence({name, HeldArguments(tool)}));
+      if (const std::optional<Rule> arguments = HeldArguments(tool, allowance)) {
+        options.push_back(Sequence({name, *arguments}));
       } else {
         free_names.push_back(name);
       }
     }
     if (!free_names.empty()) {
-      options.push_back(Sequence({rule::AnyOf(free_names), Arguments({"{}"})}));
+      Allowance own;
+      options.push_back(Sequence({rule::AnyOf(free_names), Arguments({"{}"}, own)}));
     }
     return rule::AnyOf(options);
   }
 
-  Rule HeldArguments(const Tool& tool) const {
+  // Only the schema of a strict tool whose call is forced may fail the request.
+  std::optional<Rule> HeldArguments(const Tool& tool, Allowance& allowance) const {
+    if (held_ == HeldTools::kNone || (held_ == HeldTools::kStrict && !tool.strict)) return {};
+    const bool strict = tool.strict && reply_.choice != ToolChoice::kAuto;
     std::string schema = FindJsonMember(tool.definition, "parameters").value_or("null");
     if (schema == "null") schema = R"({"properties": {}})";
     try {
-      return Arguments({schema, held_ == HeldTools::kAll && tool.strict});
+      return Arguments({schema, strict}, allowance);
     } catch (const Error& error) {
+      if (!strict) return std::nullopt;
       Fail(error.code(), "the parameters of the tool \"{}\": {}", tool.name, error.what());
     }
   }
 
-  Rule Arguments(const SchemaText& schema) const {
-    return IsDsml(reply_.calls) ? DsmlArgumentsRule(schema, Spell(mark::kDsml))
-                                : JsonArgumentsRule(schema);
+  Rule Arguments(const SchemaText& schema, Allowance& allowance) const {
+    return IsDsml(reply_.calls) ? DsmlArgumentsRule(schema, Spell(mark::kDsml), allowance)
+                                : JsonArgumentsRule(schema, allowance);
   }
 
   const Tokenizer& tokenizer_;

@@ -16,7 +16,7 @@ enum class HeldTools { kAll, kStrict, kNone };
 // The text that opens a block. It ends with a mark, if the vocabulary has the token.
 std::string BlockOpening(const Tokenizer& tokenizer, CallSyntax syntax);
 
-// The rest of the block. Throws kInvalidArgument as grammar/schema.h does.
+// The rest of the block. Throws kInvalidArgument as grammar/schema_rule.h does.
 rule::Rule BlockRule(const Tokenizer& tokenizer, const ReplySyntax& reply, HeldTools held);
 
 }  // namespace hadal

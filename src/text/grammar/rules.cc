@@ -6,9 +6,6 @@
 namespace hadal::rule {
 namespace {
 
-// Without a limit, a model that wants to write something else writes white space for ever.
-constexpr int kMaxSpaces = 32;
-
 Rule WithText(std::string_view type, std::string_view field, std::string_view text) {
   return fmt::format(R"({{"type":"{}","{}":"{}"}})", type, field, EscapeJson(text));
 }
@@ -34,17 +31,10 @@ Rule Regex(std::string_view pattern) {
 
 Rule Ebnf(std::string_view grammar) {
   CheckSize("the grammar", grammar.size(), kMaxSchemaBytes);
-  return WithText("grammar", "grammar", grammar);
+  return OwnEbnf(grammar);
 }
 
-Rule Json(std::string_view schema) {
-  return fmt::format(R"({{"type":"json_schema","max_whitespace_cnt":{},"json_schema":{}}})",
-                     kMaxSpaces, schema);
-}
-
-Rule BareString(std::string_view schema) {
-  return fmt::format(R"({{"type":"json_schema","style":"deepseek_xml","json_schema":{}}})", schema);
-}
+Rule OwnEbnf(std::string_view grammar) { return WithText("grammar", "grammar", grammar); }
 
 Rule Sequence(const std::vector<Rule>& parts) {
   return parts.empty() ? Literal("") : WithParts("sequence", parts);

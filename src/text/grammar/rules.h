@@ -12,7 +12,7 @@ namespace hadal {
 
 inline constexpr size_t kMaxPatternBytes = 8 << 10;
 inline constexpr size_t kMaxSchemaBytes = 128 << 10;  // And an EBNF grammar's.
-inline constexpr size_t kMaxRuleBytes = 1 << 20;
+inline constexpr size_t kMaxRuleBytes = 2 << 20;
 
 namespace rule {
 
@@ -22,10 +22,8 @@ using Rule = std::string;
 Rule Literal(std::string_view text);
 Rule Regex(std::string_view pattern);
 Rule Ebnf(std::string_view grammar);
-// A JSON value.
-Rule Json(std::string_view schema);
-// The characters of a string, without quotes or escapes.
-Rule BareString(std::string_view schema);
+// One that was written from a schema, and may be longer than a client's.
+Rule OwnEbnf(std::string_view grammar);
 
 Rule Sequence(const std::vector<Rule>& parts);
 Rule AnyOf(const std::vector<Rule>& options);

@@ -5,18 +5,15 @@
 #include <string_view>
 
 #include "text/grammar/rules.h"
+#include "text/schema/schema.h"
 
 namespace hadal {
 
-struct SchemaText {
-  std::string_view json;
-  bool strict = false;
-};
+rule::Rule JsonValueRule(const SchemaText& text);
 
-rule::Rule JsonValueRule(const SchemaText& schema);
-// The arguments of a call, as a JSON object.
-rule::Rule JsonArgumentsRule(const SchemaText& schema);
+// The arguments of a call, as a JSON object. A request's tools share one allowance.
+rule::Rule JsonArgumentsRule(const SchemaText& text, Allowance& allowance);
 // The same as DSML parameters, each on a line. `mark` stands for DSML's token.
-rule::Rule DsmlArgumentsRule(const SchemaText& schema, std::string_view mark);
+rule::Rule DsmlArgumentsRule(const SchemaText& text, std::string_view mark, Allowance& allowance);
 
 }  // namespace hadal

@@ -1,0 +1,172 @@
+#include "text/schema/shape.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+namespace hadal {
+namespace {
+
+using namespace json_type;  // NOLINT(google-build-using-namespace)
+
+constexpr std::pair<const char*, unsigned> kTypedKeywords[] = {{"properties", kObject},
+                                                               {"required", kObject},
+                                                               {"additionalProperties", kObject},
+                                                               {"unevaluatedProperties", kObject},
+                                                               {"patternProperties", kObject},
+                                                               {"propertyNames", kObject},
+                                                               {"minProperties", kObject},
+                                                               {"maxProperties", kObject},
+                                                               {"items", kArray},
+                                                               {"prefixItems", kArray},
+                                                               {"unevaluatedItems", kArray},
+                                                               {"minItems", kArray},
+                                                               {"maxItems", kArray},
+                                                               {"pattern", kString},
+                                                               {"minLength", kString},
+                                                               {"maxLength", kString},
+                                                               {"minimum", kNumber},
+                                                               {"maximum", kNumber},
+                                                               {"exclusiveMinimum", kNumber},
+                                                               {"exclusiveMaximum", kNumber},
+                                                               {"multipleOf", kNumber}};
+
+// Draft 7 has the leading items in `items`, and the rest in `additionalItems`.
+std::pair<const SchemaNode*, const SchemaNode*> LeadingAndOtherItems(const SchemaNode& node) {
+  const SchemaNode* items = FindKeyword(node, "items");
+  if (items != nullptr && items->is_array()) return {items, FindKeyword(node, "additionalItems")};
+  return {FindKeyword(node, "prefixItems"), items};
+}
+
+// `add_own(node, schemas)` adds what a facet says about the child. Where it and its subschemas say
+// nothing, its `unevaluated` keyword applies.
+template <typename AddOwn>
+Conjunction ChildSchemas(const Shape& shape, const char* unevaluated, AddOwn add_own) {
+  Conjunction schemas;
+  std::vector<bool> evaluated;
+  for (const Shape::Facet& facet : shape.facets) {
+    const size_t before = schemas.size();
+    add_own(*facet.node, schemas);
+    evaluated.push_back(schemas.size() > before);
+  }
+  for (size_t i = shape.facets.size(); i-- > 0;) {
+    const SchemaNode* schema = FindKeyword(*shape.facets[i].node, unevaluated);
+    const auto end = evaluated.begin() + shape.facets[i].end;
+    if (schema == nullptr || std::find(evaluated.begin() + i, end, true) != end) continue;
+    schemas.push_back(schema);
+    evaluated[i] = true;
+  }
+  return schemas;
+}
+
+}  // namespace
+
+unsigned json_type::Of(const SchemaNode& value) {
+  if (value.is_number()) {
+    return value.get<double>() == std::floor(value.get<double>()) ? kInteger : kFraction;
+  }
+  if (value.is_structured()) return value.is_array() ? kArray : kObject;
+  return value.is_string() ? kString : value.is_null() ? kNull : kBoolean;
+}
+
+const SchemaNode* FindKeyword(const SchemaNode& node, const char* keyword) {
+  const auto found = node.find(keyword);
+  return found == node.end() || found->is_null() ? nullptr : &*found;
+}
+
+Conjunction Shape::All(const char* keyword) const {
+  Conjunction values;
+  for (const Facet& facet : facets) {
+    if (const SchemaNode* value = FindKeyword(*facet.node, keyword)) values.push_back(value);
+  }
+  return values;
+}
+
+CountRange Shape::Range(const char* least_keyword, const char* most_keyword) const {
+  const auto count = [](const SchemaNode* value) {
+    return static_cast<int64_t>(std::clamp<double>(value->get<double>(), -1, kUnlimited));
+  };
+  CountRange range;
+  for (const SchemaNode* least : All(least_keyword)) {
+    range.least = std::max(range.least, count(least));
+  }
+  for (const SchemaNode* most : All(most_keyword)) range.most = std::min(range.most, count(most));
+  return range;
+}
+
+// Draft 3's `"required": true` on a property says nothing that a grammar needs.
+std::vector<std::string> Shape::RequiredNames() const {
+  std::vector<std::string> names;
+  for (const SchemaNode* list : All("required")) {
+    if (!list->is_boolean()) names.insert(names.end(), list->begin(), list->end());
+  }
+  return names;
+}
+
+std::optional<Conjunction> Shape::ListedValues() const {
+  for (const Facet& facet : facets) {
+    if (facet.node->contains("const")) return Conjunction{&facet.node->at("const")};
+    if (const SchemaNode* list = FindKeyword(*facet.node, "enum")) {
+      Conjunction values;
+      for (const SchemaNode& value : list->get_ref<const SchemaNode::array_t&>()) {
+        values.push_back(&value);
+      }
+      return values;
+    }
+  }
+  return std::nullopt;
+}
+
+unsigned Shape::ConstrainedTypes() const {
+  unsigned constrained = 0;
+  for (const auto& [keyword, type] : kTypedKeywords) {
+    if (!All(keyword).empty()) constrained |= type;
+  }
+  return constrained;
+}
+
+unsigned Shape::IntendedTypes() const {
+  const unsigned meant = ConstrainedTypes() & types;
+  return meant == 0 || !All("type").empty() ? types : meant;
+}
+
+size_t Shape::NumLeadingItems() const {
+  size_t count = 0;
+  for (const Facet& facet : facets) {
+    const SchemaNode* leading = LeadingAndOtherItems(*facet.node).first;
+    if (leading != nullptr) count = std::max(count, leading->size());
+  }
+  return count;
+}
+
+Conjunction Shape::ItemSchemas(size_t index) const {
+  return ChildSchemas(*this, "unevaluatedItems", [&](const SchemaNode& node, Conjunction& schemas) {
+    const auto [leading, other] = LeadingAndOtherItems(node);
+    if (leading != nullptr && index < leading->size()) {
+      schemas.push_back(&leading->at(index));
+    } else if (other != nullptr) {
+      schemas.push_back(other);
+    }
+  });
+}
+
+Conjunction Shape::MemberSchemas(const std::string* name,
+                                 const std::function<bool(const std::string&)>& matches) const {
+  const auto add_own = [&](const SchemaNode& node, Conjunction& schemas) {
+    const size_t before = schemas.size();
+    const SchemaNode* listed = FindKeyword(node, "properties");
+    if (name != nullptr && listed != nullptr && listed->contains(*name)) {
+      schemas.push_back(&listed->at(*name));
+    }
+    if (const SchemaNode* patterns = FindKeyword(node, "patternProperties")) {
+      for (const auto& [pattern, schema] : patterns->items()) {
+        if (matches(pattern)) schemas.push_back(&schema);
+      }
+    }
+    const SchemaNode* additional = FindKeyword(node, "additionalProperties");
+    if (schemas.size() == before && additional != nullptr) schemas.push_back(additional);
+  };
+  return ChildSchemas(*this, "unevaluatedProperties", add_own);
+}
+
+}  // namespace hadal
