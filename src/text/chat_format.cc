@@ -53,8 +53,10 @@ std::optional<ChatFormat> ClassifyTemplate(std::string_view jinja) {
   if (!has(marker::kUser) || !has(marker::kAssistant)) return std::nullopt;
   // Community templates for the generations that ship none.
   if (has(marker::kDsml)) return has("function_calls") ? ChatFormat::kV32 : ChatFormat::kV4;
-  if (has("thinking")) return ChatFormat::kV31;
+  // People add a thinking switch to R1's templates, so the cue and the calls' syntax come first.
   if (has("<think>\n") || has("<think>\\n")) return ChatFormat::kR1;
+  const bool fenced_calls = has("```json") || has(marker::kOutputsBegin);
+  if (has("thinking") && !fenced_calls) return ChatFormat::kV31;
   return has(marker::kThinkEnd) ? ChatFormat::kR10528 : ChatFormat::kV3;
 }
 

@@ -21,6 +21,16 @@ struct ToolCall {
   std::string arguments;  // Normally a JSON object. A call that was cut off is accepted too.
 };
 
+struct Tool {
+  std::string name;
+  // The whole JSON object that OpenAI calls "function": name, description, parameters and
+  // whatever else the client put there.
+  std::string definition;
+  bool strict = false;    // Its arguments are held to its schema even if the call is not forced.
+  bool deferred = false;  // Left out of the opening list. The message that finds it shows it.
+  bool callable = true;   // If not, it is only shown, so that the prompt stays as it was.
+};
+
 struct Message {
   Role role = Role::kUser;
   std::string content;
@@ -34,14 +44,8 @@ struct Message {
   // kUser only: the tools are listed after this text and not after the system text, as in the
   // turn that DeepSeek's search agent calls "developer".
   bool lists_tools = false;
-};
-
-struct Tool {
-  std::string name;
-  // The whole JSON object that OpenAI calls "function": name, description, parameters and
-  // whatever else the client put there.
-  std::string definition;
-  bool strict = false;  // Its arguments are held to its schema even if the call is not forced.
+  // Tools that become known here. Their definitions follow the text. Not for kAssistant.
+  std::vector<Tool> found_tools;
 };
 
 enum class ToolChoice { kAuto, kNone, kRequired, kNamed };
@@ -51,6 +55,9 @@ enum class Effort { kLow, kHigh, kMax };
 // Also takes "minimal", "medium", "xhigh" and "ultra", in any letter case. "none" is not a level:
 // it means that thinking is off.
 std::optional<Effort> ParseEffort(std::string_view name);
+
+// Which assistant messages keep their reasoning, in the formats that can hold it.
+enum class PastReasoning { kAsTrained, kAll, kThisTurn };
 
 struct Conversation {
   std::vector<Message> messages;
@@ -62,6 +69,7 @@ struct Conversation {
   // Formats that cannot think, or always do, ignore this.
   bool thinking = false;
   Effort effort = Effort::kHigh;
+  PastReasoning past_reasoning = PastReasoning::kAsTrained;
 
   // The last message is the assistant's, and the model is to go on writing it.
   bool continue_final_message = false;

@@ -16,6 +16,10 @@ namespace hadal {
 namespace {
 
 constexpr int64_t kMaxFileBytes = int64_t{4} << 20;
+constexpr std::string_view kOwnMaxEffort =
+    "Reasoning Effort: Maximum.\nWork through the whole problem before you answer. Write down each "
+    "step, weigh the alternatives, and test your conclusion against the cases that could break "
+    "it.\n\n";
 
 std::string ReadLines(const std::filesystem::path& path) {
   return ReplaceAll(ReadTextFile(path, kMaxFileBytes), "\r\n", "\n");
@@ -85,7 +89,10 @@ void ReadEffortTexts(std::string_view source, const std::string& file, FixedText
 void ReadEncoderFile(ChatFormat format, const std::filesystem::path& folder, FixedTexts& texts) {
   const bool v4 = format == ChatFormat::kV4;
   const std::string file = v4 ? "encoding/encoding_dsv4.py" : std::string(kV32EncoderFile);
-  if (v4) texts.effort_source = "none, so effort levels change nothing";
+  if (v4) {
+    texts.effort[static_cast<size_t>(Effort::kMax)] = kOwnMaxEffort;
+    texts.effort_source = "Hadal's own wording, for max only";
+  }
   if (!std::filesystem::exists(folder / file)) {
     texts.tool_source += fmt::format(" (the checkpoint has no {})", file);
     return;

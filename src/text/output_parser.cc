@@ -2,8 +2,9 @@
 // content or a CallReader. It moves one token at a time, so how tokens are grouped changes nothing.
 //
 // A well-formed block of calls in the answer is streamed. Any other block (quoted, inside the
-// reasoning, or with a wrong outer tag) is held back. It counts only if it holds finished calls to
-// declared tools and nothing follows it; otherwise it is released as the text that it was.
+// reasoning, or with a wrong outer tag) is held back, and counts only if it holds finished calls to
+// declared tools. If it is quoted or in the reasoning, nothing may follow it either; otherwise it
+// is released as the text that it was. Markup that is not quoted never becomes content.
 #include "text/output_parser.h"
 
 #include <algorithm>
@@ -20,6 +21,8 @@ namespace hadal {
 namespace {
 
 using Kind = OutputDelta::Kind;
+
+constexpr size_t kLongestMarkedOpener = 3;  // "</" and a mark.
 
 // The kBefore phases drop the white space that a format puts in front of the text.
 enum class Phase { kUndecided, kBeforeReasoning, kReasoning, kBeforeSpace, kBeforeAnswer, kAnswer };
@@ -61,6 +64,19 @@ bool AreFinishedCalls(std::span<const CallEvent> events, std::span<const Tool> t
   return !events.empty() && events.back().kind == CallEvent::Kind::kEnd;
 }
 
+// The syntax to read. Unwanted calls are read like those of undeclared tools.
+ReplySyntax WithUnwantedCalls(ReplySyntax syntax, SpecialTokens special) {
+  if (syntax.calls == CallSyntax::kNone && special == SpecialTokens::kSkip) {
+    syntax.calls = syntax.unwanted_calls;
+    syntax.tools.clear();
+  }
+  return syntax;
+}
+
+bool IsCallMark(char byte) {
+  return IsMark(byte) && byte != mark::kThinkBegin.front() && byte != mark::kThinkEnd.front();
+}
+
 void AppendDelta(OutputDelta delta, std::vector<OutputDelta>& deltas) {
   if (delta.text.empty()) return;
   if (!deltas.empty() && deltas.back().kind == delta.kind && delta.kind != Kind::kCallName &&
@@ -76,7 +92,7 @@ void AppendDelta(OutputDelta delta, std::vector<OutputDelta>& deltas) {
 class OutputParser::State {
  public:
   State(const Tokenizer& tokenizer, ReplySyntax syntax, ParserOptions options)
-      : syntax_(std::move(syntax)),
+      : syntax_(WithUnwantedCalls(std::move(syntax), options.special)),
         options_(std::move(options)),
         decoder_(tokenizer, syntax_, options_.special),
         interruptions_(Interruptions(syntax_.calls)),
@@ -121,9 +137,11 @@ class OutputParser::State {
     std::string text;       // All that was read of it, until it is streamed.
     bool streamed = false;  // A call has been reported, so it can no longer become text.
     bool ended = false;     // By </think>.
-
-    bool trusted() const { return in_plain_answer && reader->well_opened(); }
   };
+
+  bool IsBlockTrusted() const {
+    return block_->in_plain_answer && block_->reader->well_opened() && !syntax_.tools.empty();
+  }
 
   Kind CurrentKind() const { return in_reasoning() ? Kind::kReasoning : Kind::kContent; }
 
@@ -175,11 +193,17 @@ class OutputParser::State {
     }
   }
 
-  void WriteText(Kind kind, std::string_view marked) {
+  // Stray marks are left out of the content, unless it quotes them.
+  void WriteText(Kind kind, std::string_view marked, bool quoted = false) {
     if (stopped_) return;
-    std::string text = Unmark(marked);
-    if (kind == Kind::kReasoning) return AppendDelta({kind, std::move(text)}, deltas_);
-    quotes_.Read(text);
+    if (kind == Kind::kReasoning) return AppendDelta({kind, Unmark(marked)}, deltas_);
+    std::string text;
+    for (const char byte : marked) {
+      if (IsCallMark(byte) && !quoted && !quotes_.quoted()) continue;
+      const std::string spelling = Unmark({&byte, 1});
+      quotes_.Read(spelling);
+      text += spelling;
+    }
     std::string_view rest = text;
     std::string content;
     if (const auto match = stops_.Feed(rest, content)) {
@@ -191,9 +215,10 @@ class OutputParser::State {
   }
 
   void OpenBlock(std::string_view opener) {
+    const bool quoted = opener.starts_with('\n') ? quotes_.in_code() : quotes_.quoted();
     block_ = {.reader = CallReader::Create(syntax_.calls, syntax_.tools),
               .text_kind = CurrentKind(),
-              .in_plain_answer = !in_reasoning() && !quotes_.quoted(),
+              .in_plain_answer = !in_reasoning() && !quoted,
               .text = std::string(Take(opener, opener.find_first_not_of('\n')))};
     pending_.insert(0, opener);
   }
@@ -214,7 +239,7 @@ class OutputParser::State {
     const CallReader::Status status = block_->reader->Read(rest);
     if (!block_->streamed) block_->text.append(pending_, 0, available - rest.size());
     pending_.erase(0, available - rest.size());
-    if (block_->trusted()) ReportCalls();
+    if (IsBlockTrusted()) ReportCalls();
 
     if (status == CallReader::Status::kNeedsMore && think_end == std::string::npos) return false;
     if (in_reasoning() && pending_.starts_with(mark::kThinkEnd) && HoldsFinishedCalls()) {
@@ -232,25 +257,28 @@ class OutputParser::State {
   }
 
   void LeaveBlock() {
-    if (!block_->streamed) {
-      // If the reader took nothing, pass over the opener's first byte, or it would match again.
-      if (TrimSpace(block_->text).empty()) {
-        block_->text += pending_.front();
-        pending_.erase(0, 1);
-      }
-      WriteText(block_->text_kind, block_->text);
+    // If the reader took nothing, pass over the opener's first bytes, or it would match again.
+    if (!block_->streamed && TrimSpace(block_->text).empty()) {
+      const size_t first_mark = std::ranges::find_if(pending_, IsMark) - pending_.begin();
+      const size_t size = first_mark < kLongestMarkedOpener ? first_mark + 1 : 1;
+      block_->text.append(pending_, 0, std::min(size, pending_.size()));
+      pending_.erase(0, size);
     }
-    block_.reset();
+    if (block_->in_plain_answer && HoldsFinishedCalls()) ReportCalls();
+    ReleaseBlock();
   }
 
-  // Of a trusted block that was cut off, the unfinished markup is dropped.
   void FinishBlock() {
-    if (block_->trusted()) return;
-    if (HoldsFinishedCalls()) {
-      ReportCalls();
-    } else {
-      WriteText(block_->text_kind, block_->text + pending_);
-    }
+    if (HoldsFinishedCalls()) ReportCalls();
+    block_->text += pending_;
+    ReleaseBlock();
+  }
+
+  // Of a block that was not calls, or was cut off, the markup is dropped unless it was quoted.
+  void ReleaseBlock() {
+    const bool markup = block_->in_plain_answer && std::ranges::any_of(block_->text, IsCallMark);
+    if (!block_->streamed && !markup) WriteText(block_->text_kind, block_->text, /*quoted=*/true);
+    block_.reset();
   }
 
   void ReportCalls() {

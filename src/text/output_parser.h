@@ -32,6 +32,9 @@ struct ReplySyntax {
   std::vector<int32_t> opening;  // The part of the reply that the prompt wrote: a forced call.
   ToolChoice choice = ToolChoice::kAuto;
   std::string named_tool;  // With kNamed. The reply stops after its call, whatever the options say.
+  // Set in place of `calls` if the model knows a syntax but has nothing to call. Such blocks are
+  // dropped, unless special tokens are kept.
+  CallSyntax unwanted_calls = CallSyntax::kNone;
 };
 
 struct ParserOptions {

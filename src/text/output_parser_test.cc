@@ -202,14 +202,34 @@ TEST(OutputParser, RecoversSlightlyWrongCalls) {
       Strings{"f{}"});
 }
 
-TEST(OutputParser, QuotedUnclosedOrUndeclaredMarkupStaysText) {
+TEST(OutputParser, QuotedMarkupAndTagsWithoutTheTokenStayText) {
   for (const std::string& text : {"Like so:\n```\n" + kBlock + "\n```", "Write `" + kBlock + "`.",
-                                  "\"" + kBlock + "\" is one", Dsml("<@tool_calls> opens a block"),
-                                  kInvoke.substr(0, kInvoke.size() - 1),
-                                  ReplaceAll(kInvoke, "\"f\"", "\"h\""), Dsml("a <@ b\n\n")}) {
+                                  "\"" + kBlock + "\" is one", Dsml("It is `@`."),
+                                  std::string("a\n\n<function_calls>\n<invoke>")}) {
     EXPECT_EQ(Parse(Answering(kDsmlV4), text), (Reply{"", text}));
   }
-  EXPECT_EQ(Parse(Answering(), kBlock), (Reply{"", kBlock}));
+}
+
+TEST(OutputParser, MarkupThatIsNoCallIsNoContentEither) {
+  for (const std::string& markup :
+       {Dsml("<@tool_calls>"), Dsml("\n\n<@tool_c"), kInvoke.substr(0, kInvoke.size() - 1),
+        ReplaceAll(kInvoke, "\"f\"", "\"h\""), Dsml("</@parameter>\n</@invoke>"), Dsml("@")}) {
+    EXPECT_EQ(Parse(Answering(kDsmlV4), "a" + markup), (Reply{"", "a"})) << markup;
+  }
+  EXPECT_EQ(Parse(Answering(kDsmlV4), kInvoke + "Done."), (Reply{"", "Done.", kOneCall, true}));
+  EXPECT_EQ(Parse(Answering(kBareJson), "a<｜tool▁sep｜>b<｜tool▁call▁end｜>"), (Reply{"", "ab"}));
+  const auto made_up = ByteTokenizer().Encode("<｜tool▁output▁begin｜>a<｜tool▁output▁end｜>");
+  EXPECT_EQ(ParseTokens({ByteTokenizer(), Answering(kBareJson)}, made_up, 1), (Reply{"", "a"}));
+}
+
+TEST(OutputParser, WithNoToolsACallIsDroppedUnlessSpecialTokensAreKept) {
+  for (const CallSyntax calls : {kFencedJson, kBareJson, kDsmlV32, kDsmlV4}) {
+    const ReplySyntax syntax = {.start = ReplyStart::kAnswer, .unwanted_calls = calls};
+    const std::string text = "a" + Calls(calls, {{"", "f", R"({"a": "x"})"}});
+    EXPECT_EQ(Parse(syntax, text), (Reply{"", "a"}));
+    EXPECT_EQ(Parse(syntax, text, {.special = SpecialTokens::kKeep}), (Reply{"", text}));
+  }
+  EXPECT_EQ(Parse({}, kBlock), (Reply{"", kBlock}));
 }
 
 TEST(OutputParser, ADraftInTheReasoningIsNotACall) {
@@ -224,7 +244,7 @@ TEST(OutputParser, ACutOffCallIsNotFinishedAndLeaksNoMarkup) {
   for (const CallSyntax syntax : {kFencedJson, kBareJson, kDsmlV32, kDsmlV4}) {
     const std::string arguments = R"({"cmd": "make 2>&1", "n": [1, 2]})";
     const auto tokens = ByteTokenizer().Encode(Calls(syntax, {{"", "f", arguments}}));
-    const size_t opened = IsDsml(syntax) ? 5 + marker::DsmlBlockName(syntax).size() : 1;
+    const size_t opened = IsDsml(syntax) ? 4 : 1;
     for (size_t size = opened; size <= tokens.size(); ++size) {
       const Reply reply =
           ParseTokens({ByteTokenizer(), Answering(syntax)}, std::span(tokens).first(size), 3);
@@ -320,8 +340,9 @@ TEST(OutputParser, JumbledMarkupParsesTheSameForEveryCutAndGivesValidJson) {
     fragments.insert(fragments.end(), common.begin(), common.end());
     const auto start =
         std::array{ReplyStart::kAnswer, ReplyStart::kReasoning, ReplyStart::kUndecided}[round % 3];
-    const Reply reply =
-        Parse(Syntax(start, calls), RandomText(fragments, 12, random), {.stop = {"stop"}});
+    const std::string text = RandomText(fragments, 12, random);
+    const Reply reply = Parse(Syntax(start, calls), text, {.stop = {"stop"}});
+    EXPECT_TRUE(Contains(text, "`") || !Contains(reply.content, "｜")) << text;
     if (!IsDsml(calls) || !reply.made_calls) continue;
     for (const std::string& call : reply.calls) {
       EXPECT_TRUE(nlohmann::json::accept(call.substr(1))) << call;

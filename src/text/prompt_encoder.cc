@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <utility>
 
 #include "base/error.h"
@@ -19,13 +20,24 @@ bool ForcesCall(const Conversation& conversation) {
          conversation.tool_choice == ToolChoice::kNamed;
 }
 
-void CheckTools(const Conversation& conversation, const ChatFormatTraits& traits) {
-  const auto& tools = conversation.tools;
-  const bool offered = !tools.empty() && conversation.tool_choice != ToolChoice::kNone;
+bool ShowsTools(const Conversation& conversation) {
+  return !conversation.tools.empty() && conversation.tool_choice != ToolChoice::kNone;
+}
+
+std::vector<Tool> CallableTools(const Conversation& conversation) {
+  std::vector<Tool> tools;
+  if (!ShowsTools(conversation)) return tools;
+  std::ranges::copy_if(conversation.tools, std::back_inserter(tools), &Tool::callable);
+  return tools;
+}
+
+// `tools` are those that may be called.
+void CheckTools(const Conversation& conversation, std::span<const Tool> tools,
+                const ChatFormatTraits& traits) {
   const bool used = std::ranges::any_of(conversation.messages, [](const Message& message) {
     return message.role == Role::kTool || !message.tool_calls.empty();
   });
-  if (traits.calls == CallSyntax::kNone && (offered || used)) {
+  if (traits.calls == CallSyntax::kNone && (ShowsTools(conversation) || used)) {
     Fail(ErrorCode::kUnsupported, "this model's chat format ({}) has no tool calls", traits.name);
   }
   if (ForcesCall(conversation) && tools.empty()) {
@@ -69,7 +81,6 @@ void CheckMessages(const Conversation& conversation, ChatFormat format) {
 PromptPlan Plan(const Conversation& conversation, const ChatFormatTraits& traits,
                 const FixedTexts& texts) {
   const std::span<const Message> messages = conversation.messages;
-  const std::span<const Tool> tools = conversation.tools;
   const bool continues = conversation.continue_final_message;
   return {
       .format = traits.format,
@@ -77,7 +88,7 @@ PromptPlan Plan(const Conversation& conversation, const ChatFormatTraits& traits
       .texts = texts,
       .history = messages.first(messages.size() - (continues ? 1 : 0)),
       .continued = continues ? &messages.back() : nullptr,
-      .tools = tools.first(conversation.tool_choice == ToolChoice::kNone ? 0 : tools.size()),
+      .shows_tools = ShowsTools(conversation),
       .thinking = traits.thinking == ThinkingSupport::kAlways ||
                   (traits.thinking == ThinkingSupport::kSwitch && conversation.thinking),
   };
@@ -123,17 +134,14 @@ Prompt PromptEncoder::Encode(const Conversation& conversation) const {
   const ChatFormatTraits& traits = TraitsOf(*format_);
   CheckVocabulary(*tokenizer_, *format_);
   CheckMessages(conversation, *format_);
-  CheckTools(conversation, traits);
+  Prompt prompt = {.reply = {.tools = CallableTools(conversation)}};
+  CheckTools(conversation, prompt.reply.tools, traits);
   const PromptPlan plan = Plan(conversation, traits, texts_);
 
-  Prompt prompt;
   PromptText text;
   const bool labelled = format_ == ChatFormat::kV2 || format_ == ChatFormat::kChatMl;
   prompt.reply.start = labelled ? WriteLabelledTurns(plan, text) : WriteMarkedTurns(plan, text);
-  if (!plan.tools.empty()) {
-    prompt.reply.calls = traits.calls;
-    prompt.reply.tools = conversation.tools;
-  }
+  (prompt.reply.tools.empty() ? prompt.reply.unwanted_calls : prompt.reply.calls) = traits.calls;
   if (ForcesCall(conversation)) {
     const bool named = conversation.tool_choice == ToolChoice::kNamed;
     const std::string name = named ? conversation.named_tool : "";

@@ -97,10 +97,81 @@ TEST(PromptEncoder, WritesAToolLoopInEverySyntaxWithResultsInCallOrder) {
 
 TEST(PromptEncoder, AlwaysEndsWithTheCue) {
   EXPECT_EQ(Render(kV4, {.messages = {System("S")}}), "<s>S<Assistant></think>");
-  EXPECT_EQ(Render(kV4, {.messages = {System("S"), User("a"), System("T")}}),
-            "<s>S\n\nT<User>a<Assistant></think>");
   EXPECT_EQ(Render(kV4, {.messages = {User("a"), Assistant("b")}}),
             "<s><User>a<Assistant></think>b</s><Assistant></think>");
+}
+
+constexpr const char* kNote = "<system-reminder>\nT\n</system-reminder>";
+
+TEST(PromptEncoder, ALaterSystemMessageIsAPartOfTheUsersTurn) {
+  const Conversation chat = {.messages = {System("R"), System("S"), User("a"), System("T"),
+                                          Assistant("b"), System("T"), User("c")}};
+  for (const ChatFormat format : {kV3, kV31, kV32, kV4}) {
+    EXPECT_EQ(Render(format, chat),
+              fmt::format("<s>R\n\nS<User>a\n\n{0}<Assistant>{1}b</s><User>{0}\n\nc<Assistant>{1}",
+                          kNote, format == kV3 ? "" : "</think>"));
+  }
+}
+
+TEST(PromptEncoder, ALaterSystemMessageLeavesAllBeforeItAsItWas) {
+  for (const ChatFormat format : {kV2, kV3, kR1, kR10528, kV31, kV32, kV4, kChatMl}) {
+    Conversation chat = {.messages = {System("S"), User("a"), Assistant("b", "r")},
+                         .thinking = true};
+    if (TraitsOf(format).calls != CallSyntax::kNone) {
+      chat.tools = kTools;
+      chat.messages.back().tool_calls = {{"1", "f"}, {"2", "f"}};
+      chat.messages.insert(chat.messages.end(), {Result("1", "x"), Result("2", "@")});
+    } else {
+      chat.messages.push_back(User("@"));
+    }
+    const std::string before = Render(format, chat);
+    chat.messages.push_back(System("T"));
+    const std::string after = Render(format, chat);
+    EXPECT_TRUE(after.starts_with(before.substr(0, before.find('@') + 1))) << after;
+    EXPECT_LT(after.find('T', after.find('@')), after.rfind("ssistant")) << after;
+    if (chat.tools.empty()) continue;
+    std::swap(chat.messages.end()[-1], chat.messages.end()[-2]);
+    EXPECT_EQ(Render(format, chat), after) << "it splits the results";
+  }
+}
+
+TEST(PromptEncoder, ADeferredToolAppearsWhereItIsFound) {
+  const Tool late = {.name = "late", .definition = R"({"name":"late"})", .deferred = true};
+  Conversation chat = {.messages = {User("a"), Assistant("", "", {{"1", "f"}}), Result("1", "x")},
+                       .tools = {kTools[0], late}};
+  for (const ChatFormat format : {kV3, kV31, kV32, kV4}) {
+    chat.messages.back().found_tools = {};
+    const std::string before = Render(format, chat);
+    EXPECT_FALSE(Contains(before, "late"));
+    chat.messages.back().found_tools = {late};
+    const std::string after = Render(format, chat);
+    EXPECT_TRUE(after.starts_with(before.substr(0, before.rfind(">x") + 2) + "\n\n### Updated"));
+    EXPECT_TRUE(Contains(after, "late"));
+  }
+  chat = {.messages = {User("a"), Assistant("b"), System("")}, .tools = {late}};
+  chat.messages.back().found_tools = {late};
+  EXPECT_TRUE(Contains(Render(kV4, chat), "<s><User>a<Assistant></think>b</s><User><system-"));
+  EXPECT_TRUE(Contains(Render(kV4, chat), "[tools]")) << "the first tool brings the instructions";
+}
+
+TEST(PromptEncoder, KeepsTheReasoningThatIsAskedFor) {
+  Conversation chat = {.messages = {User("a"), Assistant("b", "r"), User("c")},
+                       .thinking = true,
+                       .past_reasoning = PastReasoning::kAll};
+  EXPECT_TRUE(Contains(Render(kV32, chat), "<think>r</think>b"));
+  EXPECT_TRUE(Contains(Render(kV4, chat), "<think>r</think>b"));
+  chat.tools = kTools;
+  chat.past_reasoning = PastReasoning::kThisTurn;
+  EXPECT_TRUE(Contains(Render(kV4, chat), "<Assistant></think>b"));
+  chat.messages.insert(chat.messages.end(), {Assistant("d"), Assistant("e", "r")});
+  EXPECT_TRUE(Contains(Render(kV4, chat), "d</s><Assistant><think>r</think>e</s>"));
+}
+
+TEST(ClassifyTemplate, AThinkingSwitchDoesNotMakeR1IntoV31) {
+  const std::string turns = "<｜User｜><｜Assistant｜></think>{% if enable_thinking %}";
+  EXPECT_EQ(ClassifyTemplate(turns), kV31);
+  EXPECT_EQ(ClassifyTemplate(turns + "{{'<think>\\n'}}"), kR1);
+  EXPECT_EQ(ClassifyTemplate(turns + "<｜tool▁outputs▁begin｜>"), kR10528);
 }
 
 TEST(PromptEncoder, NeighbouringUserMessagesFollowEachFormat) {
@@ -313,6 +384,8 @@ TEST_F(CheckpointFolder, FixedTextsComeFromTheEncoderFileOrTheFlag) {
   Conversation chat = {.messages = {User("a")}, .tools = kTools, .thinking = true};
   EXPECT_TRUE(Contains(Load().Describe(), "Hadal's own wording"));
   EXPECT_TRUE(Contains(Rendered(chat), "\n{\"name\": \"f\"}\n"));
+  EXPECT_TRUE(Rendered({.messages = {User("a")}, .thinking = true, .effort = Effort::kMax})
+                  .starts_with("<s>Reasoning Effort: "));
 
   Write("encoding/encoding_dsv4.py",
         "\xEF\xBB\xBFTOOLS_TEMPLATE = '''{{{dsml_token}}}\r\n{tool_schemas}'''\r\n"

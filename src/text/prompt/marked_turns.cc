@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <optional>
 #include <unordered_map>
@@ -17,9 +18,23 @@ namespace {
 
 using Turns = std::vector<const Message*>;
 
+// No format up to V4 has a turn for a system message in mid-conversation, so it is a part of the
+// user's turn, in the tags that coding agents put around their own notes there.
+constexpr std::string_view kNoteBegin = "<system-reminder>\n";
+constexpr std::string_view kNoteEnd = "\n</system-reminder>";
+// V4.1's heading for tools that are added on the way.
+constexpr std::string_view kFoundToolsHeading = "### Updated Tool Schemas\n\n";
+
 // No format has call ids, so the model can match results to calls only by their order. Sorts the
-// results among the places that they hold in `turns`; those with unknown ids go last.
-void SortResults(const Message& assistant, std::span<const Message*> turns) {
+// results among the places that they hold in `turns`; those with unknown ids go last. A system
+// message among them would split their block, so it follows the last.
+void GatherResults(const Message& assistant, std::span<const Message*> turns) {
+  const auto last = std::find_if(turns.rbegin(), turns.rend(),
+                                 [](const Message* turn) { return turn->role == Role::kTool; });
+  const auto is_system = [](const Message* turn) { return turn->role == Role::kSystem; };
+  Turns notes;
+  std::copy_if(turns.begin(), last.base(), std::back_inserter(notes), is_system);
+  std::ranges::copy(notes, std::remove_if(turns.begin(), last.base(), is_system));
   std::unordered_map<std::string_view, size_t> order;
   for (const ToolCall& call : assistant.tool_calls) order.try_emplace(call.id, order.size());
   std::multimap<size_t, const Message*> results;
@@ -40,23 +55,30 @@ class TurnWriter {
       : plan_(plan), format_(plan.format), traits_(TraitsOf(plan.format)), out_(out) {}
 
   ReplyStart Write() {
-    WriteSystem();
-    const Turns turns = CollectTurns();
+    const auto [opening, turns] = SplitHistory();
+    WriteSystem(opening);
     const size_t first_with_reasoning = FirstWithReasoning(turns);
     for (size_t i = 0; i < turns.size(); ++i) {
       const Message& turn = *turns[i];
       if (turn.role != Role::kTool) CloseResults();
-      if (turn.role == Role::kAssistant) {
+      const Role role = IsSystem(turn) ? Role::kSystem : turn.role;
+      if (role == Role::kAssistant) {
         WriteAssistant(turn, i >= first_with_reasoning);
-      } else if (turn.role == Role::kTool) {
-        WriteResult(turn.content);
-      } else if (turn.role == Role::kUser) {
-        WriteUser(turn.content);
+      } else if (role == Role::kTool) {
+        WriteResult(turn);
+      } else if (role == Role::kUser) {
+        OpenUser(role);
+        WriteContent(turn);
+      } else if (role == Role::kSystem) {
+        OpenUser(role);
+        out_.Text(kNoteBegin);
+        WriteContent(turn);
+        out_.Text(kNoteEnd);
       } else {
         out_.Markup(marker::kLatestReminder).Text(turn.content);
       }
-      if (turn.lists_tools) WriteTools();
-      previous_ = turn.role;
+      if (turn.lists_tools) WriteTools(OpeningTools(opening));
+      previous_ = role;
       task_ = turn.task;
     }
     CloseResults();
@@ -64,32 +86,68 @@ class TurnWriter {
   }
 
  private:
-  // System texts go to the front, wherever they stood.
   bool IsSystem(const Message& message) const {
     return message.role == Role::kSystem ||
            (message.role == Role::kLatestReminder && format_ != ChatFormat::kV4);
   }
 
-  bool AfterUserOrResult() const { return previous_ == Role::kUser || previous_ == Role::kTool; }
+  // The system messages that precede the conversation, and its turns.
+  std::pair<Turns, Turns> SplitHistory() const {
+    Turns opening;
+    Turns turns;
+    bool begun = false;
+    for (const Message& message : plan_.history) {
+      begun = begun || (message.role != Role::kSystem && message.role != Role::kLatestReminder);
+      if (!IsSystem(message)) {
+        turns.push_back(&message);
+      } else if (!begun) {
+        opening.push_back(&message);
+      } else if (!message.content.empty() || ShowsTools(message)) {
+        turns.push_back(&message);
+      }
+    }
+    const auto is_assistant = [](const Message* turn) { return turn->role == Role::kAssistant; };
+    for (auto turn = std::ranges::find_if(turns, is_assistant); turn != turns.end();) {
+      const auto next = std::find_if(turn + 1, turns.end(), is_assistant);
+      GatherResults(**turn, {turn + 1, next});
+      turn = next;
+    }
+    return {std::move(opening), std::move(turns)};
+  }
 
-  void WriteSystem() {
+  void WriteSystem(const Turns& opening) {
     out_.Markup(marker::kBos);
     if (plan_.thinking) {
       out_.Markup(plan_.texts.effort[static_cast<size_t>(plan_.conversation.effort)]);
     }
     std::string_view separator;
-    for (const Message& message : plan_.history) {
-      if (!IsSystem(message)) continue;
-      out_.Markup(separator).Text(message.content);
+    for (const Message* message : opening) {
+      if (message->content.empty() && !message->found_tools.empty()) continue;
+      out_.Markup(separator).Text(message->content);
       separator = "\n\n";
     }
-    if (std::ranges::none_of(plan_.history, &Message::lists_tools)) WriteTools();
+    if (std::ranges::none_of(plan_.history, &Message::lists_tools)) {
+      WriteTools(OpeningTools(opening));
+    }
     out_.Text(ResponseFormatText(plan_.conversation));
   }
 
-  void WriteTools() {
-    if (plan_.tools.empty() || std::exchange(tools_written_, true)) return;
-    const std::string list = ListTools(traits_.calls, plan_.tools);
+  std::vector<Tool> OpeningTools(const Turns& opening) const {
+    std::vector<Tool> tools;
+    if (tools_written_ || !plan_.shows_tools) return tools;
+    std::ranges::remove_copy_if(plan_.conversation.tools, std::back_inserter(tools),
+                                &Tool::deferred);
+    for (const Message* message : opening) {
+      tools.insert(tools.end(), message->found_tools.begin(), message->found_tools.end());
+    }
+    return tools;
+  }
+
+  // The instructions for calls, around a list of tools.
+  void WriteTools(std::span<const Tool> tools) {
+    if (tools.empty()) return;
+    tools_written_ = true;
+    const std::string list = ListTools(traits_.calls, tools);
     out_.Markup("\n\n");
     for (std::string_view text = plan_.texts.tool_instructions; !text.empty();) {
       out_.Markup(Take(text, text.find(kToolsSlot)));
@@ -97,58 +155,64 @@ class TurnWriter {
     }
   }
 
-  Turns CollectTurns() const {
-    Turns turns;
-    for (const Message& message : plan_.history) {
-      if (!IsSystem(message)) turns.push_back(&message);
-    }
-    const auto is_assistant = [](const Message* turn) { return turn->role == Role::kAssistant; };
-    for (auto turn = std::ranges::find_if(turns, is_assistant); turn != turns.end();) {
-      const auto next = std::find_if(turn + 1, turns.end(), is_assistant);
-      SortResults(**turn, {turn + 1, next});
-      turn = next;
-    }
-    return turns;
+  bool ShowsTools(const Message& message) const {
+    return plan_.shows_tools && !message.found_tools.empty();
+  }
+
+  void WriteContent(const Message& message) {
+    out_.Text(message.content);
+    if (!ShowsTools(message)) return;
+    if (!tools_written_) return WriteTools(message.found_tools);
+    out_.Text(message.content.empty() ? "" : "\n\n").Text(kFoundToolsHeading);
+    out_.Text(ListTools(traits_.calls, message.found_tools));
   }
 
   // V3.2 keeps reasoning for one tool loop. V4 keeps all of it while tools are offered; otherwise
   // it keeps none from before the last user turn, which a result also is. The others keep none.
+  // A system message ends no loop, or each would change the prompt before it.
   size_t FirstWithReasoning(const Turns& turns) const {
     if (!plan_.thinking || !IsDsml(traits_.calls)) return turns.size();
-    const bool v4 = format_ == ChatFormat::kV4;
-    if (v4 && !plan_.tools.empty()) return 0;
+    const PastReasoning wanted = plan_.conversation.past_reasoning;
+    const bool v4_rule = format_ == ChatFormat::kV4 && wanted == PastReasoning::kAsTrained;
+    if (wanted == PastReasoning::kAll || (v4_rule && plan_.shows_tools)) return 0;
     const auto last_user = std::find_if(turns.rbegin(), turns.rend(), [&](const Message* turn) {
-      return turn->role == Role::kUser || (v4 && turn->role == Role::kTool);
+      return turn->role == Role::kUser || (v4_rule && turn->role == Role::kTool);
     });
     return turns.rend() - last_user;
   }
 
-  void WriteUser(std::string_view text) {
+  // A system message shares the turn of its neighbours. In V4, user messages and results do too.
+  void OpenUser(Role role) {
+    const bool after_result = previous_ == Role::kTool;
+    const bool after_user = previous_ == Role::kUser;
+    if (previous_ == Role::kSystem || (after_user && role == Role::kSystem) ||
+        (format_ == ChatFormat::kV4 && (after_user || after_result))) {
+      out_.Markup("\n\n");
+      return;
+    }
     // V3.2 follows every user message and every set of results with a cue, answered or not.
-    if (format_ == ChatFormat::kV32 && AfterUserOrResult()) OpenAssistant(false);
-    OpenUser();
-    out_.Text(text);
+    if (format_ == ChatFormat::kV32 && (after_user || after_result)) OpenAssistant(false);
+    out_.Markup(marker::kUser);
   }
 
-  // In V4, neighbouring user messages and results share one turn.
-  void OpenUser() {
-    out_.Markup(format_ == ChatFormat::kV4 && AfterUserOrResult() ? "\n\n" : marker::kUser);
-  }
-
-  void WriteResult(std::string_view text) {
+  void WriteResult(const Message& result) {
     const bool first = previous_ != Role::kTool;
+    std::string_view end = marker::kOutputEnd;
     if (format_ == ChatFormat::kV4) {
-      OpenUser();
-      out_.Markup("<tool_result>").Text(text).Markup("</tool_result>");
+      OpenUser(Role::kTool);
+      out_.Markup("<tool_result>");
+      end = "</tool_result>";
     } else if (format_ == ChatFormat::kV32) {
-      if (first) out_.Markup("\n\n<function_results>");
-      out_.Markup("\n<result>").Text(text).Markup("</result>");
+      out_.Markup(first ? "\n\n<function_results>" : "").Markup("\n<result>");
+      end = "</result>";
     } else {
       if (traits_.calls == CallSyntax::kFencedJson) {
         out_.Markup(first ? marker::kOutputsBegin : "\n");
       }
-      out_.Markup(marker::kOutputBegin).Text(text).Markup(marker::kOutputEnd);
+      out_.Markup(marker::kOutputBegin);
     }
+    WriteContent(result);
+    out_.Markup(end);
   }
 
   void CloseResults() {
@@ -193,8 +257,10 @@ class TurnWriter {
   }
 
   void WriteAssistant(const Message& message, bool with_reasoning) {
-    // From V3.1 on the cue belongs to the turn before, so an unprompted message has none.
-    const bool prompted = (previous_ && previous_ != Role::kAssistant) || !task_.empty();
+    // From V3.1 on the cue belongs to the turn before, so an unprompted message has none, unless
+    // it has reasoning to open.
+    const bool prompted = (previous_ && previous_ != Role::kAssistant) || !task_.empty() ||
+                          (with_reasoning && !message.reasoning.empty());
     if ((prompted || traits_.thinking != ThinkingSupport::kSwitch) &&
         OpenAssistant(with_reasoning)) {
       out_.Text(message.reasoning).Markup(marker::kThinkEnd);

@@ -19,7 +19,7 @@ struct PromptPlan {
   const FixedTexts& texts;
   std::span<const Message> history;  // Without the message that is being continued.
   const Message* continued;          // Or null.
-  std::span<const Tool> tools;       // Those that the prompt offers.
+  bool shows_tools;
   bool thinking;
 };
 

@@ -21,6 +21,7 @@ std::vector<std::string> CallReader::Openers(CallSyntax syntax) {
   std::vector<std::string> openers;
   for (const std::string_view space : {"\n\n", "\n", ""}) {
     openers.push_back(fmt::format("{}<", space).append(mark::kDsml));
+    openers.push_back(fmt::format("{}</", space).append(mark::kDsml));
     openers.push_back(fmt::format("{}<tool_calls>", space));
     openers.push_back(fmt::format("{}<function_calls>", space));
   }

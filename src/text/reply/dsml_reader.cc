@@ -103,7 +103,7 @@ class DsmlReader final : public CallReader {
     NoteTag(tag.has_mark && !tag.closing && tag.name == block_name_);
     if (tag.name == "parameter") {
       if (in_call_ && !tag.closing) BeginParameter(tag);
-      return in_call_;
+      return in_call_ || tag.has_mark;
     }
     // Any other tag also closes a call whose own closing tag is missing.
     if (in_call_) CloseCall();

@@ -55,9 +55,16 @@ MarkingDecoder::MarkingDecoder(const Tokenizer& tokenizer, const ReplySyntax& sy
     }
   }
   spellings_ = StreamSearch(spellings);
+  if (syntax.calls == CallSyntax::kNone) return;
+  // These belong around results, which a model sometimes makes up.
+  for (const std::string_view spelling :
+       {marker::kOutputsBegin, marker::kOutputsEnd, marker::kOutputBegin, marker::kOutputEnd}) {
+    if (const auto token = tokenizer.FindAddedToken(spelling)) hidden_tokens_.push_back(*token);
+  }
 }
 
 void MarkingDecoder::Push(int32_t token, std::string& marked) {
+  if (std::ranges::count(hidden_tokens_, token) > 0) return;
   const auto found = std::ranges::find(token_marks_, token, &TokenMark::token);
   if (found == token_marks_.end()) return AppendText(detokenizer_.Push(token), marked);
   Flush(marked);

@@ -50,6 +50,7 @@ class MarkingDecoder {
 
   Detokenizer detokenizer_;
   std::vector<TokenMark> token_marks_;
+  std::vector<int32_t> hidden_tokens_;
   StreamSearch spellings_;
   std::string spelling_marks_;  // By the index of the pattern.
 };

@@ -15,6 +15,7 @@ class QuoteTracker {
     }
   }
 
+  bool in_code() const { return in_code_; }
   bool quoted() const { return in_code_ || last_ == '"' || last_ == '\''; }
 
  private:
