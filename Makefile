@@ -16,7 +16,7 @@ SANITIZER_FLAGS := -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DHADAL_CUDA=OFF -DH
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: build run package test lint format clean fuzz-briefly check-all check-agents check-chips \
-	check-client check-fuzz check-hip check-miniatures check-oracles check-packages check-page \
+	check-client check-faults check-fuzz check-hip check-miniatures check-oracles check-packages check-page \
 	check-ranks check-router check-sanitizers check-soak configure configure-sanitizers browser \
 	oracles router tools check-python wheel
 
@@ -55,6 +55,10 @@ check-miniatures: build
 
 check-agents: build tools
 	$(TOOLS)/python tests/agent_clients.py --minis "$(MINIS)" $(ARGS)
+
+check-faults: build
+	python3 "$(MINIS)/../faults/clients.py" build/hadal "$(MINIS)"
+	python3 "$(MINIS)/../faults/stress.py" build/hadal "$(MINIS)"
 
 check-client: build tools
 	$(TOOLS)/python tests/openai_client.py $(ARGS)
@@ -111,7 +115,7 @@ check-ranks: build
 check-router: build router
 	$(HADAL_CACHE)/router/bin/python tests/router.py --minis "$(MINIS)" $(ARGS)
 
-check-all: test lint check-miniatures check-agents check-client check-oracles check-packages \
+check-all: test lint check-miniatures check-agents check-faults check-client check-oracles check-packages \
 	check-page check-python check-hip check-chips check-ranks check-router check-soak check-sanitizers check-fuzz
 
 clean:

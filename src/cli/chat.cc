@@ -66,7 +66,7 @@ class TerminalListener : public GenerationListener {
 
 GenerationRequest MakeRequest(const Conversation& conversation, const ServedModel& model,
                               const TerminalOptions& options) {
-  SamplingParams sampling = model.default_sampling();
+  SamplingParams sampling = model.defaults().sampling;
   sampling.temperature = options.temperature.value_or(sampling.temperature);
   const int max_tokens = options.max_tokens.value_or(model.engine().info().context_length);
   return {.prompts = {model.encoder().Encode(conversation)},

@@ -44,7 +44,7 @@ ServedModelOptions FetchModel(const Command& command) {
   const ModelSource& source = command.source;
   const HubOptions hub = HubOptionsFor(source);
   ServedModelOptions options = command.model;
-  if (options.name.empty()) options.name = source.name;
+  if (options.name.empty()) options.name = DefaultModelName(source.name);
   std::filesystem::path& folder = options.engine.model_path;
   folder = ResolveModel(source.name, ModelFiles::kWithoutWeights, hub);
   ModelPreview check;

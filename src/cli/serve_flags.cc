@@ -26,6 +26,21 @@ void AddPromptFlags(CLI::App& app, ServedModelOptions& model) {
               [&](const std::string& text) {
                 model.default_thinking = ReadThinking(Field(Json{{"reasoning_effort", text}}));
               });
+  flags.Text("--generation-config", "auto|vllm|FOLDER",
+             "Default sampling: the model's, none, or that folder's generation_config.json",
+             model.defaults.generation_config);
+  const auto checked_into = [](std::string& target) {
+    return [&target](const std::string& text) {
+      RequestDefaults unused;
+      OverrideDefaults(text, unused);
+      target = text;
+    };
+  };
+  flags.Value("--override-generation-config", "JSON",
+              "Default sampling; its max_new_tokens also limits every reply",
+              checked_into(model.defaults.override_generation_config));
+  flags.Value("--preferred-sampling-params", "JSON", "The same, but the length is only a default",
+              checked_into(model.defaults.preferred_sampling_params));
 }
 
 void AddServeFlags(CLI::App& app, ServeOptions& serve, ServedModelOptions& model) {
@@ -33,7 +48,8 @@ void AddServeFlags(CLI::App& app, ServeOptions& serve, ServedModelOptions& model
   flags.Text("--host", "ADDRESS", "To listen on (default: 127.0.0.1)", serve.host);
   flags.Value("--port", "N", "To listen on; 0 for any that is free (default: 30000)",
               [&](const std::string& text) { serve.port = ParseCount(text, 0, 65535); });
-  flags.Text("--served-model-name", "NAME", "In the API (default: MODEL)", model.name);
+  flags.Text("--served-model-name", "NAME",
+             "In the API (default: the Hub id, or the folder's name)", model.name);
   ApiKeys& keys = serve.server.dispatcher.api_keys;
   flags.Values(
       "--api-key", "KEY", "One or more, of which clients must send one",

@@ -12,8 +12,12 @@
 namespace hadal {
 namespace {
 
-constexpr std::array kGenerators = {ReadChatCompletion, ReadCompletion, ReadResponse, ReadMessage,
-                                    ReadGenerate};
+GenerationCall ReadKeylessResponse(const Field& body, const ServedModel& model) {
+  return ReadResponse(body, model, {});
+}
+
+constexpr std::array kGenerators = {ReadChatCompletion, ReadCompletion, ReadKeylessResponse,
+                                    ReadMessage, ReadGenerate};
 constexpr std::array kQueries = {CountMessageTokens, Tokenize, Detokenize};
 constexpr int kContextLength = 2048;
 constexpr size_t kMaxAnsweredChoices = 3;

@@ -46,6 +46,11 @@ ApiError ToApiError(const std::exception& error) {
   ApiError result = Classify(known != nullptr ? known->code() : ErrorCode::kInternal);
   result.message = error.what();
   if (const auto* field = dynamic_cast<const FieldError*>(&error)) result.param = field->path();
+  if (result.status == 404 && result.param == "previous_response_id") {
+    // On this status and code, OpenAI's clients send the whole conversation instead.
+    result.status = 400;
+    result.code = "previous_response_not_found";
+  }
   if (result.status == 500) Log(LogLevel::kError, "a request failed: {}", result.message);
   return result;
 }

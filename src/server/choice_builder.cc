@@ -1,6 +1,7 @@
 #include "server/choice_builder.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 namespace hadal {
@@ -104,7 +105,38 @@ void ChoiceBuilder::Append(int32_t token, TokenScore score) {
 }
 
 void ChoiceBuilder::Parse(int32_t token) {
-  if (parser_) parser_->Push({&token, 1}, deltas_);
+  if (!parser_) return;
+  std::vector<OutputDelta> deltas;
+  parser_->Push({&token, 1}, deltas);
+  num_parsed_ = choice_.tokens.size();
+  AddToParts(std::move(deltas));
+  if (token == context_.end_of_thinking && parser_->num_reasoning_tokens() > 0) {
+    num_placed_ = num_parsed_;
+  }
+}
+
+void ChoiceBuilder::AddToParts(std::vector<OutputDelta> deltas) {
+  std::vector<Part>& parts = choice_.parts;
+  for (OutputDelta& delta : deltas) {
+    const bool opens_call = delta.kind == OutputDelta::Kind::kCallName;
+    const bool opens = opens_call || parts.empty() || parts.back().kind != KindOf(delta);
+    if (opens) {
+      parts.push_back(
+          {.kind = KindOf(delta), .call_index = delta.call_index, .first_token = num_placed_});
+    }
+    Part& part = parts.back();
+    if (opens_call) {
+      part.name = std::exchange(delta.text, {});
+      part.call_id = RandomId("call_");
+    }
+    part.text += delta.text;
+    part.end_token = num_placed_ = num_parsed_;
+    const bool after_name = !deltas_.empty() && deltas_.back().text.empty();
+    if (opens || deltas_.empty() || after_name) {
+      deltas_.push_back({.part = static_cast<int>(parts.size()) - 1, .opens = opens});
+    }
+    deltas_.back().text += delta.text;
+  }
 }
 
 // Written tokens are certain, so their log-probability is 0.
@@ -126,7 +158,9 @@ bool ChoiceBuilder::IsOverThinkingBudget() const {
 void ChoiceBuilder::Finish(StopReason reason) {
   choice_.stop = reason;
   if (!parser_) return;
-  parser_->Finish(deltas_);
+  std::vector<OutputDelta> deltas;
+  parser_->Finish(deltas);
+  AddToParts(std::move(deltas));
   if (parser_->matched_stop()) {
     choice_.stop = StopReason::kStopString;
     choice_.matched_stop = *parser_->matched_stop();
@@ -138,20 +172,7 @@ void ChoiceBuilder::Finish(StopReason reason) {
 void ChoiceBuilder::Publish(ChoiceUpdate& update) {
   choice_.usage.completion_tokens = std::ssize(choice_.tokens);
   if (parser_) choice_.usage.reasoning_tokens = parser_->num_reasoning_tokens();
-  std::vector<Part>& parts = choice_.parts;
-  for (OutputDelta& delta : deltas_) {
-    const bool opens_call = delta.kind == OutputDelta::Kind::kCallName;
-    const bool opens = opens_call || parts.empty() || parts.back().kind != KindOf(delta);
-    if (opens) parts.push_back({.kind = KindOf(delta), .call_index = delta.call_index});
-    if (opens_call) {
-      parts.back().name = std::exchange(delta.text, {});
-      parts.back().call_id = RandomId("call_");
-    }
-    parts.back().text += delta.text;
-    update.deltas.push_back({.part = static_cast<int>(parts.size()) - 1,
-                             .opens = opens,
-                             .text = std::move(delta.text)});
-  }
+  std::ranges::move(deltas_, std::back_inserter(update.deltas));
   deltas_.clear();
 }
 

@@ -37,6 +37,7 @@ class ChoiceBuilder {
   Next TakeTokens(RequestEvent& event);
   void Append(int32_t token, TokenScore score);
   void Parse(int32_t token);
+  void AddToParts(std::vector<OutputDelta> deltas);
   Next Write(std::span<const int32_t> tokens);
   bool IsOverThinkingBudget() const;
   void Finish(StopReason reason);
@@ -47,7 +48,9 @@ class ChoiceBuilder {
   Choice& choice_;
   std::optional<OutputParser> parser_;
   LoopDetector loops_;
-  std::vector<OutputDelta> deltas_;
+  std::vector<PartDelta> deltas_;  // Since the last update.
+  size_t num_parsed_ = 0;          // Tokens.
+  size_t num_placed_ = 0;          // Of those, the ones that belong to a part, or to none for good.
   std::span<const int32_t> after_thinking_;  // A forced call's opening that is yet to be written.
   int max_tokens_;
   bool begun_ = false;

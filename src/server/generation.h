@@ -40,6 +40,8 @@ struct Part {
   std::string name;  // This and the next two are for calls.
   std::string call_id;
   int call_index = 0;
+  size_t first_token = 0;  // The range of Choice::tokens that gave it its text.
+  size_t end_token = 0;
 };
 
 enum class StopReason { kEndOfTurn, kStopString, kLength, kToolCalls, kRepetition, kAborted };

@@ -93,18 +93,6 @@ bool IsEscapeIn(std::string_view text, size_t at, unsigned surrogates) {
   return (unit & 0xFC00) == surrogates;
 }
 
-std::string ReplaceLoneSurrogates(std::string text) {
-  for (size_t at = text.find('\\'); at != std::string::npos; at = text.find('\\', at + 2)) {
-    const bool high = IsEscapeIn(text, at, kHighSurrogates);
-    if (high && IsEscapeIn(text, at + kEscapeSize, kLowSurrogates)) {
-      at += kEscapeSize;
-    } else if (high || IsEscapeIn(text, at, kLowSurrogates)) {
-      text.replace(at, kEscapeSize, "\\uFFFD");
-    }
-  }
-  return text;
-}
-
 // Some languages have no integers, and write 16 as 16.0.
 bool IsIntegerIn(const Json& value, double min, double max) {
   if (!value.is_number()) return false;
@@ -122,6 +110,18 @@ std::string Describe(const Json* value) {
 }
 
 }  // namespace
+
+std::string ReplaceLoneSurrogates(std::string text) {
+  for (size_t at = text.find('\\'); at != std::string::npos; at = text.find('\\', at + 2)) {
+    const bool high = IsEscapeIn(text, at, kHighSurrogates);
+    if (high && IsEscapeIn(text, at + kEscapeSize, kLowSurrogates)) {
+      at += kEscapeSize;
+    } else if (high || IsEscapeIn(text, at, kLowSurrogates)) {
+      text.replace(at, kEscapeSize, "\\uFFFD");
+    }
+  }
+  return text;
+}
 
 Json ParseClientJson(std::string_view text, std::string_view source) {
   JsonBuilder builder(source);

@@ -23,6 +23,9 @@ inline constexpr int kMaxJsonValues = 4 << 20;
 // U+FFFD. Throws kInvalidArgument with a message that starts with `source`.
 Json ParseClientJson(std::string_view text, std::string_view source);
 
+// The same replacement alone, for JSON that a client sent inside a string.
+std::string ReplaceLoneSurrogates(std::string text);
+
 // Compact, and valid UTF-8 whatever the strings hold.
 std::string Dump(const Json& json);
 

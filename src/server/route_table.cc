@@ -11,6 +11,8 @@ constexpr Route kRoutes[] = {
     {"/chat/completions", "POST", ReadChatCompletion},
     {"/completions", "POST", ReadCompletion},
     {"/responses", "POST", ReadResponse},
+    {"/responses/input_tokens", "POST", CountResponseTokens},
+    {"/responses/", "GET, DELETE", GetOrDeleteResponse},
     {"/messages", "POST", ReadMessage, ErrorForm::kAnthropic},
     {"/messages/count_tokens", "POST", CountMessageTokens, ErrorForm::kAnthropic},
     {"/generate", "POST", ReadGenerate},

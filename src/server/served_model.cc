@@ -1,10 +1,7 @@
 #include "server/served_model.h"
 
-#include <algorithm>
-#include <nlohmann/json.hpp>
-
-#include "base/json.h"
 #include "base/log.h"
+#include "text/scan.h"
 
 namespace hadal {
 namespace {
@@ -20,21 +17,20 @@ std::optional<PromptEncoder> LoadEncoder(const ServedModelOptions& options,
   return encoder;
 }
 
-SamplingParams LoadDefaultSampling(const std::filesystem::path& folder) {
-  SamplingParams sampling;
-  const std::filesystem::path path = folder / "generation_config.json";
-  if (!std::filesystem::exists(path)) return sampling;
-  const nlohmann::json config = ReadJsonFile(path);
-  const auto read = [&](const char* key, double fallback) {
-    return config.contains(key) && config[key].is_number() ? config[key].get<double>() : fallback;
-  };
-  sampling.temperature = read("temperature", sampling.temperature);
-  sampling.top_p = read("top_p", sampling.top_p);
-  sampling.top_k = std::clamp(read("top_k", sampling.top_k), 0.0, 1e9);
-  return sampling;
-}
-
 }  // namespace
+
+std::string DefaultModelName(const std::string& source) {
+  std::error_code error;
+  if (!std::filesystem::exists(source, error)) return source;
+  std::filesystem::path folder = std::filesystem::absolute(source).lexically_normal();
+  if (!std::filesystem::is_directory(source) || !folder.has_filename()) {
+    folder = folder.parent_path();
+  }
+  // The Hub's cache has a model in models--OWNER--NAME/snapshots/COMMIT.
+  const std::string above = folder.parent_path().parent_path().filename();
+  if (std::string_view id = above; ConsumePrefix(id, "models--")) return ReplaceAll(id, "--", "/");
+  return folder.has_filename() ? folder.filename().string() : source;
+}
 
 std::optional<Tokenizer> LoadTokenizerIfAny(const std::filesystem::path& folder) {
   if (!std::filesystem::exists(folder / "tokenizer.json")) return std::nullopt;
@@ -45,7 +41,7 @@ ServedModel::ServedModel(const ServedModelOptions& options)
     : options_(options),
       tokenizer_(LoadTokenizerIfAny(folder())),
       encoder_(LoadEncoder(options, tokenizer_)),
-      default_sampling_(LoadDefaultSampling(folder())),
+      defaults_(LoadRequestDefaults(folder(), options.defaults)),
       engine_(options.engine) {}
 
 const Tokenizer& ServedModel::tokenizer() const {
@@ -68,6 +64,8 @@ void ServedModel::ApplyThinking(const ThinkingChoice& choice, Conversation& conv
   conversation.thinking = support == ThinkingSupport::kSwitch ? choice.enabled.value_or(by_default)
                                                               : support == ThinkingSupport::kAlways;
   conversation.effort = choice.effort.value_or(defaults.effort.value_or(Effort::kHigh));
+  conversation.past_reasoning =
+      choice.past_reasoning.value_or(defaults.past_reasoning.value_or(PastReasoning::kAsTrained));
 }
 
 }  // namespace hadal

@@ -8,6 +8,8 @@
 #include <string>
 
 #include "engine/engine.h"
+#include "server/request_defaults.h"
+#include "server/response_store.h"
 #include "text/prompt_encoder.h"
 #include "text/tokenizer.h"
 
@@ -17,6 +19,7 @@ namespace hadal {
 struct ThinkingChoice {
   std::optional<bool> enabled;
   std::optional<Effort> effort;
+  std::optional<PastReasoning> past_reasoning;
 };
 
 struct ServedModelOptions {
@@ -24,6 +27,7 @@ struct ServedModelOptions {
   ChatOptions chat;
   std::string name;  // In the API.
   ThinkingChoice default_thinking;
+  DefaultsOptions defaults;
 };
 
 class ServedModel {
@@ -42,20 +46,25 @@ class ServedModel {
   const Tokenizer& tokenizer() const;
   const PromptEncoder& encoder() const;
 
-  // As generation_config.json recommends.
-  const SamplingParams& default_sampling() const { return default_sampling_; }
+  const RequestDefaults& defaults() const { return defaults_; }
+  ResponseStore& responses() const { return responses_; }
 
-  // Sets `thinking` and `effort`: from `choice`, else the flags, else the format's own default.
+  // Sets all about thinking: from `choice`, else the flags, else the format's own default.
   void ApplyThinking(const ThinkingChoice& choice, Conversation& conversation) const;
 
  private:
   ServedModelOptions options_;
   std::optional<Tokenizer> tokenizer_;
   std::optional<PromptEncoder> encoder_;
-  SamplingParams default_sampling_;
+  RequestDefaults defaults_;
+  mutable ResponseStore responses_;
   Engine engine_;
   std::time_t loaded_at_ = std::time(nullptr);
 };
+
+// The name in the API of a model given as `source`: a Hub id whole, or a folder's own name, since
+// its path is not the clients' business.
+std::string DefaultModelName(const std::string& source);
 
 // Nothing if the folder has no tokenizer.json.
 std::optional<Tokenizer> LoadTokenizerIfAny(const std::filesystem::path& folder);

@@ -283,7 +283,7 @@ TEST(BadRequestTest, GetsAnErrorThatNamesTheCause) {
       {kCompletions, R"({"prompt": [[1], [999999]]})", 400, "999999"},
       {kCompletions, R"({"prompt": [1, -1]})", 400, "prompt[1]"},
       {"/generate", R"({"text": "a", "sampling_params": {"regex": 1}})", 400, "regex"},
-      {"/v1/responses", R"({"input": "a", "previous_response_id": "x"})", 400, "not stored"},
+      {"/v1/responses", R"({"input": "a", "previous_response_id": "x"})", 400, "not found"},
       {"/v1/messages", "{}", 400, "messages"},
   };
   for (const auto& [path, body, status, cause] : cases) {

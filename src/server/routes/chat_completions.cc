@@ -3,41 +3,77 @@
 #include <utility>
 
 #include "engine/validate.h"
+#include "server/routes/content_fields.h"
 #include "server/routes/format_fields.h"
 #include "server/routes/openai.h"
 #include "server/routes/request_fields.h"
 #include "server/routes/routes.h"
+#include "server/routes/tool_list.h"
 
 namespace hadal {
 namespace {
 
-Message ReadChatMessage(const Field& field) {
-  Message message = {.role = ReadRole(field["role"]), .content = ReadText(field["content"])};
-  message.task = field["task"].String();
-  // With tools of its own, "developer" is the user turn of DeepSeek's search agent.
-  message.lists_tools = field["role"].Keyword() == "developer" && !field["tools"].IsBlank();
-  if (message.lists_tools) message.role = Role::kUser;
-  if (message.role == Role::kTool) message.tool_call_id = field["tool_call_id"].String();
-  if (message.role != Role::kAssistant) {
-    field["content"].Required();
-    return message;
-  }
-  message.reasoning = field["reasoning_content"].String();
+ToolCall ReadChatCall(const std::string& id, const Field& function, const Field& custom) {
+  return {.id = id,
+          .name = custom.Or(function)["name"].Required().String(),
+          .arguments = custom ? FreeTextArguments(custom["input"].String())
+                              : ReadArguments(function["arguments"])};
+}
+
+Message ReadChatAssistant(const Field& field) {
+  Message message = {.role = Role::kAssistant, .reasoning = field["reasoning_content"].String()};
   if (message.reasoning.empty()) message.reasoning = field["reasoning"].String();
+  const bool has_reasoning = !message.reasoning.empty();
+  const Field content = field["content"];
+  for (const Field& part : content.IsArray() ? content.Items() : std::vector{content}) {
+    if (!part.IsObject() || !part["type"].Keyword().ends_with("thinking")) {
+      AppendParagraph(ReadText(part), message.content);
+    } else if (!has_reasoning) {
+      AppendParagraph(ReadText(part["thinking"].Or(part["text"])), message.reasoning);
+    }
+  }
+  AppendParagraph(field["refusal"].String(), message.content);
+  if (field["audio"]) AppendParagraph("[Unsupported Audio]", message.content);
   for (const Field& call : field["tool_calls"].Items()) {
-    message.tool_calls.push_back({.id = call["id"].String(),
-                                  .name = call["function"]["name"].Required().String(),
-                                  .arguments = ReadArguments(call["function"]["arguments"])});
+    message.tool_calls.push_back(
+        ReadChatCall(call["id"].String(), call["function"], call["custom"]));
+  }
+  if (const Field call = field["function_call"]; !call.IsBlank() && message.tool_calls.empty()) {
+    message.tool_calls.push_back(ReadChatCall("", call, call["custom"]));
   }
   return message;
 }
 
-void ReadTools(const Field& tools, Conversation& conversation) {
-  for (const Field& tool : tools.Items()) {
-    if (tool["type"] && tool["type"].Keyword() != "function") tool["type"].Expected("function");
-    const Field function = tool["function"].Required();
-    AddTool(function, function.json(), conversation);
+Tool ReadChatTool(const Field& tool) {
+  const Field type = tool["type"];
+  if (type.Keyword() == "custom") type.Unsupported("custom tools work on /v1/responses");
+  if (type && type.Keyword() != "function") type.Expected("function");
+  return ReadTool(tool["function"], tool["function"].Required().json());
+}
+
+void DeclareChatTools(const Field& fields, ToolList& tools) {
+  for (const Field& tool : fields.Items()) tools.Declare(tool["function"], ReadChatTool(tool));
+}
+
+Message ReadChatMessage(const Field& field, ToolList& tools) {
+  const Role role = ReadRole(field["role"]);
+  if (role == Role::kAssistant) return ReadChatAssistant(field);
+  const std::string role_name = field["role"].Keyword();
+  const bool brings_tools = role == Role::kSystem && !field["tools"].IsBlank();
+  if (!brings_tools && role_name != "function") field["content"].Required();
+  Message message = {.role = role, .content = ReadText(field["content"])};
+  if (role == Role::kTool) message.tool_call_id = field["tool_call_id"].String();
+  if (brings_tools && role_name == "developer") {
+    // This is the user turn of DeepSeek's search agent.
+    message.role = Role::kUser;
+    message.lists_tools = true;
+    DeclareChatTools(field["tools"], tools);
+  } else if (brings_tools) {
+    for (const Field& tool : field["tools"].Items()) {
+      tools.Define(tool["function"], ReadChatTool(tool), message);
+    }
   }
+  return message;
 }
 
 Json CallJson(const Part& call, const std::string& arguments) {
@@ -88,23 +124,7 @@ class ChatWriter : public CompletionWriter {
 
   Json Logprobs(const Choice& choice, size_t first_token) const {
     if (choice.scores.empty()) return nullptr;
-    Json content = Json::array();
-    for (size_t i = first_token; i < choice.tokens.size(); ++i) {
-      Json entry = LogprobEntry(choice.tokens[i], choice.scores[i].logprob);
-      Json& top = entry["top_logprobs"] = Json::array();
-      for (const TokenLogprob& other : choice.scores[i].top) {
-        top.push_back(LogprobEntry(other.token, other.logprob));
-      }
-      content.push_back(std::move(entry));
-    }
-    return {{"content", std::move(content)}};
-  }
-
-  Json LogprobEntry(int32_t token, float logprob) const {
-    const std::string_view bytes = model().tokenizer().TokenBytes(token);
-    return {{"token", Spell(token)},
-            {"logprob", FiniteLogprob(logprob)},
-            {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
+    return {{"content", LogprobEntries(speller(), choice, first_token, choice.tokens.size())}};
   }
 };
 
@@ -114,12 +134,13 @@ Conversation ReadChatConversation(const Field& body, const ServedModel& model) {
   Conversation conversation;
   const std::vector<Field> messages = body["messages"].Items();
   if (messages.empty()) body["messages"].Expected("a list of at least one message");
-  ReadTools(body["tools"], conversation);
+  ToolList tools(conversation);
+  DeclareChatTools(body["tools"], tools);
   for (const Field& message : messages) {
-    conversation.messages.push_back(ReadChatMessage(message));
-    if (conversation.messages.back().lists_tools) ReadTools(message["tools"], conversation);
+    conversation.messages.push_back(ReadChatMessage(message, tools));
+    conversation.messages.back().task = message["task"].String();
   }
-  ReadToolChoice(body["tool_choice"], conversation);
+  tools.ReadChoice(body["tool_choice"]);
   ReadResponseFormat(body["response_format"], conversation);
   model.ApplyThinking(ReadThinking(body), conversation);
 
@@ -136,6 +157,11 @@ Conversation ReadChatConversation(const Field& body, const ServedModel& model) {
 }
 
 GenerationCall ReadChatCompletion(const Field& body, const ServedModel& model) {
+  RefuseField(body["echo"], "use /v1/completions");
+  if (body["function_call"].IsObject()) body["function_call"].Unsupported("use tool_choice");
+  for (const Field& modality : body["modalities"].Items()) {
+    if (modality.Keyword() != "text") modality.Unsupported("replies are text");
+  }
   GenerationRequest request =
       ReadChatRequest(body, body["max_completion_tokens"].Or(body["max_tokens"]),
                       ReadChatConversation(body, model), model);

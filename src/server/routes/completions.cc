@@ -67,11 +67,11 @@ class TextWriter : public CompletionWriter {
     Json top;
     if (score != nullptr) {
       for (const TokenLogprob& other : score->top) {
-        top.emplace(Spell(other.token), FiniteLogprob(other.logprob));
+        top.emplace(speller().Spell(other.token), FiniteLogprob(other.logprob));
       }
-      top.emplace(Spell(token), FiniteLogprob(score->logprob));
+      top.emplace(speller().Spell(token), FiniteLogprob(score->logprob));
     }
-    columns.tokens.emplace_back(Spell(token));
+    columns.tokens.emplace_back(speller().Spell(token));
     columns.token_logprobs.push_back(score != nullptr ? Json(FiniteLogprob(score->logprob))
                                                       : Json());
     columns.top_logprobs.push_back(std::move(top));
@@ -98,7 +98,6 @@ class TextWriter : public CompletionWriter {
 
 GenerationCall ReadCompletion(const Field& body, const ServedModel& model) {
   GenerationRequest request = ReadSampling(body, model);
-  if (body["prompt_logprobs"]) body["prompt_logprobs"].Unsupported("use echo with logprobs");
   const bool echo = body["echo"].Bool().value_or(false);
   request.settings.logprobs = body["logprobs"].Int(0, kMaxTopLogprobs);
   if (echo) request.settings.prompt_logprobs = request.settings.logprobs;
@@ -107,10 +106,10 @@ GenerationCall ReadCompletion(const Field& body, const ServedModel& model) {
     if (echo) suffix.Reject("cannot be used with echo");
     const std::string prefix = body["prompt"].Required().String();
     request.prompts = {{.tokens = EncodeFillInMiddle(model.tokenizer(), prefix, suffix.String())}};
-    ReadMaxTokens(body["max_tokens"], kDefaultFillInTokens, request);
+    ReadMaxTokens(body["max_tokens"], kDefaultFillInTokens, model, request);
   } else {
     ReadRawPrompts(body["prompt"], body["add_special_tokens"], model, request);
-    ReadMaxTokens(body["max_tokens"], kDefaultMaxTokens, request);
+    ReadMaxTokens(body["max_tokens"], kDefaultMaxTokens, model, request);
   }
   ReadConstraint(body, ReadResponseFormat(body["response_format"]), model, request);
   auto writer = std::make_unique<TextWriter>(body, model, request);

@@ -45,7 +45,15 @@ AnswerFormat ReadResponseFormat(const Field& format) {
 void ReadResponseFormat(const Field& format, Conversation& conversation) {
   conversation.answer_format = ReadResponseFormat(format);
   conversation.json_object = conversation.answer_format.source == kAnyObject;
-  if (!conversation.json_object) conversation.response_schema = conversation.answer_format.source;
+  conversation.response_schema = conversation.json_object ? "" : conversation.answer_format.source;
+  // The model is told what the format is for as the schema would tell it.
+  const Field details = format["json_schema"].Or(format);
+  const Field schema = details["schema"];
+  if (conversation.response_schema.empty() || !schema.IsObject()) return;
+  if (details["description"].IsBlank() || schema["description"]) return;
+  Json described = schema.json();
+  described["description"] = details["description"].String();
+  conversation.response_schema = Dump(described);
 }
 
 void ReadConstraint(const Field& fields, AnswerFormat format, const ServedModel& model,

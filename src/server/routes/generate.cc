@@ -126,7 +126,8 @@ GenerationCall ReadGenerate(const Field& body, const ServedModel& model) {
   }
   const Field sampling = body["sampling_params"];
   GenerationRequest request = ReadSampling(sampling, model);
-  ReadMaxTokens(sampling["max_new_tokens"], kDefaultMaxTokens, request);
+  ReadMaxTokens(sampling["max_new_tokens"], kDefaultMaxTokens, model, request);
+  request.settings.priority = ReadPriority(body["priority"].Or(sampling["priority"]));
   const Field prompt = body["input_ids"].Or(body["text"]);
   ReadRawPrompts(prompt, body["add_special_tokens"], model, request);
   ReadConstraint(sampling, {}, model, request);

@@ -30,9 +30,15 @@ Json Tokenize(const Field& body, const ServedModel& model) {
 Json Detokenize(const Field& body, const ServedModel& model) {
   const std::vector<int32_t> tokens = body["tokens"].Required().TokenIds();
   const int vocab_size = model.engine().info().vocab_size;
+  constexpr size_t kMaxTextBytes = size_t{16} << 20;
+  size_t text_bytes = 0;
   for (const int32_t token : tokens) {
     if (token >= vocab_size) {
       body["tokens"].Reject(fmt::format("{} is outside the vocabulary of {}", token, vocab_size));
+    }
+    text_bytes += model.tokenizer().TokenBytes(token).size();
+    if (text_bytes > kMaxTextBytes) {
+      body["tokens"].Reject(fmt::format("their text is over {} bytes", kMaxTextBytes));
     }
   }
   const bool skip_special = body["skip_special_tokens"].Bool().value_or(false);

@@ -1,8 +1,10 @@
 // Anthropic's POST /v1/messages and /v1/messages/count_tokens
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "server/routes/format_fields.h"
+#include "server/routes/content_fields.h"
+#include "server/routes/messages_input.h"
 #include "server/routes/request_fields.h"
 #include "server/routes/routes.h"
 
@@ -12,109 +14,16 @@ namespace {
 // Clients drop a thinking block that has no signature. Nothing checks it when it comes back.
 constexpr const char* kSignature = "aGFkYWw=";
 
-// Claude Code's billing line differs in every request, and would defeat the prefix cache.
-void AddSystem(const Field& system, Conversation& conversation) {
-  std::string text = ReadText(system);
-  if (text.starts_with("x-anthropic-billing-header")) {
-    text.erase(0, text.find_first_not_of("\r\n", text.find('\n')));
-  }
-  if (text.empty()) return;
-  conversation.messages.push_back({.role = Role::kSystem, .content = std::move(text)});
-}
-
-void AddAssistantBlocks(const Field& content, Conversation& conversation) {
-  Message message = {.role = Role::kAssistant};
-  for (const Field& block : content.Items()) {
-    const std::string type = block["type"].Keyword();
-    if (type == "text") {
-      AppendPart({.kind = PartKind::kContent, .text = block["text"].String()}, message);
-    } else if (type == "thinking") {
-      AppendPart({.kind = PartKind::kReasoning, .text = block["thinking"].String()}, message);
-    } else if (type == "tool_use") {
-      message.tool_calls.push_back({.id = block["id"].String(),
-                                    .name = block["name"].Required().String(),
-                                    .arguments = ReadArguments(block["input"])});
-    }
-  }
-  conversation.messages.push_back(std::move(message));
-}
-
-// Each tool result becomes a message of its own, ahead of the user's text.
-void AddUserBlocks(const Field& content, Conversation& conversation) {
-  Message user = {.role = Role::kUser};
-  bool has_results = false;
-  for (const Field& block : content.Items()) {
-    if (block.IsObject() && block["type"].Keyword() == "tool_result") {
-      has_results = true;
-      conversation.messages.push_back({.role = Role::kTool,
-                                       .content = ReadText(block["content"]),
-                                       .tool_call_id = block["tool_use_id"].String()});
-    } else {
-      AppendPart({.kind = PartKind::kContent, .text = ReadText(block)}, user);
-    }
-  }
-  if (!has_results || !user.content.empty()) conversation.messages.push_back(std::move(user));
-}
-
-Conversation ReadConversation(const Field& body, const ServedModel& model) {
-  Conversation conversation;
-  AddSystem(body["system"], conversation);
-  if (body["messages"].IsBlank()) body["messages"].Expected("a list of at least one message");
-  for (const Field& message : body["messages"].Items()) {
-    const Role role = ReadRole(message["role"]);
-    const Field content = message["content"].Required();
-    if (role == Role::kAssistant && content.IsArray()) {
-      AddAssistantBlocks(content, conversation);
-    } else if (role == Role::kUser && content.IsArray()) {
-      AddUserBlocks(content, conversation);
-    } else if (role == Role::kSystem) {
-      AddSystem(content, conversation);
-    } else {
-      conversation.messages.push_back({.role = role, .content = ReadText(content)});
-    }
-  }
-  if (conversation.messages.empty()) body["messages"].Reject("the messages are all empty");
-  const Message& last = conversation.messages.back();
-  conversation.continue_final_message =
-      last.role == Role::kAssistant && last.tool_calls.empty() && !last.content.empty();
-
-  for (const Field& tool : body["tools"].Items()) {
-    // Tools with a type of their own, such as web search, run only on Anthropic's servers.
-    const Field schema = tool["input_schema"];
-    if (!schema && tool["type"] && tool["type"].Keyword() != "custom") continue;
-    AddTool(tool,
-            ToolDefinition(tool["name"].String(), tool["description"].String(),
-                           schema ? &schema.json() : nullptr),
-            conversation);
-  }
-  ReadToolChoice(body["tool_choice"], conversation);
-  ReadResponseFormat(body["output_config"]["format"].Or(body["output_format"]), conversation);
-
-  // In this protocol, a client that wants no thinking says nothing.
-  ThinkingChoice thinking = ReadThinking(body);
-  thinking.enabled = thinking.enabled.value_or(false);
-  model.ApplyThinking(thinking, conversation);
-  return conversation;
-}
-
-// The input of a call that was cut off cannot be given as an object.
-Json CallInput(const std::string& arguments) {
-  try {
-    const Json input = ParseClientJson(arguments, "the call");
-    return input.is_object() ? input : Json::object();
-  } catch (const Error&) {
-    return Json::object();
-  }
-}
-
 Json BlockJson(const Part& part, const std::string& text) {
   if (part.kind == PartKind::kContent) return {{"type", "text"}, {"text", text}};
   if (part.kind == PartKind::kReasoning) {
     return {
         {"type", "thinking"}, {"thinking", text}, {"signature", text.empty() ? "" : kSignature}};
   }
-  return {
-      {"type", "tool_use"}, {"id", part.call_id}, {"name", part.name}, {"input", CallInput(text)}};
+  return {{"type", "tool_use"},
+          {"id", part.call_id},
+          {"name", part.name},
+          {"input", ParseCallArguments(text)}};
 }
 
 Json StopJson(const Choice& choice) {
@@ -130,11 +39,12 @@ Json StopJson(const Choice& choice) {
   return stop;
 }
 
-Json UsageJson(const Usage& usage) {
+Json MessageUsageJson(const Usage& usage) {
   return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
           {"cache_creation_input_tokens", 0},
           {"cache_read_input_tokens", usage.cached_tokens},
-          {"output_tokens", usage.completion_tokens}};
+          {"output_tokens", usage.completion_tokens},
+          {"output_tokens_details", {{"thinking_tokens", usage.reasoning_tokens}}}};
 }
 
 std::string DeltaEvent(int index, const char* type, const char* key, const std::string& text) {
@@ -149,23 +59,17 @@ class MessageWriter : public BlockWriter {
 
   Json Whole(std::span<const Choice> choices) override {
     const Choice& choice = choices.front();
-    Json content = Json::array();
-    for (const Part& part : choice.parts) content.push_back(BlockJson(part, part.text));
-    Json message = {{"id", RandomId("msg_")}, {"type", "message"},
-                    {"role", "assistant"},    {"model", model_name_},
-                    {"content", content},     {"usage", UsageJson(choice.usage)}};
+    Json message = EmptyMessage(choice);
+    for (const Part& part : choice.parts) message["content"].push_back(BlockJson(part, part.text));
     message.update(StopJson(choice));
     return message;
   }
 
-  std::string Open(std::span<const Choice> choices) override {
-    return TypedEvent({{"type", "message_start"}, {"message", Whole(choices)}});
-  }
-
   std::string Close(std::span<const Choice> choices) override {
-    return TypedEvent({{"type", "message_delta"},
+    return Start(choices.front()) +
+           TypedEvent({{"type", "message_delta"},
                        {"delta", StopJson(choices.front())},
-                       {"usage", UsageJson(choices.front().usage)}}) +
+                       {"usage", MessageUsageJson(choices.front().usage)}}) +
            TypedEvent({{"type", "message_stop"}});
   }
 
@@ -176,11 +80,30 @@ class MessageWriter : public BlockWriter {
   // Some clients do not count comments as activity.
   std::string Heartbeat() const override { return TypedEvent({{"type", "ping"}}); }
 
+  std::string IdOf(const Choice& /*choice*/) const override { return id_; }
+
  private:
+  Json EmptyMessage(const Choice& choice) const {
+    return {{"id", id_},
+            {"type", "message"},
+            {"role", "assistant"},
+            {"model", model_name_},
+            {"content", Json::array()},
+            {"usage", MessageUsageJson(choice.usage)},
+            {"stop_reason", nullptr},
+            {"stop_sequence", nullptr}};
+  }
+
+  // The first event says how much of the prompt was cached, so it waits for the prompt to be read.
+  std::string Start(const Choice& choice) {
+    if (std::exchange(started_, true)) return "";
+    return TypedEvent({{"type", "message_start"}, {"message", EmptyMessage(choice)}});
+  }
+
   std::string OpenBlock(const Choice& choice, int index) override {
-    return TypedEvent({{"type", "content_block_start"},
-                       {"index", index},
-                       {"content_block", BlockJson(choice.parts[index], "")}});
+    return Start(choice) + TypedEvent({{"type", "content_block_start"},
+                                       {"index", index},
+                                       {"content_block", BlockJson(choice.parts[index], "")}});
   }
 
   std::string ExtendBlock(const Choice& choice, int index, const std::string& text) override {
@@ -197,16 +120,26 @@ class MessageWriter : public BlockWriter {
   }
 
   std::string model_name_;
+  std::string id_ = RandomId("msg_");
+  bool started_ = false;
 };
 
 }  // namespace
 
 GenerationCall ReadMessage(const Field& body, const ServedModel& model) {
   GenerationRequest request =
-      ReadChatRequest(body, body["max_tokens"], ReadConversation(body, model), model);
+      ReadChatRequest(body, body["max_tokens"], ReadMessagesConversation(body, model), model);
   request.samples_per_prompt = body["n"].Int(1, 1).value_or(1);
   // The field is mandatory here, so agents send a huge number to mean "no limit".
   request.overflow = Overflow::kClamp;
+  // Clients look for OpenAI's words or for Anthropic's, and shorten the conversation.
+  const int context = model.engine().info().context_length;
+  if (const int64_t size = std::ssize(request.prompts.front().tokens); size >= context) {
+    Fail(ErrorCode::kContextOverflow,
+         "This model's maximum context length is {0} tokens. The prompt is too long: {1} tokens > "
+         "{0} maximum",
+         context, std::max<int64_t>(size, context + 1));
+  }
   if (const Field choice = body["tool_choice"]; choice.IsObject()) {
     request.parser.parallel_calls = !choice["disable_parallel_tool_use"].Bool().value_or(false);
   }
@@ -216,7 +149,8 @@ GenerationCall ReadMessage(const Field& body, const ServedModel& model) {
 }
 
 Json CountMessageTokens(const Field& body, const ServedModel& model) {
-  return {{"input_tokens", model.encoder().Encode(ReadConversation(body, model)).tokens.size()}};
+  return {{"input_tokens",
+           model.encoder().Encode(ReadMessagesConversation(body, model)).tokens.size()}};
 }
 
 }  // namespace hadal

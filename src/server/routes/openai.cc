@@ -30,6 +30,36 @@ Json UsageJson(const Usage& usage) {
 
 }  // namespace
 
+std::string TokenSpeller::Spell(int32_t token) const {
+  const std::string_view bytes = model_.has_tokenizer() ? model_.tokenizer().TokenBytes(token) : "";
+  if (bytes.empty() || as_ids_) return fmt::format("token_id:{}", token);
+  std::string text = model_.tokenizer().Decode({&token, 1});
+  if (text == bytes) return text;
+  text = "bytes:";
+  for (const unsigned char byte : bytes) text += fmt::format("\\x{:02x}", byte);
+  return text;
+}
+
+Json TokenSpeller::Entry(int32_t token, float logprob) const {
+  const std::string_view bytes = model_.tokenizer().TokenBytes(token);
+  return {{"token", Spell(token)},
+          {"logprob", FiniteLogprob(logprob)},
+          {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
+}
+
+Json LogprobEntries(const TokenSpeller& speller, const Choice& choice, size_t begin, size_t end) {
+  Json entries = Json::array();
+  for (size_t i = begin; i < end; ++i) {
+    Json entry = speller.Entry(choice.tokens[i], choice.scores[i].logprob);
+    Json& top = entry["top_logprobs"] = Json::array();
+    for (const TokenLogprob& other : choice.scores[i].top) {
+      top.push_back(speller.Entry(other.token, other.logprob));
+    }
+    entries.push_back(std::move(entry));
+  }
+  return entries;
+}
+
 CompletionWriter::CompletionWriter(const Field& body, const ServedModel& model, Names names)
     : model_(model),
       names_(names),
@@ -38,7 +68,7 @@ CompletionWriter::CompletionWriter(const Field& body, const ServedModel& model, 
       include_usage_(body["stream_options"]["include_usage"].Bool().value_or(false)),
       continuous_usage_(body["stream_options"]["continuous_usage_stats"].Bool().value_or(false)),
       return_token_ids_(body["return_token_ids"].Bool().value_or(!model.has_tokenizer())),
-      tokens_as_ids_(body["return_tokens_as_token_ids"].Bool().value_or(false)) {}
+      speller_(model, body["return_tokens_as_token_ids"].Bool().value_or(false)) {}
 
 Json CompletionWriter::Whole(std::span<const Choice> choices) {
   Json entries = Json::array();
@@ -63,16 +93,6 @@ std::string CompletionWriter::Close(std::span<const Choice> choices) {
   Json chunk = Envelope(names_.chunk, Json::array());
   chunk["usage"] = UsageJson(TotalUsage(choices));
   return DataEvent(chunk).append(kDoneEvent);
-}
-
-std::string CompletionWriter::Spell(int32_t token) const {
-  const std::string_view bytes = model_.has_tokenizer() ? model_.tokenizer().TokenBytes(token) : "";
-  if (bytes.empty() || tokens_as_ids_) return fmt::format("token_id:{}", token);
-  std::string text = model_.tokenizer().Decode({&token, 1});
-  if (text == bytes) return text;
-  text = "bytes:";
-  for (const unsigned char byte : bytes) text += fmt::format("\\x{:02x}", byte);
-  return text;
 }
 
 Json CompletionWriter::Entry(const Choice& choice, size_t first_token, Json members) const {

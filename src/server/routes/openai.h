@@ -1,4 +1,4 @@
-// What OpenAI's chat and text completions have in common.
+// What OpenAI's routes have in common.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,24 @@ namespace hadal {
 
 // The messages, tools, response format and thinking of a chat completion request.
 Conversation ReadChatConversation(const Field& body, const ServedModel& model);
+
+class TokenSpeller {
+ public:
+  explicit TokenSpeller(const ServedModel& model, bool as_ids = false)
+      : model_(model), as_ids_(as_ids) {}
+
+  // A token's text, or a spelling of its bytes or its id where it has no text of its own.
+  std::string Spell(int32_t token) const;
+  // The token with its bytes and its score, as chat and Responses list it.
+  Json Entry(int32_t token, float logprob) const;
+
+ private:
+  const ServedModel& model_;
+  bool as_ids_;
+};
+
+// An entry for each of the choice's tokens from `begin` to `end`, with the likeliest tokens.
+Json LogprobEntries(const TokenSpeller& speller, const Choice& choice, size_t begin, size_t end);
 
 // Wraps choices in the completion object, and reports usage.
 class CompletionWriter : public ReplyWriter {
@@ -31,8 +49,7 @@ class CompletionWriter : public ReplyWriter {
 
  protected:
   const ServedModel& model() const { return model_; }
-  // A token's text, or a spelling of its bytes or its id where it has no text of its own.
-  std::string Spell(int32_t token) const;
+  const TokenSpeller& speller() const { return speller_; }
 
  private:
   // The protocol's own members of an entry in "choices".
@@ -49,7 +66,7 @@ class CompletionWriter : public ReplyWriter {
   bool include_usage_;
   bool continuous_usage_;
   bool return_token_ids_;
-  bool tokens_as_ids_;
+  TokenSpeller speller_;
 };
 
 // JSON has no infinity.

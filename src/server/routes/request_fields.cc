@@ -1,7 +1,6 @@
 #include "server/routes/request_fields.h"
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -24,6 +23,14 @@ constexpr std::pair<std::string_view, std::string_view> kUnsupportedFields[] = {
     {"lora_path", "adapters are not supported"},
     {"prompt_embeds", "prompts are text or token ids"},
     {"functions", "use tools"},
+    {"prompt_logprobs", "use echo with logprobs on /v1/completions"},
+    {"logprob_token_ids", "use top_logprobs"},
+    {"truncate_prompt_tokens", "shorten the prompt before sending it"},
+    {"logits_processors", "use logit_bias, or a regex"},
+    {"custom_logit_processor", "use logit_bias, or a regex"},
+    {"documents", "put them in a message"},
+    {"audio", "replies are text"},
+    {"moderation", "there is no moderation model"},
     {"chat_template", "templates are not run; see --chat-format"},
 };
 
@@ -56,18 +63,12 @@ std::vector<TokenBias> ReadLogitBias(const Field& field) {
   return biases;
 }
 
-SamplingParams ReadSamplingParams(const Field& fields, const SamplingParams& defaults) {
-  const auto read = [&](std::string_view name, double min, double max, float fallback) -> float {
-    return fields[name].Number(min, max).value_or(fallback);
-  };
-  return {.temperature = read("temperature", 0, 100, defaults.temperature),
-          .top_k = std::max(fields["top_k"].Int(-1).value_or(defaults.top_k), 0),
-          .top_p = read("top_p", 0, 1, defaults.top_p),
-          .min_p = read("min_p", 0, 1, defaults.min_p),
-          .repetition_penalty = read("repetition_penalty", 0, 100, defaults.repetition_penalty),
-          .presence_penalty = read("presence_penalty", -2, 2, defaults.presence_penalty),
-          .frequency_penalty = read("frequency_penalty", -2, 2, defaults.frequency_penalty),
-          .seed = fields["seed"].Or(fields["sampling_seed"]).Bits()};
+std::vector<int32_t> ReadStopTokens(const Field& field) {
+  std::vector<int32_t> tokens = field.TokenIds();
+  if (tokens.size() > kMaxStopTokens) field.Reject(fmt::format("over {} ids", kMaxStopTokens));
+  std::ranges::sort(tokens);
+  tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
+  return tokens;
 }
 
 LoopRule ReadLoopRule(const Field& field) {
@@ -86,48 +87,49 @@ int DefaultMaxTokens(const Conversation& conversation) {
   return conversation.effort == Effort::kMax ? 131072 : 65536;
 }
 
-std::string ReadPart(const Field& part) {
-  if (part.IsString()) return part.String();
-  if (const Field text = part["text"].Or(part["refusal"])) return text.String();
-  const std::string type = part["type"].Required().Keyword();
-  if (type.ends_with("text")) return "";
-  // Refusing would make every later turn of the conversation fail too.
-  if (type.find("image") != std::string::npos) return "[Unsupported Image]";
-  if (type == "document") {
-    const Field source = part["source"];
-    return source["type"].Keyword() == "text" ? source["data"].String() : "[Unsupported Document]";
+void ReadEffort(const Field& effort, ThinkingChoice& choice) {
+  if (effort.IsBlank()) return;
+  choice.enabled = effort.Keyword() != "none";
+  choice.effort = ParseEffort(effort.String());
+  if (*choice.enabled && !choice.effort) effort.Expected("none, low, high or max");
+}
+
+// The arguments of DeepSeek's encoders and templates, under their own names.
+void ReadTemplateArguments(const Field& kwargs, ThinkingChoice& choice) {
+  if (const Field mode = kwargs["thinking_mode"]) {
+    choice.enabled = mode.Keyword() == "thinking";
+    if (!*choice.enabled && mode.Keyword() != "chat") mode.Expected("thinking or chat");
   }
-  if (type.starts_with("tool_")) return "";  // Notes on the tool list, such as tool_reference.
-  part["type"].Expected("a text or image part");
-}
-
-bool IsToolName(std::string_view name) {
-  return !name.empty() && name.size() <= 128 && std::ranges::all_of(name, [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.';
-  });
-}
-
-bool HasTool(const Conversation& conversation, std::string_view name) {
-  return std::ranges::find(conversation.tools, name, &Tool::name) != conversation.tools.end();
+  if (const Field flag = kwargs["thinking"].Or(kwargs["enable_thinking"])) {
+    choice.enabled = flag.Bool();
+  }
+  if (const std::optional<bool> drop = kwargs["drop_thinking"].Bool()) {
+    choice.past_reasoning = *drop ? PastReasoning::kAsTrained : PastReasoning::kAll;
+  }
 }
 
 }  // namespace
 
+void RefuseField(const Field& field, std::string_view advice) {
+  if (!field.IsBlank()) field.Unsupported(advice);
+}
+
+int ReadPriority(const Field& priority) { return priority.Int(-Field::kMaxInt).value_or(0); }
+
 GenerationRequest ReadSampling(const Field& fields, const ServedModel& model) {
-  for (const auto& [name, explanation] : kUnsupportedFields) {
-    if (!fields[name].IsBlank()) fields[name].Unsupported(explanation);
-  }
+  for (const auto& [name, advice] : kUnsupportedFields) RefuseField(fields[name], advice);
   GenerationRequest request;
   request.samples_per_prompt = fields["n"].Int(1, kMaxSamples).value_or(1);
   if (fields["best_of"].Int(0) > request.samples_per_prompt) {
     fields["best_of"].Unsupported("ask for n samples and choose among them");
   }
   request.settings = {
-      .sampling = ReadSamplingParams(fields, model.default_sampling()),
+      .sampling = ReadSamplingParams(fields, model.defaults().sampling),
       .logit_bias = ReadLogitBias(fields["logit_bias"]),
       .min_tokens = fields["min_tokens"].Or(fields["min_new_tokens"]).Int(0).value_or(0),
-      .stop_token_ids = fields["stop_token_ids"].TokenIds(),
-      .ignore_eos = fields["ignore_eos"].Bool().value_or(false)};
+      .stop_token_ids = ReadStopTokens(fields["stop_token_ids"]),
+      .ignore_eos = fields["ignore_eos"].Bool().value_or(false),
+      .priority = ReadPriority(fields["priority"])};
   request.loop_rule = ReadLoopRule(fields["repetition_detection"]);
   const Field include_stop = fields["include_stop_str_in_output"].Or(fields["no_stop_trim"]);
   const bool skip_special = fields["skip_special_tokens"].Bool().value_or(true);
@@ -138,8 +140,11 @@ GenerationRequest ReadSampling(const Field& fields, const ServedModel& model) {
   return request;
 }
 
-void ReadMaxTokens(const Field& field, int fallback, GenerationRequest& request) {
-  request.settings.max_tokens = field.Int(0).value_or(fallback);
+void ReadMaxTokens(const Field& field, int fallback, const ServedModel& model,
+                   GenerationRequest& request) {
+  const RequestDefaults& defaults = model.defaults();
+  const int wanted = field.Int(0).value_or(defaults.max_tokens.value_or(fallback));
+  request.settings.max_tokens = std::min(wanted, defaults.most_tokens.value_or(wanted));
   request.overflow = field ? Overflow::kRefuse : Overflow::kClamp;
 }
 
@@ -170,9 +175,9 @@ void ReadRawPrompts(const Field& prompt, const Field& add_special_tokens, const 
 GenerationRequest ReadChatRequest(const Field& body, const Field& max_tokens,
                                   const Conversation& conversation, const ServedModel& model) {
   GenerationRequest request = ReadSampling(body, model);
-  ReadMaxTokens(max_tokens, DefaultMaxTokens(conversation), request);
+  ReadMaxTokens(max_tokens, DefaultMaxTokens(conversation), model, request);
   const Field thinking = body["thinking"];
-  const Field budget = body["thinking_token_budget"];
+  const Field budget = body["thinking_token_budget"].Or(body["reasoning"]["max_tokens"]);
   request.thinking_budget =
       (thinking.IsObject() ? budget.Or(thinking["budget_tokens"]) : budget).Int(0);
   request.prompts.push_back(model.encoder().Encode(conversation));
@@ -190,93 +195,26 @@ ThinkingChoice ReadThinking(const Field& body) {
 
   // Each later way of asking overrides the earlier ones.
   const Field kwargs = body["chat_template_kwargs"];
-  const Field effort = body["reasoning_effort"]
-                           .Or(body["reasoning"]["effort"])
-                           .Or(body["output_config"]["effort"])
-                           .Or(kwargs["reasoning_effort"]);
-  if (!effort.IsBlank()) {
-    choice.enabled = effort.Keyword() != "none";
-    choice.effort = ParseEffort(effort.String());
-    if (*choice.enabled && !choice.effort) effort.Expected("none, low, high or max");
-  }
-  if (const Field flag = kwargs["thinking"].Or(kwargs["enable_thinking"])) {
-    choice.enabled = flag.Bool();
-  }
+  const Field reasoning = body["reasoning"];
+  ReadEffort(body["reasoning_effort"]
+                 .Or(reasoning["effort"])
+                 .Or(body["output_config"]["effort"])
+                 .Or(kwargs["reasoning_effort"]),
+             choice);
+  if (const Field flag = reasoning["enabled"]) choice.enabled = flag.Bool();
+  const std::string context = reasoning["context"].Keyword();
+  if (context == "all_turns") choice.past_reasoning = PastReasoning::kAll;
+  if (context == "current_turn") choice.past_reasoning = PastReasoning::kThisTurn;
+  ReadTemplateArguments(kwargs, choice);
   const Field thinking = body["thinking"];
   if (thinking && thinking.json().is_boolean()) {
     choice.enabled = thinking.Bool();
   } else if (const Field type = thinking["type"]) {
     const std::string mode = type.Keyword();
-    choice.enabled = mode == "enabled" || mode == "adaptive";
+    choice.enabled = mode == "enabled" || mode == "adaptive" || mode == "between_tools";
     if (!*choice.enabled && mode != "disabled") type.Expected("enabled, adaptive or disabled");
   }
   return choice;
-}
-
-std::string ReadText(const Field& content) {
-  if (content.IsObject()) return ReadPart(content);
-  if (!content.IsArray()) return content.String();
-  std::string text;
-  for (const Field& part : content.Items()) {
-    const std::string piece = ReadPart(part);
-    if (!text.empty() && !piece.empty()) text += "\n\n";
-    text += piece;
-  }
-  return text;
-}
-
-Role ReadRole(const Field& role) {
-  const std::string name = role.Keyword();
-  if (name == "system" || name == "developer") return Role::kSystem;
-  if (name == "user") return Role::kUser;
-  if (name == "assistant") return Role::kAssistant;
-  if (name == "tool") return Role::kTool;
-  if (name == "latest_reminder") return Role::kLatestReminder;
-  role.Expected("system, developer, user, assistant or tool");
-}
-
-std::string ReadArguments(const Field& arguments) {
-  if (arguments.IsBlank()) return "{}";
-  return arguments.IsString() ? arguments.String() : Dump(arguments.json());
-}
-
-void AddTool(const Field& field, const Json& definition, Conversation& conversation) {
-  const Field name = field["name"];
-  if (!IsToolName(name.String())) name.Expected("1 to 128 letters, digits, '_', '-' or '.'");
-  Tool tool = {.name = definition.at("name").get<std::string>(),
-               .definition = Dump(definition),
-               .strict = field["strict"].Bool().value_or(false)};
-  if (HasTool(conversation, tool.name)) name.Reject("another tool has this name");
-  if (conversation.tools.size() == kMaxTools) name.Reject(fmt::format("over {} tools", kMaxTools));
-  if (tool.definition.size() > kMaxToolBytes) {
-    name.Reject(fmt::format("this tool's definition is over {} bytes", kMaxToolBytes));
-  }
-  conversation.tools.push_back(std::move(tool));
-}
-
-Json ToolDefinition(const std::string& name, const std::string& description, const Json* schema) {
-  Json definition = {{"name", name}};
-  if (!description.empty()) definition["description"] = description;
-  if (schema != nullptr) definition["parameters"] = *schema;
-  return definition;
-}
-
-void ReadToolChoice(const Field& choice, Conversation& conversation) {
-  if (!choice) return;
-  const Field mode = choice.IsObject() ? choice["type"] : choice;
-  const Field name = choice.IsObject() ? choice["function"]["name"].Or(choice["name"]) : mode;
-  if (choice.IsObject() && name) {
-    conversation.tool_choice = ToolChoice::kNamed;
-    conversation.named_tool = name.String();
-    if (!HasTool(conversation, conversation.named_tool)) name.Expected("the name of a given tool");
-  } else if (mode.Keyword() == "required" || mode.Keyword() == "any") {
-    conversation.tool_choice = ToolChoice::kRequired;
-    if (conversation.tools.empty()) choice.Reject("a call is required, but no tools are given");
-  } else if (mode.Keyword() == "none") {
-    conversation.tool_choice = ToolChoice::kNone;
-  } else if (mode.Keyword() != "auto") {
-    mode.Expected("auto, none, required or a named tool");
-  }
 }
 
 }  // namespace hadal

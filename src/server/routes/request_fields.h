@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
+#include <string_view>
 
 #include "server/generation.h"
 #include "server/request_json.h"
@@ -14,14 +14,21 @@ inline constexpr int kMaxSamples = 128;
 inline constexpr size_t kMaxChoices = 1024;
 inline constexpr size_t kMaxStops = 64;
 inline constexpr size_t kMaxStopBytes = 1024;
-inline constexpr size_t kMaxTools = 1024;
-inline constexpr size_t kMaxToolBytes = size_t{1} << 20;
+inline constexpr size_t kMaxStopTokens = 1024;
+
+// Throws kUnsupported unless the field is absent, false or empty.
+void RefuseField(const Field& field, std::string_view advice);
+
+// Lower is sooner, as in vLLM.
+int ReadPriority(const Field& priority);
 
 // Sampling, penalties, stops and `n`. Refuses the fields that ask for something Hadal lacks.
 GenerationRequest ReadSampling(const Field& fields, const ServedModel& model);
 
-// `fallback` applies if the field is absent, and is cut to the room in the context.
-void ReadMaxTokens(const Field& field, int fallback, GenerationRequest& request);
+// `fallback` applies if the field is absent and no flag gives a default. A default is cut to the
+// room in the context.
+void ReadMaxTokens(const Field& field, int fallback, const ServedModel& model,
+                   GenerationRequest& request);
 
 // A string, token ids, or a list of either.
 void ReadRawPrompts(const Field& prompt, const Field& add_special_tokens, const ServedModel& model,
@@ -34,21 +41,5 @@ GenerationRequest ReadChatRequest(const Field& body, const Field& max_tokens,
 
 // Every way that clients ask for thinking and effort.
 ThinkingChoice ReadThinking(const Field& body);
-
-// A string, or a list of parts, which are joined by blank lines.
-std::string ReadText(const Field& content);
-
-Role ReadRole(const Field& role);
-
-// JSON text, whether the client sent it as a string or as a value.
-std::string ReadArguments(const Field& arguments);
-
-// `definition` is what the prompt shows, and `field` is the tool as the client sent it.
-void AddTool(const Field& field, const Json& definition, Conversation& conversation);
-// The definition that the prompt shows of a tool that did not come in OpenAI's chat form.
-Json ToolDefinition(const std::string& name, const std::string& description, const Json* schema);
-
-// After the tools have been added.
-void ReadToolChoice(const Field& choice, Conversation& conversation);
 
 }  // namespace hadal

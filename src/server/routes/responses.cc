@@ -1,299 +1,175 @@
-// POST /v1/responses, without stored state: the client sends the whole conversation each time.
-#include <ctime>
-#include <map>
+// OpenAI's /v1/responses: generating, counting tokens, and the responses that are stored.
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "server/routes/format_fields.h"
+#include "engine/validate.h"
 #include "server/routes/request_fields.h"
+#include "server/routes/responses_input.h"
+#include "server/routes/responses_output.h"
 #include "server/routes/routes.h"
 
 namespace hadal {
 namespace {
 
-// The model sees plain functions. This is what one of them was to the client.
-struct ClientTool {
-  std::string name;
-  std::string group;       // Its namespace, if any.
-  bool free_text = false;  // A "custom" tool, shown as a function of one string.
-};
-using ClientTools = std::map<std::string, ClientTool>;
+// Stored items count like a body, so that a small request cannot cause much work.
+constexpr size_t kMaxRecalledBytes = size_t{32} << 20;
 
-std::string FlatName(const std::string& group, const std::string& name) {
-  return group.empty() || group.ends_with("__") ? group + name : group + "__" + name;
-}
-
-void ReadTools(const Field& tools, const std::string& group, Conversation& conversation,
-               ClientTools& client_tools) {
-  for (const Field& tool : tools.Items()) {
-    const std::string type = tool["type"].Required().Keyword();
-    if (type == "namespace") {
-      ReadTools(tool["tools"], tool["name"].Required().String(), conversation, client_tools);
+// No model reads these, so the store need not hold them.
+void DropMedia(Json& item) {
+  for (const char* list : {"content", "output"}) {
+    if (!item.contains(list)) continue;
+    Json& parts = item[list];
+    for (Json& part : parts) {
+      if (!part.is_object()) continue;
+      for (const char* key : {"image_url", "audio_url", "file_data"}) part.erase(key);
     }
-    // The other types, such as web search, run only on OpenAI's servers.
-    if (type != "function" && type != "custom") continue;
-    const std::string name = FlatName(group, tool["name"].String());
-    std::string description = tool["description"].String();
-    Json schema = tool["parameters"] ? tool["parameters"].json() : Json();
-    if (type == "custom") {
-      schema = {{"type", "object"},
-                {"properties", {{"input", {{"type", "string"}}}}},
-                {"required", Json::array({"input"})}};
-      if (const Field grammar = tool["format"]["definition"]) {
-        description += "\n\nThe input follows this grammar:\n" + grammar.String();
-      }
-    }
-    AddTool(tool, ToolDefinition(name, description, schema.is_null() ? nullptr : &schema),
-            conversation);
-    client_tools[name] = {tool["name"].String(), group, type == "custom"};
   }
 }
 
-// One turn of the assistant arrives as several items.
-void AddToAssistantTurn(const Part& part, std::vector<Message>& messages) {
-  if (messages.empty() || messages.back().role != Role::kAssistant) {
-    messages.push_back({.role = Role::kAssistant});
-  }
-  AppendPart(part, messages.back());
-}
-
-void ReadItem(const Field& item, std::vector<Message>& messages) {
-  const std::string type = item["type"].Keyword();
-  if (type.empty() || type == "message") {
-    const Role role = ReadRole(item["role"]);
-    std::string text = ReadText(item["content"].Required());
-    if (role == Role::kAssistant) {
-      return AddToAssistantTurn({.kind = PartKind::kContent, .text = std::move(text)}, messages);
-    }
-    messages.push_back({.role = role, .content = std::move(text)});
-  } else if (type == "reasoning") {
-    const Field text = item["content"].IsBlank() ? item["summary"] : item["content"];
-    AddToAssistantTurn({.kind = PartKind::kReasoning, .text = ReadText(text)}, messages);
-  } else if (type == "function_call" || type == "custom_tool_call") {
-    AddToAssistantTurn(
-        {.kind = PartKind::kCall,
-         .text = type == "function_call" ? ReadArguments(item["arguments"])
-                                         : Dump({{"input", item["input"].String()}}),
-         .name = FlatName(item["namespace"].String(), item["name"].Required().String()),
-         .call_id = item["call_id"].String()},
-        messages);
-  } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-    messages.push_back({.role = Role::kTool,
-                        .content = ReadText(item["output"]),
-                        .tool_call_id = item["call_id"].String()});
-  } else if (type == "item_reference") {
-    item.Unsupported("responses are not stored; send the item itself");
-  }
-}
-
-std::vector<Message> ReadInput(const Field& body) {
-  std::vector<Message> messages;
-  if (!body["instructions"].IsBlank()) {
-    messages.push_back({.role = Role::kSystem, .content = body["instructions"].String()});
-  }
-  const Field input = body["input"].Required();
-  if (input.IsString()) {
-    messages.push_back({.role = Role::kUser, .content = input.String()});
-  } else {
-    for (const Field& item : input.Items()) ReadItem(item, messages);
-  }
-  if (messages.empty()) input.Expected("at least one message");
-  return messages;
-}
-
-std::string FreeText(const std::string& arguments) {
-  try {
-    const Json parsed = ParseClientJson(arguments, "the call");
-    return Field(parsed)["input"].Required().String();
-  } catch (const Error&) {
-    return arguments;
-  }
-}
-
-Json TextJson(const Part& part, const std::string& text) {
-  if (part.kind == PartKind::kReasoning) return {{"type", "reasoning_text"}, {"text", text}};
-  return {{"type", "output_text"}, {"text", text}, {"annotations", Json::array()}};
-}
-
-Json UsageJson(const Usage& usage) {
-  return {{"input_tokens", usage.prompt_tokens},
-          {"input_tokens_details", {{"cached_tokens", usage.cached_tokens}}},
-          {"output_tokens", usage.completion_tokens},
-          {"output_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}},
-          {"total_tokens", usage.prompt_tokens + usage.completion_tokens}};
-}
-
-class ResponseWriter : public BlockWriter {
+// A request's conversation, with what it takes from the store.
+class ResponseInput {
  public:
-  ResponseWriter(const Field& body, const std::string& model_name, ClientTools tools)
-      : tools_(std::move(tools)),
-        response_({{"id", "resp_" + key_},
-                   {"object", "response"},
-                   {"created_at", std::time(nullptr)},
-                   {"model", model_name},
-                   {"status", "in_progress"},
-                   {"error", nullptr},
-                   {"incomplete_details", nullptr},
-                   {"output", Json::array()},
-                   {"usage", nullptr},
-                   {"store", false},
-                   {"tools", Json::array()},
-                   {"tool_choice", "auto"},
-                   {"parallel_tool_calls", true}}) {
-    for (const char* key : {"tools", "tool_choice", "parallel_tool_calls", "instructions",
-                            "max_output_tokens", "temperature", "top_p", "reasoning", "metadata"}) {
-      if (body[key]) response_[key] = body[key].json();
+  ResponseInput(const Field& body, const ServedModel& model, const Caller& caller)
+      : store_(model.responses()), owner_(caller.key_name), reader_(body) {
+    RefuseField(body["conversation"], "use previous_response_id");
+    RefuseField(body["prompt"], "prompts are not stored; send instructions and input");
+    const Field previous = body["previous_response_id"];
+    if (!previous.IsBlank()) ReadEarlierTurns(previous);
+    const Field input = previous.IsBlank() ? body["input"].Required() : body["input"];
+    for (const Field& item : input.IsString() ? std::vector{input} : input.Items()) {
+      ReadItem(item.Required());
+    }
+    if (!items_.empty() && items_.back().contains("type") &&
+        items_.back()["type"] == "compaction_trigger") {
+      input.Unsupported("compaction_trigger is not supported; ask the model for a summary");
+    }
+    conversation_ = reader_.Finish(model);
+    if (body["truncation"].Keyword() == "auto") {
+      DropOldestTurns(model, body["max_output_tokens"].Int(0).value_or(1));
     }
   }
 
-  Json Whole(std::span<const Choice> choices) override {
-    const Choice& choice = choices.front();
-    for (int i = 0; i < std::ssize(choice.parts); ++i) {
-      response_["output"].push_back(Item(choice, i, Stage::kDone));
-    }
-    response_["status"] = choice.IsCutOff() ? "incomplete" : "completed";
-    Json& details = response_["incomplete_details"];
-    if (choice.stop == StopReason::kLength) details["reason"] = "max_output_tokens";
-    if (choice.stop == StopReason::kRepetition) details["reason"] = "repetition";
-    if (choice.stop == StopReason::kAborted) details["reason"] = "abort";
-    response_["usage"] = UsageJson(choice.usage);
-    return response_;
-  }
+  const Conversation& conversation() const { return conversation_; }
+  const ClientTools& client_tools() const { return reader_.client_tools(); }
 
-  std::string Open(std::span<const Choice>) override {
-    const std::string created = Event("created", {{"response", response_}});
-    return created + Event("in_progress", {{"response", response_}});
-  }
-
-  std::string Close(std::span<const Choice> choices) override {
-    const Json response = Whole(choices);
-    return Event(response["status"].get<std::string>(), {{"response", response}});
-  }
-
-  std::string Failure(const ApiError& error) override {
-    response_["status"] = "failed";
-    response_["error"] = {{"code", "server_error"}, {"message", error.message}};
-    return Event("failed", {{"response", response_}});
+  ResponseSink Sink() const {
+    return [&store = store_, owner = owner_, input = Dump(items_)](const Json& response) {
+      store.Put(owner, {.id = response["id"],
+                        .previous_id = Field(response)["previous_response_id"].String(),
+                        .input = input,
+                        .output = Dump(response["output"]),
+                        .response = Dump(response)});
+    };
   }
 
  private:
-  enum class Stage { kAdded, kDone };
-
-  std::string OpenBlock(const Choice& choice, int index) override {
-    const Part& part = choice.parts[index];
-    std::string events = ItemEvent(choice, index, Stage::kAdded);
-    if (part.kind == PartKind::kCall) return events;
-    return events + PartEvent("content_part.added", part, index, "part", TextJson(part, ""));
-  }
-
-  // Free text is known only once its JSON wrapping is complete.
-  std::string ExtendBlock(const Choice& choice, int index, const std::string& text) override {
-    const Part& part = choice.parts[index];
-    if (ToolOf(part).free_text) return "";
-    return PartEvent(StreamName(part) + ".delta", part, index, "delta", text);
-  }
-
-  std::string CloseBlock(const Choice& choice, int index) override {
-    const Part& part = choice.parts[index];
-    const std::string name = StreamName(part);
-    std::string events;
-    if (ToolOf(part).free_text) {
-      events += PartEvent(name + ".delta", part, index, "delta", FreeText(part.text));
-      events += PartEvent(name + ".done", part, index, "input", FreeText(part.text));
-    } else if (part.kind == PartKind::kCall) {
-      events += PartEvent(name + ".done", part, index, "arguments", part.text);
-    } else {
-      events += PartEvent(name + ".done", part, index, "text", part.text);
-      events += PartEvent("content_part.done", part, index, "part", TextJson(part, part.text));
+  void ReadEarlierTurns(const Field& id) {
+    const std::vector<ResponseStore::Entry> chain = store_.FindChain(owner_, id.String());
+    if (chain.empty()) {
+      throw FieldError(ErrorCode::kNotFound, "previous_response_id",
+                       fmt::format("Previous response with id '{:.80}' not found. It was not "
+                                   "stored, or is no longer; send the whole conversation as input",
+                                   id.String()));
     }
-    return events + ItemEvent(choice, index, Stage::kDone);
-  }
-
-  ClientTool ToolOf(const Part& part) const {
-    const auto found = tools_.find(part.name);
-    return found == tools_.end() ? ClientTool{.name = part.name} : found->second;
-  }
-
-  std::string StreamName(const Part& part) const {
-    if (part.kind == PartKind::kReasoning) return "reasoning_text";
-    if (part.kind == PartKind::kContent) return "output_text";
-    return ToolOf(part).free_text ? "custom_tool_call_input" : "function_call_arguments";
-  }
-
-  std::string ItemId(const Part& part, int index) const {
-    const char* kind = part.kind == PartKind::kReasoning ? "rs"
-                       : part.kind == PartKind::kContent ? "msg"
-                                                         : "fc";
-    return fmt::format("{}_{}{}", kind, key_, index);
-  }
-
-  Json Item(const Choice& choice, int index, Stage stage) const {
-    const Part& part = choice.parts[index];
-    const bool done = stage == Stage::kDone;
-    const bool cut = choice.IsCutOff() && index + 1 == std::ssize(choice.parts);
-    Json item = {{"id", ItemId(part, index)}, {"status", cut ? "incomplete" : "completed"}};
-    if (!done) item["status"] = "in_progress";
-    const std::string text = done ? part.text : "";
-    if (part.kind == PartKind::kCall) {
-      const ClientTool tool = ToolOf(part);
-      item.update({{"call_id", part.call_id}, {"name", tool.name}});
-      item.update(tool.free_text ? Json{{"type", "custom_tool_call"}, {"input", FreeText(text)}}
-                                 : Json{{"type", "function_call"}, {"arguments", text}});
-      if (!tool.group.empty()) item["namespace"] = tool.group;
-      return item;
+    for (const ResponseStore::Entry& turn : chain) {
+      for (const std::string* text : {&turn->input, &turn->output}) {
+        const Json items = Recall(id, *text);
+        for (const Field& item : Field(items).Items()) reader_.ReadItem(item);
+      }
     }
-    item.update(part.kind == PartKind::kContent
-                    ? Json{{"type", "message"}, {"role", "assistant"}}
-                    : Json{{"type", "reasoning"}, {"summary", Json::array()}});
-    item["content"] = done ? Json::array({TextJson(part, text)}) : Json::array();
-    return item;
   }
 
-  std::string Event(const std::string& name, const Json& members) {
-    Json event = {{"type", "response." + name}, {"sequence_number", sequence_number_++}};
-    event.update(members);
-    return TypedEvent(event);
+  void ReadItem(const Field& item) {
+    const bool reference =
+        item.IsObject() &&
+        (item["type"] ? item["type"].Keyword() == "item_reference" : item["id"] && !item["role"]);
+    items_.push_back(reference ? FindItem(item["id"].Required()) : item.json());
+    reader_.ReadItem(reference ? Field(items_.back()) : item);
+    DropMedia(items_.back());
   }
 
-  std::string ItemEvent(const Choice& choice, int index, Stage stage) {
-    return Event(stage == Stage::kDone ? "output_item.done" : "output_item.added",
-                 {{"output_index", index}, {"item", Item(choice, index, stage)}});
+  Json FindItem(const Field& id) {
+    if (const auto stored = store_.Find(owner_, ResponseIdOfItem(id.String()))) {
+      for (Json& item : Recall(id, stored->output)) {
+        if (item["id"] == id.json()) return std::move(item);
+      }
+    }
+    id.Reject("no stored response has this item; send the item itself");
   }
 
-  std::string PartEvent(const std::string& name, const Part& part, int index, const char* key,
-                        const Json& value) {
-    Json members = {{"item_id", ItemId(part, index)}, {"output_index", index}, {key, value}};
-    if (part.kind != PartKind::kCall) members["content_index"] = 0;
-    if (name.starts_with("output_text")) members["logprobs"] = Json::array();
-    if (name == "function_call_arguments.done") members["name"] = ToolOf(part).name;
-    return Event(name, members);
+  Json Recall(const Field& cause, const std::string& text) {
+    recalled_bytes_ += text.size();
+    if (recalled_bytes_ > kMaxRecalledBytes) {
+      cause.Reject(fmt::format("the stored items are over {} bytes", kMaxRecalledBytes));
+    }
+    return ParseClientJson(text, "a stored response");
   }
 
-  const std::string key_ = RandomId("");
-  ClientTools tools_;
-  Json response_;
-  int64_t sequence_number_ = 0;
+  // Keeps the opening system messages, and the most turns that leave room for the reply.
+  void DropOldestTurns(const ServedModel& model, int reply_tokens) {
+    const int64_t room = model.engine().info().context_length - int64_t{reply_tokens};
+    const std::vector<Message> all = conversation_.messages;
+    const auto is_system = [](const Message& message) { return message.role == Role::kSystem; };
+    const auto opening_end = std::ranges::find_if_not(all, is_system);
+    std::vector<std::vector<Message>::const_iterator> starts;
+    for (auto turn = opening_end; turn != all.end(); ++turn) {
+      if (turn == opening_end || turn->role != Role::kTool) starts.push_back(turn);
+    }
+    const auto overflows_from = [&](std::vector<Message>::const_iterator start) {
+      conversation_.messages.assign(all.begin(), opening_end);
+      conversation_.messages.insert(conversation_.messages.end(), start, all.end());
+      return std::ssize(model.encoder().Encode(conversation_).tokens) > room;
+    };
+    if (starts.empty() || !overflows_from(starts.front())) return;
+    overflows_from(*std::partition_point(starts.begin(), starts.end() - 1, overflows_from));
+  }
+
+  ResponseStore& store_;
+  std::string owner_;
+  ResponsesReader reader_;
+  Json::array_t items_;  // The request's own, with references resolved.
+  size_t recalled_bytes_ = 0;
+  Conversation conversation_;
 };
 
 }  // namespace
 
-GenerationCall ReadResponse(const Field& body, const ServedModel& model) {
-  for (const char* key : {"previous_response_id", "conversation", "background", "prompt"}) {
-    if (!body[key].IsBlank()) {
-      body[key].Unsupported("responses are not stored; send the whole conversation as input");
-    }
-  }
-  Conversation conversation = {.messages = ReadInput(body)};
-  ClientTools tools;
-  ReadTools(body["tools"], "", conversation, tools);
-  ReadToolChoice(body["tool_choice"], conversation);
-  ReadResponseFormat(body["text"]["format"], conversation);
-  model.ApplyThinking(ReadThinking(body), conversation);
-  GenerationRequest request = ReadChatRequest(body, body["max_output_tokens"], conversation, model);
+GenerationCall ReadResponse(const Field& body, const ServedModel& model, const Caller& caller) {
+  RefuseField(body["background"], "stream the response, or wait for it");
+  const ResponseInput input(body, model, caller);
+  GenerationRequest request =
+      ReadChatRequest(body, body["max_output_tokens"], input.conversation(), model);
   request.samples_per_prompt = body["n"].Int(1, 1).value_or(1);
+  if (body["prompt_cache_options"]["prewarm"].Bool() == true) request.settings.max_tokens = 0;
+  const int num_top = body["top_logprobs"].Int(0, kMaxTopLogprobs).value_or(0);
+  const bool included = std::ranges::any_of(body["include"].Items(), [](const Field& name) {
+    return name.Keyword() == "message.output_text.logprobs";
+  });
+  if (included || num_top > 0) request.settings.logprobs = num_top;
+  const bool store = body["store"].Bool().value_or(true);
   return {.request = std::move(request),
-          .writer = std::make_unique<ResponseWriter>(body, model.name(), std::move(tools)),
+          .writer =
+              MakeResponseWriter(body, model, input.client_tools(), store ? input.Sink() : nullptr),
           .stream = body["stream"].Bool().value_or(false)};
+}
+
+Json CountResponseTokens(const Field& body, const ServedModel& model, const Caller& caller) {
+  const ResponseInput input(body, model, caller);
+  return {{"object", "response.input_tokens"},
+          {"input_tokens", model.encoder().Encode(input.conversation()).tokens.size()}};
+}
+
+Json GetOrDeleteResponse(const ServedModel& model, const Caller& caller) {
+  ResponseStore& store = model.responses();
+  if (caller.method == "DELETE") {
+    if (store.Erase(caller.key_name, caller.item)) {
+      return {{"id", caller.item}, {"object", "response"}, {"deleted", true}};
+    }
+  } else if (const ResponseStore::Entry stored = store.Find(caller.key_name, caller.item)) {
+    return ParseClientJson(stored->response, "the stored response");
+  }
+  Fail(ErrorCode::kNotFound, "no response with the id '{:.80}' is stored", caller.item);
 }
 
 }  // namespace hadal

@@ -2,6 +2,7 @@
 // threads, and throw Error for a bad request.
 #pragma once
 
+#include "server/caller.h"
 #include "server/reply_writer.h"
 #include "server/request_json.h"
 #include "server/served_model.h"
@@ -11,7 +12,9 @@ namespace hadal {
 // OpenAI.
 GenerationCall ReadChatCompletion(const Field& body, const ServedModel& model);
 GenerationCall ReadCompletion(const Field& body, const ServedModel& model);
-GenerationCall ReadResponse(const Field& body, const ServedModel& model);
+GenerationCall ReadResponse(const Field& body, const ServedModel& model, const Caller& caller);
+Json CountResponseTokens(const Field& body, const ServedModel& model, const Caller& caller);
+Json GetOrDeleteResponse(const ServedModel& model, const Caller& caller);
 Json ListModels(const ServedModel& model);
 Json DescribeModel(const ServedModel& model);
 

@@ -1,17 +1,16 @@
-// The adapters, with a script in place of the model's output: the toy cannot call tools.
 #include "server/routes/routes.h"
 
 #include <gtest/gtest.h>
 
 #include <nlohmann/json.hpp>
 
-#include "server/choice_builder.h"
+#include "base/testing/errors.h"
+#include "server/testing/script.h"
 #include "server/testing/toy.h"
+#include "text/scan.h"
 
 namespace hadal {
 namespace {
-
-using Reader = GenerationCall (*)(const Field&, const ServedModel&);
 
 constexpr const char* kChatWithTool = R"({"reasoning_effort": "low",
     "messages": [{"role": "user", "content": "Go"}],
@@ -19,58 +18,6 @@ constexpr const char* kChatWithTool = R"({"reasoning_effort": "low",
 constexpr const char* kMessagesWithTool = R"({"thinking": {"type": "adaptive"},
     "messages": [{"role": "user", "content": "Go"}],
     "tools": [{"name": "run"}, {"type": "web_search_20250305", "name": "web_search"}]})";
-
-std::string Invoke(std::string_view name, std::string_view input) {
-  return fmt::format(
-      "<｜DSML｜invoke name=\"{}\">\n<｜DSML｜parameter name=\"input\" string=\"true\">{}"
-      "</｜DSML｜parameter>\n</｜DSML｜invoke>\n",
-      name, input);
-}
-
-std::string ReplyWithCalls(std::string_view invokes) {
-  return fmt::format("Hm.</think>On it.\n\n<｜DSML｜tool_calls>\n{}</｜DSML｜tool_calls>", invokes);
-}
-
-// Plays the engine for one request.
-class Script {
- public:
-  Script(Reader read, const Json& body)
-      : call_(read(Field(body), Toy())), builder_(call_.request, context_, choice_) {
-    stream_ = call_.writer->Open({&choice_, 1});
-  }
-
-  // With kStop, an end token follows the text.
-  ChoiceBuilder::Next Say(std::string_view text, FinishReason finish, size_t tokens_per_step = 1) {
-    std::vector<int32_t> tokens = Toy().tokenizer().Encode(text);
-    if (finish == FinishReason::kStop) tokens.push_back(*Toy().tokenizer().eos_token());
-    auto next = ChoiceBuilder::Next::kContinue;
-    for (size_t at = 0; next == ChoiceBuilder::Next::kContinue; at += tokens_per_step) {
-      const size_t end = std::min(at + tokens_per_step, tokens.size());
-      RequestEvent event = {.tokens = {tokens.begin() + at, tokens.begin() + end}};
-      if (end == tokens.size()) event.finish_reason = finish;
-      ChoiceUpdate update;
-      next = builder_.Consume(std::move(event), update);
-      stream_ += call_.writer->Update(choice_, update);
-    }
-    return next;
-  }
-
-  std::string NextPrompt() const { return Toy().tokenizer().Decode(builder_.NextRequest().prompt); }
-  Json Whole() { return call_.writer->Whole({&choice_, 1}); }
-  std::vector<Json> Events() { return ParseEvents(stream_ + call_.writer->Close({&choice_, 1})); }
-
- private:
-  ChoiceBuilder::Context context_ = {&Toy().tokenizer(), Toy().encoder().EndOfThinkingToken(),
-                                     kToyContext};
-  GenerationCall call_;
-  Choice choice_;
-  ChoiceBuilder builder_;
-  std::string stream_;
-};
-
-std::string PromptOf(Reader read, std::string_view body) {
-  return Script(read, ParseForTest(body)).NextPrompt();
-}
 
 // The events' types, with repeats left out.
 std::string Outline(const std::vector<Json>& events) {
@@ -105,7 +52,7 @@ TEST(RoutesTest, TheThreeProtocolsWriteOnePromptForAToolLoop) {
         {"type": "tool_use", "id": "1", "name": "f", "input": {"x": 1}}]},
       {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1",
                                     "content": [{"type": "text", "text": "T"}]}]}]})"));
-  EXPECT_EQ(chat, PromptOf(ReadResponse, R"({"reasoning": {"effort": "low"}, "instructions": "S",
+  EXPECT_EQ(chat, PromptOf(ReadOwnResponse, R"({"reasoning": {"effort": "low"}, "instructions": "S",
     "tools": [{"type": "function", "name": "f", "description": "d", "parameters": {"z": 1, "a": 2}},
               {"type": "web_search"}],
     "input": [{"role": "user", "content": [{"type": "input_text", "text": "U"}]},
@@ -177,7 +124,7 @@ TEST(RoutesTest, MessagesStreamsSignedThinkingTextAndToolUseAsBlocks) {
 }
 
 TEST(RoutesTest, ResponsesGivesCallsBackInTheFormOfTheirTools) {
-  Script script(ReadResponse, ParseForTest(R"({"input": "Go", "reasoning": {"effort": "low"},
+  Script script(ReadOwnResponse, ParseForTest(R"({"input": "Go", "reasoning": {"effort": "low"},
     "tools": [{"type": "custom", "name": "apply_patch"},
       {"type": "namespace", "name": "files", "tools": [{"type": "function", "name": "read"}]}]})"));
   script.Say(ReplyWithCalls(Invoke("apply_patch", "+\"a\"\n") + Invoke("files__read", "b")),
@@ -196,6 +143,77 @@ TEST(RoutesTest, ResponsesGivesCallsBackInTheFormOfTheirTools) {
   EXPECT_EQ(output[2]["input"], "+\"a\"\n");
   EXPECT_EQ(output[3]["name"], "read");
   EXPECT_EQ(output[3]["namespace"], "files");
+}
+
+TEST(RoutesTest, ResponsesGivesBuiltInToolsTheirOwnItems) {
+  Script script(ReadOwnResponse, ParseForTest(R"({"input": "Go", "reasoning": {"effort": "low"},
+    "tools": [{"type": "tool_search", "execution": "client"}, {"type": "apply_patch"}]})"));
+  script.Say(ReplyWithCalls(Invoke("tool_search", "sky") + Invoke("apply_patch", "b")),
+             FinishReason::kStop);
+  Json output = script.Whole()["output"];
+  EXPECT_EQ(output[2]["type"], "tool_search_call");
+  EXPECT_EQ(output[2]["execution"], "client");
+  EXPECT_EQ(output[2]["arguments"]["input"], "sky");
+  EXPECT_EQ(output[3]["type"], "apply_patch_call");
+  EXPECT_EQ(output[3]["operation"]["input"], "b");
+}
+
+TEST(RoutesTest, ResponsesStreamsASummaryAndScoresOnlyTheAnswer) {
+  Script script(ReadOwnResponse, ParseForTest(R"({"input": "Go", "top_logprobs": 1,
+    "reasoning": {"effort": "low", "summary": "auto"}, "tools": [{"type": "function", "name": "f"}]})"));
+  script.Say(ReplyWithCalls(Invoke("f", "a")), FinishReason::kStop, 3);
+  std::string summary;
+  std::string scored;
+  std::vector<Json> events = script.Events();
+  for (Json& event : events) {
+    if (event["type"] == "response.reasoning_summary_text.delta") summary += event["delta"];
+    if (event["type"] != "response.output_text.delta") continue;
+    for (Json& entry : event["logprobs"]) scored += entry["token"];
+  }
+  EXPECT_EQ(summary, "Hm.");
+  EXPECT_EQ(TrimSpace(scored), "On it.");
+  Json& output = events.back()["response"]["output"];
+  EXPECT_EQ(output[0]["summary"][0]["text"], summary);
+  EXPECT_TRUE(
+      scored.starts_with(output[1]["content"][0]["logprobs"][0]["token"].get<std::string>()));
+}
+
+TEST(RoutesTest, MessageStartKnowsWhatWasCached) {
+  for (const char* reply : {"", "Hm."}) {
+    Script script(ReadMessage, ParseForTest(kMessagesWithTool));
+    script.Say(reply, FinishReason::kStop);
+    EXPECT_EQ(script.Events()[0]["message"]["usage"]["cache_read_input_tokens"],
+              kScriptCachedTokens);
+  }
+}
+
+TEST(RoutesTest, NoProtocolShowsTheMarkupOfACallThatWasNotAllowed) {
+  for (const Reader read : {ReadChatCompletion, ReadMessage, ReadOwnResponse}) {
+    Script script(read, ParseForTest(R"({"reasoning_effort": "low", "input": "Go",
+                                         "messages": [{"role": "user", "content": "Go"}]})"));
+    script.Say(ReplyWithCalls(Invoke("run", "ls")), FinishReason::kStop);
+    const std::string reply = Dump(script.Whole());
+    EXPECT_TRUE(Contains(reply, R"("On it.")") && !Contains(reply, "DSML")) << reply;
+  }
+}
+
+TEST(RoutesTest, EveryRouteTakesAPriority) {
+  const Json body = ParseForTest(R"({"priority": -3, "input": "a", "prompt": "a", "text": "a",
+                                     "messages": [{"role": "user", "content": "a"}]})");
+  for (const Reader read : {ReadChatCompletion, ReadCompletion, ReadMessage, ReadGenerate}) {
+    EXPECT_EQ(Script(read, body).request().settings.priority, -3);
+  }
+  const Json response = {{"priority", 2}, {"input", "a"}};
+  EXPECT_EQ(Script(ReadOwnResponse, response).request().settings.priority, 2);
+}
+
+TEST(RoutesTest, StopTokensAndDetokenizedTextAreLimited) {
+  Json body = {{"prompt", "a"}, {"stop_token_ids", {7, 5, 7}}};
+  EXPECT_EQ(Script(ReadCompletion, body).request().settings.stop_token_ids, (std::vector{5, 7}));
+  body["stop_token_ids"] = std::vector(1025, 5);
+  EXPECT_TRUE(FailsWith("stop_token_ids: over 1024", [&] { Script(ReadCompletion, body); }));
+  const Json ids = {{"tokens", std::vector(700'000, *Toy().tokenizer().eos_token())}};
+  EXPECT_TRUE(FailsWith("over 16777216 bytes", [&] { Detokenize(Field(ids), Toy()); }));
 }
 
 TEST(RoutesTest, ADeveloperMessageWithToolsIsAUserTurnThatListsThem) {
