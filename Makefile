@@ -36,6 +36,8 @@ test: configure
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure
 	python3 tests/smoke.py
 	python3 tests/bench.py
+	python3 tests/commands.py
+	python3 tests/terminal.py
 	python3 tests/without_gpu.py
 	python3 tests/constrained.py
 

@@ -95,10 +95,7 @@ std::string ReadTextFile(const std::filesystem::path& path, int64_t max_bytes) {
   }
   std::string text = file.Read(0, size);
   RefuseLfsPointer(path, text);
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    Fail(ErrorCode::kInvalidArgument, "{}: is in UTF-16; save it as UTF-8", path.string());
-  }
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  RefuseUtf16(path, text);
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   return text;
 }
@@ -114,6 +111,12 @@ void WriteFile(const std::filesystem::path& path, std::string_view contents) {
   draft.Append(contents);
   if (std::rename(draft_path.c_str(), path.c_str()) != 0) {
     Fail(ErrorCode::kInvalidArgument, "{}: cannot write it: {}", path.string(), LastSystemError());
+  }
+}
+
+void RefuseUtf16(const std::filesystem::path& path, std::string_view contents) {
+  if (contents.starts_with("\xff\xfe") || contents.starts_with("\xfe\xff")) {
+    Fail(ErrorCode::kInvalidArgument, "{}: is in UTF-16; save it as UTF-8", path.string());
   }
 }
 

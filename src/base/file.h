@@ -11,6 +11,8 @@ namespace hadal {
 // Over ten times the largest published tokenizer or shard index.
 inline constexpr int64_t kMaxTextFileBytes = int64_t{128} << 20;
 
+inline constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";  // In UTF-8.
+
 // An open regular file.
 class File {
  public:
@@ -49,6 +51,9 @@ std::string UniqueSuffix();
 
 // Creates missing folders. Readers see the old contents or the new, never a part.
 void WriteFile(const std::filesystem::path& path, std::string_view contents);
+
+// Throws if `contents`, the start of `path`, opens with a byte order mark of UTF-16.
+void RefuseUtf16(const std::filesystem::path& path, std::string_view contents);
 
 // Throws if `contents` opens like the stub that a clone without Git LFS leaves in place of `path`.
 void RefuseLfsPointer(const std::filesystem::path& path, std::string_view contents);

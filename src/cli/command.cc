@@ -22,6 +22,10 @@ void RunCommand(const Command& command) {
       return RunServe(command.serve, [&] { return FetchModel(command); });
     case Subcommand::kChat:
       return RunChat(command);
+    case Subcommand::kBatch:
+      return RunBatch(command);
+    case Subcommand::kPerplexity:
+      return RunPerplexity(command);
     case Subcommand::kSelftest:
       return RunSelftest(command);
     case Subcommand::kBench:

@@ -16,7 +16,17 @@
 
 namespace hadal {
 
-enum class Subcommand { kServe, kChat, kBench, kKernelBench, kInspect, kDownload, kSelftest };
+enum class Subcommand {
+  kServe,
+  kChat,
+  kBatch,
+  kPerplexity,
+  kBench,
+  kKernelBench,
+  kInspect,
+  kDownload,
+  kSelftest
+};
 
 // Where a model comes from. Empty fields leave the choice to the environment.
 struct ModelSource {
@@ -36,8 +46,17 @@ struct RemoteOptions {
 
 struct TerminalOptions {
   std::string system;
-  std::optional<float> temperature;
+  std::optional<double> temperature;
+  std::optional<double> top_p;
   std::optional<int> max_tokens;
+  bool each_line = false;  // Of piped input is a message.
+};
+
+// Of `batch` and `perplexity`.
+struct FileOptions {
+  std::string input;
+  std::string output;
+  bool json = false;
 };
 
 struct Command {
@@ -49,6 +68,7 @@ struct Command {
   ServeOptions serve;
   TerminalOptions terminal;
   RemoteOptions remote;
+  FileOptions files;
   BenchOptions bench;  // Without `engine`.
   ServedBenchOptions served_bench;
   InspectOptions inspect;  // Only `json`.
@@ -69,10 +89,12 @@ ServedModelOptions FetchModel(const Command& command);
 // Borrows the command, which parsing fills in.
 void AddBenchFlags(CLI::App& app, Command& command);
 
+void RunBatch(const Command& command);
 void RunBenchCommand(const Command& command);
 void RunChat(const Command& command);
 void RunDownload(const Command& command);
 void RunInspectCommand(const Command& command);
+void RunPerplexity(const Command& command);
 void RunSelftest(const Command& command);
 
 }  // namespace hadal

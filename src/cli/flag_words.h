@@ -16,6 +16,7 @@ struct FlagVocabulary {
   std::string command;  // Such as "hadal serve".
   std::map<std::string, Takes> own;
   std::map<std::string, Takes> of_serve;  // Let through, so that one line does for all commands.
+  size_t num_files = 0;                   // Positionals after MODEL.
 
   // Hadal's own flags come before the other servers'. Nothing for an unknown name.
   std::optional<Takes> Find(const std::string& name) const;

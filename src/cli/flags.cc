@@ -2,10 +2,12 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <map>
+#include <set>
 #include <span>
 #include <utility>
 
 #include "base/error.h"
+#include "bench/served/api_client.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
 #include "cli/flag_group.h"
@@ -19,14 +21,15 @@ namespace {
 
 // A rank whose GPU hangs still answers its peers, and shows only as a step that never ends.
 constexpr std::chrono::seconds kWatchdogTimeoutOfRanks{20};
+constexpr const char* kRemoteGroup = "With a server's URL as MODEL";
 
 void AddModelFlags(CLI::App& app, Command& command) {
   FlagGroup flags(app, "Model");
   flags.Text("MODEL", "", "A checkpoint's folder, or a Hugging Face Hub id", command.source.name)
       ->group("Positionals")
-      ->multi_option_policy(CLI::MultiOptionPolicy::Throw)
-      ->excludes(flags.Text("--model-path", "MODEL", "The same, as a flag", command.source.name));
-  // TranslateLaunchLine reads the file.
+      ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
+  // TranslateLaunchLine turns this into MODEL, and reads the file of the next.
+  flags.Text("--model-path", "MODEL", "The same, as a flag", command.source.name);
   flags.Value("--config", "FILE", "Flags in YAML, such as 'port: 8000'; the command line wins",
               [](const std::string& /*path*/) {});
   flags.Text("--revision", "NAME", "A branch, tag or commit on the Hub", command.source.revision);
@@ -47,11 +50,19 @@ void AddTerminalFlags(CLI::App& app, TerminalOptions& terminal) {
   flags.Text("--system", "TEXT", "The system message", terminal.system);
   flags.Value("--temperature", "T", "0 for the likeliest token (default: the checkpoint's, or 1)",
               [&](const std::string& text) { terminal.temperature = ParseNumber(text, 0, 100); });
+  flags.Value("--top-p", "P", "Sample among the likeliest tokens that have this share",
+              [&](const std::string& text) { terminal.top_p = ParseNumber(text, 0, 1); });
   flags.Count("--max-tokens", "Of one reply", terminal.max_tokens);
+  flags.Switch("--each-line", "Each line of piped input is a message (default: all are one)",
+               terminal.each_line, true);
+}
+
+void AddFileArgument(CLI::App& app, const char* name, const char* help, std::string& path) {
+  app.add_option(name, path, help)->type_name("")->required();
 }
 
 void AddRemoteFlags(CLI::App& app, RemoteOptions& remote) {
-  FlagGroup flags(app, "With a server's URL as MODEL");
+  FlagGroup flags(app, kRemoteGroup);
   flags.Value(
       "--api-key", "KEY", "To send to it", [&](const std::string& text) { remote.api_key = text; },
       "OPENAI_API_KEY");
@@ -71,13 +82,17 @@ void AddSubcommands(CLI::App& app, Command& command, ParallelSwitches& switches)
     return subcommand->preparse_callback([&command, which](size_t) { command.subcommand = which; });
   };
   CLI::App* serve = add(app, Subcommand::kServe, "serve", "Serve a model over HTTP");
-  CLI::App* chat = add(app, Subcommand::kChat, "chat", "Talk to a model in the terminal");
+  CLI::App* chat =
+      add(app, Subcommand::kChat, "chat", "Talk to a model, or a running server, in the terminal");
+  CLI::App* batch = add(app, Subcommand::kBatch, "batch", "Answer a file of requests");
+  CLI::App* perplexity =
+      add(app, Subcommand::kPerplexity, "perplexity", "Measure how well a model predicts a text");
   CLI::App* bench = add(app, Subcommand::kBench, "bench", "Measure a model, or a running server");
   CLI::App* inspect =
       add(app, Subcommand::kInspect, "inspect", "Describe a model and its memory plan");
   CLI::App* download =
       add(app, Subcommand::kDownload, "download", "Fetch and verify a model, and print its folder");
-  for (CLI::App* subcommand : {serve, chat, bench, inspect, download}) {
+  for (CLI::App* subcommand : {serve, chat, batch, perplexity, bench, inspect, download}) {
     AddModelFlags(*subcommand, command);
     AddEngineFlags(*subcommand, command.model.engine, switches);
     AddPromptFlags(*subcommand, command.model);
@@ -90,6 +105,16 @@ void AddSubcommands(CLI::App& app, Command& command, ParallelSwitches& switches)
       .Switch("--force", "Download it even if it would not start", command.source.check_first,
               false);
   AddTerminalFlags(*chat, command.terminal);
+  AddRemoteFlags(*chat, command.remote);
+  AddFileArgument(*batch, "IN", "Requests in OpenAI's batch format, one on each line",
+                  command.files.input);
+  AddFileArgument(*batch, "OUT", "For the results; those that it already has are kept",
+                  command.files.output);
+  FlagGroup(*batch, "Model")
+      .Text("--served-model-name", "NAME", "In the results", command.model.name);
+  AddFileArgument(*perplexity, "TEXT", "A file of text", command.files.input);
+  FlagGroup(*perplexity, "Output")
+      .Switch("--json", "Print one JSON object", command.files.json, true);
   AddBenchFlags(*bench, command);
   AddServeFlags(*bench, command.serve, command.model);
   // The server that bench starts has no other client. These flags describe a server at a URL.
@@ -159,9 +184,33 @@ TranslatedLine TranslateCommandLine(const CLI::App& app, std::vector<std::string
   if (vocabulary.own.contains("--model-path")) {
     vocabulary.of_serve = FlagsOf(*FindSubcommand(app, "serve"));
   }
+  vocabulary.num_files =
+      std::ranges::count_if(subcommand->get_options(), &CLI::Option::get_required);
   TranslatedLine line = TranslateLaunchLine({rest, words.end()}, vocabulary);
   line.arguments.insert(line.arguments.begin(), words.begin(), rest);
   return line;
+}
+
+// The flags that set up a model would be lost on a server that is already running.
+void CheckFlagsForUrl(const CLI::App& subcommand) {
+  if (subcommand.get_name() != "chat" && subcommand.get_name() != "bench") {
+    Fail(ErrorCode::kInvalidArgument, "hadal {} takes a folder or a Hub id as MODEL, and no URL",
+         subcommand.get_name());
+  }
+  std::set<std::string> allowed = {"MODEL", "--log-level", "Conversation", "Measurement",
+                                   kRemoteGroup};
+  if (subcommand.get_name() == "bench") {
+    allowed.insert("--context-length");
+  } else {
+    allowed.insert({"--reasoning-effort", "--default-chat-template-kwargs"});
+  }
+  for (const CLI::Option* option : subcommand.get_options()) {
+    if (option->empty() || allowed.contains(option->get_name()) ||
+        allowed.contains(option->get_group()))
+      continue;
+    Fail(ErrorCode::kInvalidArgument, "{} cannot change a running server; give it to hadal serve",
+         option->get_name());
+  }
 }
 
 }  // namespace
@@ -191,6 +240,7 @@ std::optional<Command> ParseCommandLine(const std::vector<std::string>& argument
   if (takes_model && command.source.name.empty()) {
     Fail(ErrorCode::kInvalidArgument, "no model is given; name a folder or a Hugging Face Hub id");
   }
+  if (IsHttpUrl(command.source.name)) CheckFlagsForUrl(*app.get_subcommands().front());
   ParallelOptions& parallel = command.model.engine.parallel;
   SettleParallelOptions(switches, parallel);
   if (parallel.tp_size == 1) return command;

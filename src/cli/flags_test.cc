@@ -107,6 +107,15 @@ TEST(FlagsTest, SuggestsTheNearestNameAndShowsNoValue) {
   }
 }
 
+TEST(FlagsTest, FilesFollowTheModelHoweverThatIsGiven) {
+  for (const char* line : {"batch chat in out", "batch in --model chat out"}) {
+    const Command command = ParseWords(line);
+    EXPECT_EQ(command.subcommand, Subcommand::kBatch);
+    EXPECT_EQ(command.source.name + " " + command.files.input + " " + command.files.output,
+              "chat in out");
+  }
+}
+
 TEST(FlagsTest, HelpIsACommand) {
   const auto help = [](const std::vector<std::string>& words) {
     testing::internal::CaptureStdout();
@@ -144,6 +153,9 @@ TEST(FlagsTest, RefusesByName) {
       {"serve m --model-path other", "--model-path"},
       {"bench m --batch-size 1,,2", "--batch-size"},
       {"serve", "no model"},
+      {"batch m in.jsonl", "OUT is required"},
+      {"serve http://127.0.0.1:1", "and no URL"},
+      {"chat http://127.0.0.1:1 --chat-format v4", "--chat-format cannot change a running server"},
       {"launch m", "launch"}};
   for (const auto& entry : cases) {
     EXPECT_TRUE(FailsWith(entry.second, [&] { ParseWords(entry.first); })) << entry.first;

@@ -89,17 +89,19 @@ class Translator {
       if (use.name == "--config") ApplyConfigFile(use.values.front());
     }
     for (Emitted& emitted : output_) emitted.is_from_file = true;
-    if (!line.positionals.empty()) Withdraw("--model-path");
+    std::vector<std::string> positionals = line.positionals;
+    if (positionals.size() > vocabulary_.num_files) Withdraw("--model-path");
     for (const FlagUse& use : line.flags) {
       if (use.name != "--config") Apply(use);
     }
     if (!master_host_.empty()) {
       Apply({"--dist-init-addr", {SocketAddress{master_host_, master_port_}.ToString()}});
     }
-    RequireServedModel(line.positionals);
+    MoveModelFirst(positionals);
+    RequireServedModel(positionals.empty() ? "" : positionals.front());
 
     TranslatedLine result;
-    for (const std::string& word : line.positionals) {
+    for (const std::string& word : positionals) {
       result.arguments.push_back(word.starts_with('-') && word != "-" ? "./" + word : word);
     }
     for (const auto& [use, is_from_file] : output_) {
@@ -296,11 +298,20 @@ class Translator {
     return true;
   }
 
-  void RequireServedModel(const std::vector<std::string>& positionals) const {
-    std::filesystem::path model = positionals.empty() ? "" : positionals.front();
+  void MoveModelFirst(std::vector<std::string>& positionals) {
+    std::optional<std::string> model;
     for (const Emitted& emitted : output_) {
       if (emitted.use.name == "--model-path") model = emitted.use.values.front();
     }
+    if (!model) return;
+    if (positionals.size() > vocabulary_.num_files) {
+      Fail(ErrorCode::kInvalidArgument, "give either MODEL or --model-path, and not both");
+    }
+    Withdraw("--model-path");
+    positionals.insert(positionals.begin(), *model);
+  }
+
+  void RequireServedModel(const std::filesystem::path& model) const {
     for (const OtherModel& other : other_models_) {
       std::error_code error;
       if (model == other.name || std::filesystem::equivalent(model, other.name, error)) continue;
