@@ -237,7 +237,8 @@ class ServedBench {
         {"model", model_.id},
         {"prompt", prompt},
         {"max_tokens", output_length},
-        {"temperature", 0},
+        // Greedy decoding with random weights would repeat one token, and so one set of experts.
+        {"temperature", 1},
         {"ignore_eos", true},
         {"return_token_ids", true},
         {"stream", true},
