@@ -26,7 +26,6 @@ constexpr std::string_view kNoSampler = "Hadal has no such sampler";
 constexpr std::string_view kNoTruncation = "a prompt that is too long is refused, and never cut";
 constexpr std::string_view kChooseGpus = "choose the GPUs with CUDA_VISIBLE_DEVICES and --tp";
 constexpr std::string_view kOnlyGeneration = "Hadal only generates text";
-constexpr std::string_view kParsedReasoning = "reasoning is always parsed, and has no budget";
 
 constexpr ForeignFlags kForeignFlags[] = {
     {"--model -m --hf-repo -hf -hfr", kValue, kAlias, "--model-path"},
@@ -128,9 +127,9 @@ constexpr ForeignFlags kForeignFlags[] = {
     {"--reasoning -rea", kValue, kRefused, "thinking is on, off or auto",
      "auto on:--default-chat-template-kwargs.thinking=true "
      "off:--default-chat-template-kwargs.thinking=false"},
-    {"--reasoning-budget", kValue, kRefused, kParsedReasoning,
+    {"--reasoning-budget", kValue, kRefused, "each request sets its own budget",
      "-1 0:--default-chat-template-kwargs.thinking=false"},
-    {"--reasoning-format", kValue, kRefused, kParsedReasoning, "auto deepseek"},
+    {"--reasoning-format", kValue, kRefused, "reasoning is always parsed", "auto deepseek"},
     {"--embedding --embeddings --is-embedding --rerank --reranking --enable-multimodal --mmproj",
      kNothing, kRefused, kOnlyGeneration},
     {"--task --runner", kValue, kRefused, kOnlyGeneration, "auto generate"},

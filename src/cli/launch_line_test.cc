@@ -104,10 +104,12 @@ TEST(LaunchLineTest, RefusesWhatWouldChangeResults) {
   }
 }
 
-TEST(LaunchLineTest, EachForeignNameHasOneRow) {
+TEST(LaunchLineTest, EachForeignNameHasOneRowAndIsInTheManual) {
+  const std::string manual = ReadTextFile("docs/migrating.md");
   for (const ForeignFlags& flags : AllForeignFlags()) {
     for (const std::string_view name : WordsOf(flags.names)) {
       EXPECT_EQ(FindForeignFlags(name), &flags) << name;
+      EXPECT_NE(manual.find(fmt::format("`{}`", name)), std::string::npos) << name;
     }
   }
 }
