@@ -65,7 +65,7 @@ void AddRemoteFlags(CLI::App& app, RemoteOptions& remote) {
   FlagGroup flags(app, kRemoteGroup);
   flags.Value(
       "--api-key", "KEY", "To send to it", [&](const std::string& text) { remote.api_key = text; },
-      "OPENAI_API_KEY");
+      "HADAL_API_KEY");
   flags.Text("--served-model-name", "NAME", "Default: the first that it lists", remote.model_name);
 }
 

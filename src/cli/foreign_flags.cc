@@ -46,7 +46,8 @@ constexpr ForeignFlags kForeignFlags[] = {
     {"--max-num-batched-tokens --ubatch-size -ub", kValue, kAlias, "--chunked-prefill-size"},
     {"--max-cudagraph-capture-size --cuda-graph-max-bs-decode", kValue, kAlias,
      "--cuda-graph-max-bs"},
-    {"--no-enable-prefix-caching --no-cache-prompt", kNothing, kAlias, "--disable-radix-cache"},
+    {"--no-enable-prefix-caching --no-cache-prompt --disable-radix", kNothing, kAlias,
+     "--disable-radix-cache"},
     {"--kv-offloading-size", kValue, kAlias, "--hicache-size"},
     {"--enforce-eager", kNothing, kAlias, "--disable-cuda-graph"},
     {"-t --kt-cpuinfer", kValue, kAlias, "--threads"},
@@ -92,7 +93,8 @@ constexpr ForeignFlags kForeignFlags[] = {
     {"--speculative-eagle-topk", kValue, kRefused, kOwnDrafter, "1"},
     {"--speculative-accept-threshold-single --speculative-accept-threshold-acc", kValue, kRefused,
      "drafts never change what is sampled", "1"},
-    {"--speculative-draft-model-path --speculative-draft-model --spec-model --model-draft -md",
+    {"--speculative-draft-model-path --speculative-draft-model --speculative-draft "
+     "--spec-model --model-draft -md",
      kValue, kRefused, kOwnDrafter, kServedModelValue},
     {"--disaggregation-mode", kValue, kRefused, "one server does prefill and decode", "null"},
     {"--kv-transfer-config --kv-events-config --hicache-storage-backend --enable-lmcache "
@@ -171,10 +173,9 @@ constexpr ForeignFlags kForeignFlags[] = {
      "--swa-full --kv-unified -kvu -O0 -O1 -O2 -O3",
      kNothing, kIgnored, kFromMachine},
     {"--n-gpu-layers --gpu-layers -ngl", kValue, kIgnored, kOwnPlacement, "0:--device=cpu"},
-    {"--cpu-offload-gb --n-cpu-moe -ncmoe --override-tensor -ot --kt-num-gpu-experts "
-     "--kt-threadpool-count --kt-gpu-prefill-token-threshold --kt-expert-placement-strategy",
-     kValue, kIgnored, kOwnPlacement},
     {"--cpu-moe -cmoe --kt-enable-dynamic-expert-update", kNothing, kIgnored, kOwnPlacement},
+    {"--cpu-offload-gb --n-cpu-moe -ncmoe --override-tensor -ot --kt-*", kValue, kIgnored,
+     kOwnPlacement},
     {"--schedule-policy --scheduling-policy --schedule-conservativeness --max-prefill-tokens "
      "--long-prefill-token-threshold --max-num-partial-prefills --num-continuous-decode-steps "
      "--num-scheduler-steps --scheduler-recv-interval --prefill-schedule-interval "

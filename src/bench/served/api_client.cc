@@ -205,7 +205,7 @@ void ApiClient::Perform(std::string_view path, const std::string& body, Exchange
   if (const long status = exchange.Status(); status != 200 && !exchange.hung_up) {
     Fail(status == 400 || status == 422 ? ErrorCode::kInvalidArgument : ErrorCode::kUnavailable,
          "{} answered {}: {}{}", url, status, MessageOfRefusal(exchange.unparsed),
-         status == 401 ? "; set --api-key or OPENAI_API_KEY" : "");
+         status == 401 ? "; set --api-key or HADAL_API_KEY" : "");
   }
 }
 
