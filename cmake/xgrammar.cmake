@@ -12,10 +12,15 @@ endif()
 
 # xgrammar_unit(NAME OPTIMISATION patterns...)
 # The sources share heavy headers, so they compile several times faster in a few large units.
+# A pattern that ends in .inc names a changed copy in the build folder.
 function(xgrammar_unit name optimisation)
+  set(copies ${ARGN})
+  list(FILTER copies INCLUDE REGEX "\\.inc$")
+  list(FILTER ARGN EXCLUDE REGEX "\\.inc$")
   list(TRANSFORM ARGN PREPEND ${xgrammar_dir}/cpp/)
   list(TRANSFORM ARGN APPEND .cc)
   file(GLOB sources ${ARGN})
+  list(PREPEND sources ${copies})
   list(TRANSFORM sources REPLACE "(.+)" "#include \"\\1\"\n")
   list(JOIN sources "" text)
   set(unit ${CMAKE_CURRENT_BINARY_DIR}/xgrammar_${name}.cc)
@@ -24,9 +29,10 @@ function(xgrammar_unit name optimisation)
   target_sources(xgrammar PRIVATE ${unit})
 endfunction()
 
+include(${CMAKE_CURRENT_LIST_DIR}/xgrammar_checkpoints.cmake)
 add_library(xgrammar STATIC)
 # Matching runs for every token and the rest once for each grammar, so it is optimised less.
-xgrammar_unit(matching -O2 earley_parser grammar_matcher grammar_compiler)
+xgrammar_unit(matching -O2 xgrammar_earley_parser.inc xgrammar_grammar_matcher.inc grammar_compiler)
 xgrammar_unit(automata -O1 fsm fsm_builder grammar_builder grammar_functor grammar_parser
   suffix_automata tokenizer_info)
 xgrammar_unit(rest -O0 compiled_grammar config converter_ext/* grammar grammar_printer
@@ -34,7 +40,8 @@ xgrammar_unit(rest -O0 compiled_grammar config converter_ext/* grammar grammar_p
 xgrammar_unit(schemas -O0 json_schema_converter)
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF
   HADAL_SOURCES ${xgrammar_dir})
-target_compile_options(xgrammar PRIVATE -w)
+target_compile_options(xgrammar PRIVATE -w "SHELL:-include ${xgrammar_prelude}")
+target_include_directories(xgrammar PRIVATE ${xgrammar_dir}/cpp ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(xgrammar PRIVATE
   XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 target_include_directories(xgrammar SYSTEM

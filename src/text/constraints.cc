@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "text/grammar/call_rule.h"
+#include "text/grammar/paced_grammar.h"
 #include "text/grammar/schema_rule.h"
 #include "text/markers.h"
 #include "text/reply/marked_text.h"
@@ -120,6 +121,10 @@ class Planner {
   const AnswerFormat& format_;
 };
 
+[[noreturn]] void RefuseOpening() {
+  Fail(ErrorCode::kInvalidArgument, "the start of the reply does not fit the response format");
+}
+
 }  // namespace
 
 std::optional<ConstraintPlan> PlanConstraint(const Tokenizer& tokenizer, const ReplySyntax& reply,
@@ -148,6 +153,7 @@ Constraints::Constraints(const Tokenizer& tokenizer, int vocab_size,
 }
 
 bool Constraints::IsReady(const ConstraintPlan& plan) const {
+  if (!plan.opening.empty()) return false;
   for (const GrammarSource& source : plan.candidates) {
     const GrammarCache::Status status = cache_.StatusOf(source);
     if (status != GrammarCache::Status::kRefused) return status == GrammarCache::Status::kCompiled;
@@ -155,21 +161,36 @@ bool Constraints::IsReady(const ConstraintPlan& plan) const {
   return true;
 }
 
-std::shared_ptr<const Grammar> Constraints::Compile(const ConstraintPlan& plan) {
+std::shared_ptr<const Grammar> Constraints::Compile(const ConstraintPlan& plan,
+                                                    const std::stop_token& stop) {
   std::call_once(compiler_made_, [this] {
     compiler_ = std::make_shared<GrammarCompiler>(TokenTexts(tokenizer_, vocab_size_), end_tokens_);
   });
   for (const GrammarSource& source : plan.candidates) {
     try {
-      return cache_.Get(source, [compiler = compiler_](const GrammarSource& wanted) {
-        return compiler->Compile(wanted);
-      });
+      return cache_.Get(
+          source,
+          [compiler = compiler_](const GrammarSource& wanted) { return compiler->Compile(wanted); },
+          stop);
     } catch (const Error& error) {
+      if (stop.stop_requested()) throw;
       if (&source == &plan.candidates.back() && !plan.scope.trigger) throw;
       Log(LogLevel::kDebug, "calls are held to less than their schemas: {}", error.what());
     }
   }
   return nullptr;
+}
+
+std::shared_ptr<const Grammar> Constraints::Prepare(const ConstraintPlan& plan,
+                                                    const std::stop_token& stop) {
+  std::shared_ptr<const Grammar> grammar = Compile(plan, stop);
+  if (grammar == nullptr) return nullptr;
+  if (!plan.opening.empty() &&
+      !AcceptInTime(*ConstrainReply(tokenizer_, end_tokens_, *grammar, plan.scope), plan.opening,
+                    stop)) {
+    RefuseOpening();
+  }
+  return PaceGrammar(std::move(grammar), (vocab_size_ + 31) / 32);
 }
 
 std::unique_ptr<TokenConstraint> Constraints::Start(const ConstraintPlan& plan,
@@ -178,7 +199,7 @@ std::unique_ptr<TokenConstraint> Constraints::Start(const ConstraintPlan& plan,
   auto constraint = ConstrainReply(tokenizer_, end_tokens_, grammar, plan.scope);
   for (const std::span<const int32_t> tokens : {std::span(plan.opening), output}) {
     if (!std::ranges::all_of(tokens, [&](int32_t token) { return constraint->Accept(token); })) {
-      Fail(ErrorCode::kInvalidArgument, "the start of the reply does not fit the response format");
+      RefuseOpening();
     }
   }
   return constraint;

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 #include <span>
+#include <stop_token>
 #include <vector>
 
 #include "base/token_constraint.h"
@@ -34,11 +35,16 @@ class Constraints {
   // `vocab_size` and `end_tokens` are the model's, which may go beyond the tokenizer's.
   Constraints(const Tokenizer& tokenizer, int vocab_size, std::span<const int32_t> end_tokens);
 
-  // Compile would not wait.
-  bool IsReady(const ConstraintPlan& plan) const;
   // Throws as GrammarCache::Get does. A plan that only guards calls which the model may choose to
   // make never throws: without a grammar it gives null.
-  std::shared_ptr<const Grammar> Compile(const ConstraintPlan& plan);
+  std::shared_ptr<const Grammar> Compile(const ConstraintPlan& plan,
+                                         const std::stop_token& stop = {});
+
+  // Compiles, and checks the plan's opening within a time limit. The grammar is for the choices of
+  // one request, and its constraints are fit for the engine's thread.
+  std::shared_ptr<const Grammar> Prepare(const ConstraintPlan& plan, const std::stop_token& stop);
+  // Prepare would return at once.
+  bool IsReady(const ConstraintPlan& plan) const;
 
   // The constraint on what follows `output`, the reply so far.
   std::unique_ptr<TokenConstraint> Start(const ConstraintPlan& plan, const Grammar& grammar,

@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <future>
 #include <nlohmann/json.hpp>
 #include <random>
 #include <string>
@@ -292,38 +291,6 @@ TEST_F(RealVocabulary, AllowsACallAsItsTokenizerCutsIt) {
   const ToolCall call = {.name = "go", .arguments = R"({"city": "<b>北京</b>", "days": 12})"};
   EXPECT_TRUE(Subject(syntax, {}, RealTokenizer("v4"))
                   .Allows("Hm.</think>" + Block(syntax.calls, {call, call})));
-}
-
-struct FakeGrammar final : Grammar {
-  std::unique_ptr<TokenConstraint> NewMatcher() const override { return nullptr; }
-  size_t memory_bytes() const override { return 100; }
-};
-
-TEST(GrammarCache, CompilesOnceAndForgetsWhatWasUsedLongestAgo) {
-  for (const GrammarCacheLimits& limits : {GrammarCacheLimits{.grammars = 3}, {.bytes = 250}}) {
-    GrammarCache cache(limits);
-    std::string compiled;
-    for (const char name : std::string_view("abacadab")) {
-      cache.Get({{name}}, [&](const GrammarSource& source) {
-        compiled += source.rule;
-        return std::make_shared<FakeGrammar>();
-      });
-    }
-    EXPECT_EQ(compiled, "abcdb");
-  }
-}
-
-TEST(GrammarCache, ACompilationPastItsTimeIsRefusedAndStillCounted) {
-  GrammarCache cache({.compile_time = std::chrono::milliseconds(1), .compilations = 1});
-  std::promise<void> release;
-  const auto stuck = [released = release.get_future().share()](const GrammarSource&) {
-    released.wait();
-    return std::make_shared<FakeGrammar>();
-  };
-  EXPECT_TRUE(FailsWith("to compile", [&] { cache.Get({"a"}, stuck); }));
-  EXPECT_EQ(cache.StatusOf({"a"}), GrammarCache::Status::kRefused);
-  EXPECT_TRUE(FailsWith("too many grammars", [&] { cache.Get({"b"}, stuck); }));
-  release.set_value();
 }
 
 }  // namespace

@@ -3,12 +3,14 @@
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
-#include <chrono>
-#include <ctime>
 #include <exception>
+#include <mutex>
+#include <new>
+#include <optional>
 #include <utility>
 
 #include "base/error.h"
+#include "text/grammar/interruption.h"
 
 namespace hadal {
 namespace {
@@ -16,19 +18,8 @@ namespace {
 // XGrammar's own cache shares the masks of rules that recur, such as JSON's strings.
 constexpr int64_t kLibraryCacheBytes = 128 << 20;
 
-// Masks are made on the engine's thread, so a slow grammar would hold up every request. A matcher
-// earns processor time with each mask, and may save up only so much.
-constexpr std::chrono::milliseconds kTimePerMask{50};
-constexpr std::chrono::nanoseconds kMostSavedTime = std::chrono::seconds(1);
-
 // XGrammar warns where it leaves out a part of a schema or pattern. This is the first such warning.
 thread_local std::string first_warning;
-
-std::chrono::nanoseconds ThreadTime() {
-  timespec time{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-}
 
 class Matcher final : public TokenConstraint {
  public:
@@ -42,14 +33,7 @@ class Matcher final : public TokenConstraint {
                        .ndim = 1,
                        .dtype = xgrammar::GetBitmaskDLType(),
                        .shape = &num_words};
-    const std::chrono::nanoseconds start = ThreadTime();
     matcher_.FillNextTokenBitmask(&tensor);
-    saved_time_ = std::min(saved_time_ + kTimePerMask, kMostSavedTime) - (ThreadTime() - start);
-    if (saved_time_.count() < 0) {
-      Fail(ErrorCode::kInvalidArgument,
-           "the grammar takes over {} ms a token to follow; make it less ambiguous",
-           kTimePerMask.count());
-    }
     if (std::ranges::all_of(mask, [](uint32_t word) { return word == 0; })) {
       Fail(ErrorCode::kInvalidArgument, "the grammar allows no way to go on from the reply so far");
     }
@@ -71,7 +55,6 @@ class Matcher final : public TokenConstraint {
  private:
   xgrammar::GrammarMatcher matcher_;
   int tokens_past_end_ = 0;
-  std::chrono::nanoseconds saved_time_ = kMostSavedTime;
 };
 
 class CompiledGrammar final : public Grammar {
@@ -99,16 +82,31 @@ void CheckEnforceable(const std::string& structural_tag) {
 
 }  // namespace
 
+// An interruption may leave the caches of XGrammar's compiler half changed. So each compilation has
+// one to itself, and hands it on only after success.
 struct GrammarCompiler::Library {
-  xgrammar::GrammarCompiler compiler;
+  xgrammar::GrammarCompiler Take() {
+    const std::lock_guard lock(mutex);
+    if (idle) return *std::exchange(idle, std::nullopt);
+    // With one thread XGrammar works on its caller's, where its errors and warnings can be caught.
+    return {vocabulary, /*max_threads=*/1, /*cache_enabled=*/true, kLibraryCacheBytes};
+  }
+
+  void HandOn(const xgrammar::GrammarCompiler& compiler) {
+    Checkpoint();
+    const std::lock_guard lock(mutex);
+    if (!idle || idle->GetCacheSizeBytes() < compiler.GetCacheSizeBytes()) idle = compiler;
+  }
+
+  xgrammar::TokenizerInfo vocabulary;
+  std::mutex mutex;
+  std::optional<xgrammar::GrammarCompiler> idle;
 };
 
-// With one thread XGrammar works on its caller's, where its errors and warnings can be caught.
 GrammarCompiler::GrammarCompiler(const std::vector<std::string>& token_texts,
                                  const std::vector<int32_t>& end_tokens)
-    : library_(new Library{xgrammar::GrammarCompiler(
-          xgrammar::TokenizerInfo(token_texts, xgrammar::VocabType::RAW, std::nullopt, end_tokens),
-          /*max_threads=*/1, /*cache_enabled=*/true, kLibraryCacheBytes)}) {}
+    : library_(new Library{.vocabulary = xgrammar::TokenizerInfo(
+                               token_texts, xgrammar::VocabType::RAW, std::nullopt, end_tokens)}) {}
 
 GrammarCompiler::~GrammarCompiler() = default;
 
@@ -116,7 +114,12 @@ std::shared_ptr<const Grammar> GrammarCompiler::Compile(const GrammarSource& sou
   const std::string tag = fmt::format(R"({{"type":"structural_tag","format":{}}})", source.rule);
   try {
     if (source.strict) CheckEnforceable(tag);
-    return std::make_shared<CompiledGrammar>(library_->compiler.CompileStructuralTag(tag));
+    xgrammar::GrammarCompiler compiler = library_->Take();
+    auto grammar = std::make_shared<CompiledGrammar>(compiler.CompileStructuralTag(tag));
+    library_->HandOn(compiler);
+    return grammar;
+  } catch (const std::bad_alloc&) {
+    Fail(ErrorCode::kOutOfMemory, "there is no memory left to compile the grammar");
   } catch (const std::exception& error) {
     Fail(ErrorCode::kInvalidArgument, "the schema or pattern is refused: {:.300}", error.what());
   }

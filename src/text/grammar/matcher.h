@@ -23,7 +23,8 @@ class Grammar {
  public:
   virtual ~Grammar() = default;
 
-  // The matcher allows text of the grammar, then an end token, and after that anything.
+  // The matcher allows text of the grammar, then an end token, and after that anything. It is never
+  // slow, and takes as long as it needs: PaceGrammar makes it fit for the engine.
   virtual std::unique_ptr<TokenConstraint> NewMatcher() const = 0;
   virtual size_t memory_bytes() const = 0;
 };
@@ -36,7 +37,7 @@ class GrammarCompiler {
                   const std::vector<int32_t>& end_tokens);
   ~GrammarCompiler();
 
-  // Throws kInvalidArgument. It cannot be interrupted.
+  // Throws kInvalidArgument. Only RunInterruptibly limits its time and memory.
   std::shared_ptr<const Grammar> Compile(const GrammarSource& source) const;
 
  private:

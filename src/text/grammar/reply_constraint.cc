@@ -1,6 +1,7 @@
 #include "text/grammar/reply_constraint.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "text/markers.h"
@@ -44,20 +45,10 @@ class ReplyConstraint final : public TokenConstraint {
   }
 
   bool Accept(int32_t token) override {
-    State state = states_.back();
-    if (state.phase == Phase::kUndecided && token == think_begin_) {
-      state.phase = Phase::kReasoning;
-    } else if (state.phase == Phase::kReasoning) {
-      if (!scope_.trigger && std::ranges::count(end_tokens_, token) > 0) return false;
-      if (token == think_end_) state.phase = AnswerPhase();
-    } else if (state.phase == Phase::kMatching || !scope_.trigger) {
-      if (!matcher_->Accept(token)) return false;
-      state.phase = Phase::kMatching;
-      ++state.num_matched;
-    } else {
-      ReadFreeAnswer(token, state);
-    }
-    states_.push_back(state);
+    const std::optional<State> state = After(states_.back(), token);
+    if (!state) return false;
+    if (state->num_matched > states_.back().num_matched && !matcher_->Accept(token)) return false;
+    states_.push_back(*state);
     return true;
   }
 
@@ -65,6 +56,23 @@ class ReplyConstraint final : public TokenConstraint {
     const int num_matched = states_.back().num_matched;
     states_.resize(states_.size() - num_tokens);
     matcher_->Rollback(num_matched - states_.back().num_matched);
+  }
+
+  bool IsSlow() const override { return matcher_->IsSlow(); }
+
+  // The matcher is told only of the drafts that would reach it.
+  bool Prepare(std::span<const int32_t> drafts) override {
+    State state = states_.back();
+    bool needed = NeedsMatcher(state);
+    std::vector<int32_t> matched;
+    for (const int32_t draft : drafts) {
+      const std::optional<State> next = After(state, draft);
+      if (!next) break;
+      if (next->num_matched > state.num_matched) matched.push_back(draft);
+      state = *next;
+      needed = needed || NeedsMatcher(state);
+    }
+    return !needed || matcher_->Prepare(matched);
   }
 
  private:
@@ -76,6 +84,26 @@ class ReplyConstraint final : public TokenConstraint {
     bool after_bracket = false;  // The answer ends with a "<" that is not quoted.
     int num_matched = 0;         // Tokens that the matcher has taken.
   };
+
+  bool NeedsMatcher(const State& state) const {
+    return state.phase == Phase::kMatching || (state.phase == Phase::kUndecided && !scope_.trigger);
+  }
+
+  // Nothing if the token is not allowed, whatever the matcher would say.
+  std::optional<State> After(State state, int32_t token) const {
+    if (state.phase == Phase::kUndecided && token == think_begin_) {
+      state.phase = Phase::kReasoning;
+    } else if (state.phase == Phase::kReasoning) {
+      if (!scope_.trigger && std::ranges::count(end_tokens_, token) > 0) return std::nullopt;
+      if (token == think_end_) state.phase = AnswerPhase();
+    } else if (state.phase == Phase::kMatching || !scope_.trigger) {
+      state.phase = Phase::kMatching;
+      ++state.num_matched;
+    } else {
+      ReadFreeAnswer(token, state);
+    }
+    return state;
+  }
 
   Phase AnswerPhase() const { return scope_.trigger ? Phase::kFreeAnswer : Phase::kMatching; }
 
