@@ -42,14 +42,19 @@ void SetBenchModes(const std::vector<std::string>& names, Command& command) {
   }
 }
 
+ServerOptions Quietly(ServerOptions options) {
+  options.dispatcher.request_level = LogLevel::kDebug;
+  options.log_status = false;
+  return options;
+}
+
 // Serves on a free port of the loopback interface for as long as it lives.
 class InProcessServer {
  public:
   explicit InProcessServer(const Command& command)
       : http_("127.0.0.1", 0, command.serve.limits),
         model_(FetchModel(command)),
-        server_(http_, model_, command.serve.server) {
-    http_.Listen();
+        server_(http_, model_, Quietly(command.serve.server)) {
     thread_ = std::jthread([this] {
       try {
         server_.Run();

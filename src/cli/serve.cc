@@ -4,9 +4,11 @@
 
 #include <chrono>
 #include <cstdlib>
+#include <memory>
 
 #include "base/log.h"
 #include "base/socket.h"
+#include "server/loading_notice.h"
 
 namespace hadal {
 namespace {
@@ -19,21 +21,41 @@ void RaiseOpenFileLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+std::unique_ptr<ServedModel> LoadWithNotice(
+    HttpServer& http, const AccessOptions& access,
+    const std::function<ServedModelOptions()>& fetch_model) {
+  const auto notice = std::make_shared<LoadingNotice>(http, access);
+  ServedModelOptions options = fetch_model();
+  notice->BeginLoading();
+  options.engine.on_load_progress = [weak = std::weak_ptr(notice)](int64_t loaded, int64_t total) {
+    if (const auto alive = weak.lock()) alive->SetProgress(loaded, total);
+  };
+  return std::make_unique<ServedModel>(options);
+}
+
 }  // namespace
 
 void RunServe(const ServeOptions& options, const std::function<ServedModelOptions()>& fetch_model) {
   const auto start = std::chrono::steady_clock::now();
-  // First, so that a port in use is reported before the model is fetched and loaded.
-  HttpServer http(options.host, options.port, options.limits);
-  ServedModel model(fetch_model());
-  Server server(http, model, options.server);
   RaiseOpenFileLimit();
+  NeverWaitForTheLog();
+  // First, so that a port in use is reported before the model is fetched and loaded.
+  HttpServer http = options.uds.empty() ? HttpServer(options.host, options.port, options.limits)
+                                        : HttpServer(options.uds, options.limits);
+  const std::unique_ptr<ServedModel> model =
+      LoadWithNotice(http, options.server.dispatcher.Access(), fetch_model);
+  Server server(http, *model, options.server);
   http.OnTerminationSignal([&server] { server.Drain(); });
-  http.Listen();
 
+  if (const std::string simulated = ListSimulations(model->engine().info()); !simulated.empty()) {
+    Log(LogLevel::kWarning, "replies are not the model's own; simulated: {}", simulated);
+  }
+  const std::string address = options.uds.empty()
+                                  ? "http://" + SocketAddress{options.host, http.port()}.ToString()
+                                  : "unix:" + options.uds.string();
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  Log(LogLevel::kInfo, "serving {} at http://{} (ready in {:.2f} s)", model.name(),
-      SocketAddress{options.host, http.port()}.ToString(), elapsed.count());
+  Log(LogLevel::kInfo, "serving {} at {} (ready in {:.2f} s)", model->name(), address,
+      elapsed.count());
   try {
     server.Run();
   } catch (const Error& error) {

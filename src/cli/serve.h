@@ -1,6 +1,7 @@
 // `hadal serve` and its flags.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <string>
 
@@ -14,6 +15,7 @@ namespace hadal {
 struct ServeOptions {
   std::string host = "127.0.0.1";
   int port = 30000;
+  std::filesystem::path uds;  // A Unix socket, in place of those two.
   HttpLimits limits;
   ServerOptions server;
 };

@@ -6,6 +6,18 @@
 #include "server/routes/request_fields.h"
 
 namespace hadal {
+namespace {
+
+// With a slash in front, and none behind.
+std::string ReadRootPath(std::string text) {
+  if (text.find_first_of("?#: ") != std::string::npos) {
+    Fail(ErrorCode::kInvalidArgument, "expected a path such as /llm, found '{}'", text);
+  }
+  while (text.ends_with('/')) text.pop_back();
+  return text.empty() || text.starts_with('/') ? text : "/" + text;
+}
+
+}  // namespace
 
 void AddPromptFlags(CLI::App& app, ServedModelOptions& model) {
   FlagGroup flags(app, "Prompts");
@@ -48,6 +60,10 @@ void AddServeFlags(CLI::App& app, ServeOptions& serve, ServedModelOptions& model
   flags.Text("--host", "ADDRESS", "To listen on (default: 127.0.0.1)", serve.host);
   flags.Value("--port", "N", "To listen on; 0 for any that is free (default: 30000)",
               [&](const std::string& text) { serve.port = ParseCount(text, 0, 65535); });
+  flags.Text("--uds", "FILE", "A Unix socket to listen on, in place of those two", serve.uds);
+  flags.Value(
+      "--root-path", "PREFIX", "Under which a proxy offers the routes, such as /llm",
+      [&](const std::string& text) { serve.server.dispatcher.root_path = ReadRootPath(text); });
   flags.Text("--served-model-name", "NAME",
              "In the API (default: the Hub id, or the folder's name)", model.name);
   ApiKeys& keys = serve.server.dispatcher.api_keys;
@@ -65,6 +81,10 @@ void AddServeFlags(CLI::App& app, ServeOptions& serve, ServedModelOptions& model
                 serve.server.watchdog_timeout);
   flags.Seconds("--drain-timeout", "For open requests after SIGTERM (default: 25)",
                 serve.server.drain_timeout);
+  flags.Switch("--log-requests", "Also log what each request says, prompts included",
+               serve.server.dispatcher.log_requests, true);
+  flags.Switch("--disable-log-stats", "Log no throughput, and no progress in long prompts",
+               serve.server.log_status, false);
 }
 
 }  // namespace hadal

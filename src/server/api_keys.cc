@@ -6,6 +6,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "text/utf8.h"
 
 namespace hadal {
 namespace {
@@ -44,6 +45,8 @@ void ApiKeys::Add(std::string_view key, std::string_view name) {
   if (std::ranges::any_of(key, IsControlCharacter)) {
     Fail(ErrorCode::kInvalidArgument, "the key has a control character, which HTTP cannot carry");
   }
+  if (ValidUtf8Prefix(name) < name.size())
+    Fail(ErrorCode::kInvalidArgument, "the name is not UTF-8");
   if (std::ranges::count(entries_, key, &Entry::key) > 0) return;
   Entry entry = {std::string(key), std::string(name)};
   if (name.empty()) entry.name = fmt::format("key{}", entries_.size() + 1);

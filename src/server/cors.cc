@@ -51,7 +51,8 @@ bool CorsPolicy::Allows(std::string_view origin) const {
 
 std::string CorsPolicy::ReplyHeaders(std::string_view origin) {
   return fmt::format(
-      "Access-Control-Allow-Origin: {}\r\nAccess-Control-Expose-Headers: Retry-After\r\n"
+      "Access-Control-Allow-Origin: {}\r\nAccess-Control-Expose-Headers: Retry-After, "
+      "X-Request-Id, X-Hadal-Simulated\r\n"
       "Vary: Origin\r\n",
       origin);
 }

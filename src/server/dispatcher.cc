@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "server/api_error.h"
+#include "server/http_listener.h"
 
 namespace hadal {
 namespace {
@@ -20,55 +21,26 @@ Json AbortRequest(const Field& body, GenerationRunner& runner) {
   return {{"success", true}};
 }
 
+std::string SimulationHeader(const EngineInfo& info) {
+  if (info.simulations.empty()) return "";
+  return fmt::format("X-Hadal-Simulated: {}\r\n", ListSimulations(info));
+}
+
 }  // namespace
 
 Dispatcher::Dispatcher(ServedModel& model, GenerationRunner& runner, DispatcherOptions options)
-    : model_(model), runner_(runner), options_(std::move(options)) {}
+    : FrontDoor(options.Access(), SimulationHeader(model.engine().info())),
+      model_(model),
+      runner_(runner),
+      options_(std::move(options)) {}
 
-void Dispatcher::Handle(HttpRequest request, std::shared_ptr<HttpReply> reply) {
-  if (options_.cors.Allows(request.origin)) {
-    reply->SetHeaders(CorsPolicy::ReplyHeaders(request.origin));
+void Dispatcher::Serve(Visit visit) {
+  if (const auto* probe = std::get_if<Route::Probe>(&visit.route.action)) {
+    return visit.Send(*probe == Route::Probe::kHealth ? Health() : Metrics());
   }
-  const auto [route, item] = FindRoute(request.path);
-  if (route == nullptr) {
-    return reply->Send(Refusal(404, fmt::format("there is no route {}", request.path)));
-  }
-  if (request.method == "OPTIONS" && !request.origin.empty()) {
-    return reply->Send(Preflight(request, *route));
-  }
-  if (!route->Takes(request.method)) {
-    HttpResponse response = ErrorResponse(
-        {.status = 405, .message = fmt::format("{} takes {}", request.path, route->methods)},
-        route->form);
-    response.headers = fmt::format("Allow: {}\r\n", route->methods);
-    return reply->Send(std::move(response));
-  }
-  if (const auto* probe = std::get_if<Route::Probe>(&route->action)) {
-    return reply->Send(*probe == Route::Probe::kHealth ? Health() : Metrics());
-  }
-  if (const auto* page = std::get_if<Route::Page>(&route->action)) return reply->Send((*page)());
-  const auto key_name = options_.api_keys.Identify(request.authorization, request.x_api_key);
-  if (!key_name) {
-    const ApiError error = {
-        .status = 401,
-        .message = "the API key is missing or wrong; send it as a bearer token or in x-api-key",
-        .code = "invalid_api_key"};
-    return reply->Send(ErrorResponse(error, route->form));
-  }
-  Enqueue(*route, {*key_name, request.method, std::string(item)}, std::move(request.body), reply);
-}
-
-HttpResponse Dispatcher::Refusal(int status, std::string_view message) {
-  return ErrorResponse({.status = status, .message = std::string(message)}, ErrorForm::kOpenAi);
-}
-
-// A browser sends this without the key.
-HttpResponse Dispatcher::Preflight(const HttpRequest& request, const Route& route) {
-  if (!options_.cors.Allows(request.origin)) {
-    return Refusal(403, fmt::format("{} is not among the --allowed-origins", request.origin));
-  }
-  return {.headers =
-              CorsPolicy::PreflightHeaders(route.methods, request.access_control_request_headers)};
+  if (const auto* page = std::get_if<Route::Page>(&visit.route.action))
+    return visit.Send((*page)());
+  Enqueue(std::move(visit));
 }
 
 HttpResponse Dispatcher::Health() const {
@@ -83,55 +55,53 @@ HttpResponse Dispatcher::Health() const {
 HttpResponse Dispatcher::Metrics() const {
   const Engine& engine = model_.engine();
   return {.content_type = "text/plain; version=0.0.4; charset=utf-8",
-          .body = RenderMetrics(model_.name(), engine.info(), engine.Stats(), runner_.metrics())};
+          .body = RenderMetrics(model_.name(), engine.info(), engine.Stats(), runner_.metrics(),
+                                traffic())};
 }
 
-void Dispatcher::Enqueue(const Route& route, const Caller& caller, std::string body,
-                         const std::shared_ptr<HttpReply>& reply) {
-  Lane& lane = body.size() > kLargeBodyBytes ? large_bodies_ : small_bodies_;
-  if (lane.waiting_bytes + body.size() > options_.max_waiting_bytes) {
-    const Error error(ErrorCode::kOverloaded,
-                      "too many requests are waiting to be read; try again");
-    return reply->Send(ErrorResponse(ToApiError(error), route.form));
+void Dispatcher::Enqueue(Visit visit) {
+  const size_t bytes = visit.body.size();
+  Lane& lane = bytes > kLargeBodyBytes ? large_bodies_ : small_bodies_;
+  if (lane.waiting_bytes > 0 && lane.waiting_bytes + bytes > options_.max_waiting_bytes) {
+    return visit.Fail(ToApiError(
+        Error(ErrorCode::kOverloaded, "too many requests are waiting to be read; try again")));
   }
-  lane.waiting_bytes += body.size();
-  lane.workers.Post([this, &lane, &route, caller, body = std::move(body), reply] {
+  lane.waiting_bytes += bytes;
+  const auto client_left = std::make_shared<std::atomic<bool>>(false);
+  visit.reply->OnDisconnect([client_left] { *client_left = true; });
+  lane.workers.Post([this, &lane, bytes, visit = std::move(visit), client_left] {
     try {
-      Answer(route, caller, body, reply);
+      Answer(visit, *client_left);
     } catch (const std::exception& error) {
-      reply->Send(ErrorResponse(ToApiError(error), route.form));
+      visit.Fail(ToApiError(error));
     }
-    lane.waiting_bytes -= body.size();
+    lane.waiting_bytes -= bytes;
   });
 }
 
-void Dispatcher::Answer(const Route& route, const Caller& caller, std::string_view body,
-                        const std::shared_ptr<HttpReply>& reply) {
-  if (const auto* report = std::get_if<Route::Report>(&route.action)) {
-    return reply->Send({.body = Dump((*report)(model_))});
+void Dispatcher::Answer(const Visit& visit, const std::atomic<bool>& client_left) {
+  const auto& action = visit.route.action;
+  const auto send = [&](const Json& json) { visit.Send({.body = Dump(json)}); };
+  if (const auto* report = std::get_if<Route::Report>(&action)) return send((*report)(model_));
+  if (const auto* command = std::get_if<Route::Command>(&action)) return send((*command)(model_));
+  if (const auto* resource = std::get_if<Route::Resource>(&action)) {
+    return send((*resource)(model_, visit.caller));
   }
-  if (const auto* command = std::get_if<Route::Command>(&route.action)) {
-    return reply->Send({.body = Dump((*command)(model_))});
+  // An order is carried out even if its sender has not waited.
+  const bool is_abort = std::holds_alternative<Route::Abort>(action);
+  if (client_left && !is_abort) return;
+  const Json json = ParseClientJson(visit.body, "the body");
+  const Field body(json);
+  if (is_abort) return send(AbortRequest(body, runner_));
+  if (const auto* query = std::get_if<Route::Query>(&action)) return send((*query)(body, model_));
+  if (const auto* query = std::get_if<Route::KeyedQuery>(&action)) {
+    return send((*query)(body, model_, visit.caller));
   }
-  if (const auto* resource = std::get_if<Route::Resource>(&route.action)) {
-    return reply->Send({.body = Dump((*resource)(model_, caller))});
-  }
-  const Json json = ParseClientJson(body, "the body");
-  if (const auto* query = std::get_if<Route::Query>(&route.action)) {
-    return reply->Send({.body = Dump((*query)(Field(json), model_))});
-  }
-  if (const auto* query = std::get_if<Route::KeyedQuery>(&route.action)) {
-    return reply->Send({.body = Dump((*query)(Field(json), model_, caller))});
-  }
-  if (std::holds_alternative<Route::Abort>(route.action)) {
-    return reply->Send({.body = Dump(AbortRequest(Field(json), runner_))});
-  }
-  const auto* keyed = std::get_if<Route::KeyedGenerate>(&route.action);
-  GenerationCall call = keyed != nullptr
-                            ? (*keyed)(Field(json), model_, caller)
-                            : std::get<Route::Generate>(route.action)(Field(json), model_);
-  std::unique_ptr<GenerationListener> listener = MakeHttpListener(call, route.form, reply);
-  reply->OnDisconnect(runner_.Start(std::move(call.request), std::move(listener)));
+  const auto* keyed = std::get_if<Route::KeyedGenerate>(&action);
+  GenerationCall call = keyed != nullptr ? (*keyed)(body, model_, visit.caller)
+                                         : std::get<Route::Generate>(action)(body, model_);
+  auto listener = MakeHttpListener(call, visit.route.form, visit.reply, visit.record);
+  visit.reply->OnDisconnect(runner_.Start(std::move(call.request), std::move(listener)));
 }
 
 }  // namespace hadal

@@ -1,10 +1,12 @@
 #include "server/generation_runner.h"
 
+#include <algorithm>
 #include <chrono>
+#include <stop_token>
 #include <utility>
 #include <vector>
 
-#include "base/log.h"
+#include "server/event_inbox.h"
 
 namespace hadal {
 namespace {
@@ -12,7 +14,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int kOutputThreads = 4;
-constexpr int kGrammarThreads = 4;
+constexpr int kMaxOutputThreads = 32;
+constexpr int kGrammarThreads = 2;
+constexpr int kMaxGrammarThreads = 256;
 
 double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
 
@@ -23,7 +27,7 @@ Outcome OutcomeOf(StopReason reason) {
 
 }  // namespace
 
-// All of its state is touched only on its strand.
+// Its state is touched only on its strand, but for the inbox and the stop source.
 class GenerationRunner::Generation : public std::enable_shared_from_this<Generation> {
  public:
   using Task = std::function<void(Generation&)>;
@@ -44,20 +48,34 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
     };
   }
 
+  // Any thread may call the function. It takes effect before the tasks that are already waiting.
+  std::function<void()> Canceller() {
+    return [stop = stop_, post = Poster()]() mutable {
+      stop.request_stop();
+      post([](Generation&) {});
+    };
+  }
+
   // Gets the grammar, if the request needs one, and begins.
   void Prepare() {
+    choices_.resize(request_.prompts.size() * request_.samples_per_prompt);
+    for (int i = 0; i < std::ssize(choices_); ++i) {
+      choices_[i].index = i;
+      choices_[i].prompt_index = i / request_.samples_per_prompt;
+      sequences_.push_back({.builder = ChoiceBuilder(request_, owner_.context_, choices_[i])});
+    }
     if (!request_.constraint) return Begin(nullptr);
     Constraints& constraints = *owner_.constraints_;
     if (constraints.IsReady(*request_.constraint)) {
-      return Begin(constraints.Compile(*request_.constraint));
+      return Begin(constraints.Prepare(*request_.constraint, stop_.get_token()));
     }
     owner_.grammar_workers_.Post([&constraints, weak = weak_from_this(), post = Poster()] {
       const std::shared_ptr<const Generation> waiting = weak.lock();
       if (waiting == nullptr) return;
       try {
-        post([grammar = constraints.Compile(*waiting->request_.constraint)](Generation& self) {
-          self.Begin(grammar);
-        });
+        auto grammar =
+            constraints.Prepare(*waiting->request_.constraint, waiting->stop_.get_token());
+        post([grammar](Generation& self) { self.Begin(grammar); });
       } catch (const std::exception&) {
         post([error = std::current_exception()](Generation&) { std::rethrow_exception(error); });
       }
@@ -66,29 +84,21 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
 
   void Begin(std::shared_ptr<const Grammar> grammar) {
     grammar_ = std::move(grammar);
-    choices_.resize(request_.prompts.size() * request_.samples_per_prompt);
-    for (int i = 0; i < std::ssize(choices_); ++i) {
-      choices_[i].index = i;
-      choices_[i].prompt_index = i / request_.samples_per_prompt;
-      sequences_.push_back({.builder = ChoiceBuilder(request_, owner_.context_, choices_[i])});
-      Submit(i);
+    for (const Choice& choice : choices_) {
+      if (!sequences_[choice.index].aborted) Submit(choice.index);
     }
     accepted_ = true;
     listener_->OnAccepted(choices_);
-    for (const std::optional<std::string>& id : std::exchange(early_aborts_, {})) Abort(id);
+    ReportAborted();
   }
 
   void Abort(const std::optional<std::string>& id) {
-    if (!accepted_) return early_aborts_.push_back(id);
     for (const Choice& choice : choices_) {
-      if (choice.stop || (id && listener_->IdOf(choice) != *id)) continue;
-      Sequence& sequence = sequences_[choice.index];
-      Withdraw(sequence);
-      ChoiceUpdate update;
-      sequence.builder.Abort(update);
-      owner_.metrics_.CountFinish(Outcome::kAbort);
-      Report(choice, update);
+      if (!id || listener_->IdOf(choice) == *id) sequences_[choice.index].aborted = true;
     }
+    if (accepted_) return ReportAborted();
+    // Then its grammar is no longer needed.
+    if (std::ranges::all_of(sequences_, &Sequence::aborted)) Begin(nullptr);
   }
 
   void Fail(const std::exception& error) {
@@ -99,6 +109,7 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
   // Choices that have not finished are counted under `outcome`.
   void End(Outcome outcome) {
     over_ = true;
+    stop_.request_stop();
     for (Sequence& sequence : sequences_) {
       if (sequence.engine_request && accepted_) owner_.metrics_.CountFinish(outcome);
       Withdraw(sequence);
@@ -113,10 +124,12 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
     std::optional<RequestId> engine_request;
     int num_withdrawn = 0;  // Tells the events of a withdrawn request from those of the next.
     Clock::time_point last_token;
+    bool aborted = false;
   };
 
   void Run(const Task& task) {
     if (over_) return;
+    if (stop_.stop_requested()) return End(Outcome::kAbort);
     try {
       task(*this);
     } catch (const std::exception& error) {
@@ -126,10 +139,9 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
 
   void Submit(int index) {
     Sequence& sequence = sequences_[index];
-    auto on_event = [post = Poster(), index, attempt = sequence.num_withdrawn](RequestEvent event) {
-      post([index, attempt, event = std::move(event)](Generation& self) mutable {
-        if (attempt == self.sequences_[index].num_withdrawn) self.OnEvent(index, std::move(event));
-      });
+    auto on_event = [inbox = inbox_, post = Poster(), index,
+                     attempt = sequence.num_withdrawn](RequestEvent event) {
+      if (inbox->Put({index, attempt, std::move(event)})) post(&Generation::ReadInbox);
     };
     Request request = sequence.builder.NextRequest();
     if (grammar_ != nullptr) {
@@ -143,6 +155,26 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
     if (sequence.engine_request) owner_.engine_.Cancel(*sequence.engine_request);
     sequence.engine_request.reset();
     ++sequence.num_withdrawn;
+  }
+
+  void ReadInbox() {
+    for (EventInbox::Item& item : inbox_->Take()) {
+      if (stop_.stop_requested()) return;
+      if (item.attempt != sequences_[item.choice].num_withdrawn) continue;
+      OnEvent(item.choice, std::move(item.event));
+    }
+  }
+
+  void ReportAborted() {
+    for (const Choice& choice : choices_) {
+      Sequence& sequence = sequences_[choice.index];
+      if (choice.stop || !sequence.aborted) continue;
+      Withdraw(sequence);
+      ChoiceUpdate update;
+      sequence.builder.Abort(update);
+      owner_.metrics_.CountFinish(Outcome::kAbort);
+      Report(choice, update);
+    }
   }
 
   void OnEvent(int index, RequestEvent event) {
@@ -185,20 +217,18 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
     metrics.request_latency.Observe(elapsed);
     metrics.prompt_tokens.Observe(usage.prompt_tokens);
     metrics.generation_tokens.Observe(usage.completion_tokens);
-    Log(LogLevel::kDebug, "reply of {} tokens to a prompt of {} ({} cached) in {:.3f} s",
-        usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens, elapsed);
   }
 
   GenerationRunner& owner_;
   const GenerationRequest request_;
   const std::unique_ptr<GenerationListener> listener_;
   const std::shared_ptr<Strand> strand_;
+  const std::shared_ptr<EventInbox> inbox_ = std::make_shared<EventInbox>();
+  std::stop_source stop_;  // Requested once it is cancelled or over.
   const Clock::time_point start_ = Clock::now();
   std::shared_ptr<const Grammar> grammar_;
   std::vector<Choice> choices_;
   std::vector<Sequence> sequences_;  // One for each choice.
-  // Those that came before the grammar was ready.
-  std::vector<std::optional<std::string>> early_aborts_;
   size_t num_finished_ = 0;
   bool accepted_ = false;
   bool over_ = false;
@@ -207,8 +237,8 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
 GenerationRunner::GenerationRunner(ServedModel& model)
     : engine_(model.engine()),
       context_{.context_length = engine_.info().context_length},
-      grammar_workers_(kGrammarThreads),
-      workers_(std::make_shared<Workers>(kOutputThreads)) {
+      grammar_workers_(kGrammarThreads, kMaxGrammarThreads),
+      workers_(std::make_shared<Workers>(kOutputThreads, kMaxOutputThreads)) {
   if (!model.has_tokenizer()) return;
   context_.tokenizer = &model.tokenizer();
   context_.end_of_thinking = model.encoder().EndOfThinkingToken();
@@ -217,22 +247,21 @@ GenerationRunner::GenerationRunner(ServedModel& model)
 
 GenerationRunner::~GenerationRunner() {
   workers_->Stop();
-  grammar_workers_.Stop();
-  for (const auto& [key, generation] : std::exchange(running_, {}))
+  for (const auto& [key, generation] : std::exchange(running_, {})) {
     generation->End(Outcome::kAbort);
+  }
+  grammar_workers_.Stop();
 }
 
 std::function<void()> GenerationRunner::Start(GenerationRequest request,
                                               std::unique_ptr<GenerationListener> listener) {
   const auto generation =
       std::make_shared<Generation>(*this, std::move(request), std::move(listener));
-  {
-    const std::lock_guard lock(mutex_);
-    running_.emplace(generation.get(), generation);
-  }
-  const auto post = generation->Poster();
-  post([](Generation& self) { self.Prepare(); });
-  return [post] { post([](Generation& self) { self.End(Outcome::kAbort); }); };
+  // Under the lock, so that no abort comes before it.
+  const std::lock_guard lock(mutex_);
+  running_.emplace(generation.get(), generation);
+  generation->Poster()(&Generation::Prepare);
+  return generation->Canceller();
 }
 
 void GenerationRunner::Abort(const std::optional<std::string>& id) {

@@ -4,19 +4,30 @@
 
 #include <chrono>
 #include <cstddef>
+#include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
 namespace hadal {
 
+// No client ever gets this status. As in nginx, it stands for one that left before its reply.
+inline constexpr int kClientLeft = 499;
+
 struct HttpLimits {
   size_t max_header_bytes = size_t{32} << 10;
   size_t max_body_bytes = size_t{32} << 20;
   size_t max_unread_bytes = size_t{64} << 20;  // Of a stream whose reader has fallen behind.
+  // Of all connections together, beside the one that holds most. That one is then dropped.
+  size_t max_arriving_bytes = size_t{512} << 20;
+  size_t max_leaving_bytes = size_t{512} << 20;
   size_t max_connections = 16384;
-  // For a request to arrive, plus a second for each 16 KiB received; and for a write to progress.
+  // At that limit, or at that of open files, one that has been silent this long makes room.
+  std::chrono::milliseconds yielding_silence = std::chrono::milliseconds(250);
+  // For a request to arrive, plus a second for each 16 KiB received; and for any transfer to
+  // progress.
   std::chrono::milliseconds client_timeout = std::chrono::seconds(30);
   // Longer than common proxies keep an idle connection, so that they are the ones to close it.
   std::chrono::milliseconds idle_timeout = std::chrono::seconds(120);
@@ -24,10 +35,14 @@ struct HttpLimits {
 };
 
 struct HttpRequest {
+  std::string client;  // Its address. Empty on a Unix socket.
+  std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
   std::string method;
   std::string path;  // Without the query.
   std::string authorization;
   std::string x_api_key;
+  std::string x_request_id;
+  std::string content_encoding;
   std::string origin;
   std::string access_control_request_headers;
   std::string body;
@@ -60,7 +75,8 @@ class HttpReply {
   virtual void Write(std::string events) = 0;
   virtual void EndStream() = 0;
 
-  // Runs on the socket thread if the client leaves, or has left, before the reply is complete.
+  // Runs on the socket thread if the client leaves, or has left, before the reply is complete. It
+  // replaces an earlier callback.
   virtual void OnDisconnect(std::function<void()> callback) = 0;
 };
 
@@ -68,28 +84,33 @@ class HttpReply {
 class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
+  // Sees a request whose body is still arriving. If it has an answer, the body is not kept and
+  // Handle is not called.
+  virtual std::optional<HttpResponse> Screen(const HttpRequest& head) = 0;
   virtual void Handle(HttpRequest request, std::shared_ptr<HttpReply> reply) = 0;
-  // The answer to a request that the transport refuses.
-  virtual HttpResponse Refusal(int status, std::string_view message) = 0;
+  // The answer to a request that the transport refuses, or whose client left while sending it.
+  // `head` has as much as was read.
+  virtual HttpResponse Refusal(const HttpRequest& head, int status, std::string_view message) = 0;
 };
 
 class HttpServer {
  public:
-  // Takes the address, or throws kUnavailable. Connections are refused until Run. Port 0 picks a
-  // free one.
+  // Both listen at once, or throw kUnavailable. Clients wait until Run. Port 0 picks a free one.
   HttpServer(const std::string& host, int port, const HttpLimits& limits);
+  // A Unix socket, whose file lasts as long as the server.
+  HttpServer(const std::filesystem::path& socket_file, const HttpLimits& limits);
   ~HttpServer();
 
   int port() const;
 
-  // Lets clients connect ahead of Run, which answers them.
-  void Listen();
-
-  // Calls `callback` on the socket thread for each SIGINT or SIGTERM.
+  // Calls `callback` on the socket thread for each SIGINT or SIGTERM, and for SIGHUP unless that is
+  // ignored, as under nohup.
   void OnTerminationSignal(std::function<void()> callback);
 
-  // Serves until a Shutdown has completed.
+  // Serves until a Shutdown has completed, or until Suspend.
   void Run(HttpHandler& handler);
+  // Makes Run return with all connections open, for the next Run. Any thread may call it.
+  void Suspend();
 
   // Stops accepting, and closes each connection once its reply is sent, or at the latest after
   // `grace`. Any thread may call it, and a later call replaces the grace period.

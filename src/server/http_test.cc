@@ -23,7 +23,6 @@ class HttpTest : public testing::Test, public HttpHandler {
 
   int Start(const HttpLimits& limits = {}) {
     server_.emplace("127.0.0.1", 0, limits);
-    server_->Listen();
     thread_ = std::thread([this] { server_->Run(*this); });
     return server_->port();
   }
@@ -38,7 +37,12 @@ class HttpTest : public testing::Test, public HttpHandler {
     reply->Send({.body = request.path + " " + request.body});
   }
 
-  HttpResponse Refusal(int status, std::string_view message) override {
+  std::optional<HttpResponse> Screen(const HttpRequest& head) override {
+    if (head.path != "/locked") return std::nullopt;
+    return HttpResponse{.status = 401};
+  }
+
+  HttpResponse Refusal(const HttpRequest& /*head*/, int status, std::string_view message) override {
     return {.status = status, .body = std::string(message)};
   }
 
@@ -98,9 +102,49 @@ TEST_F(HttpTest, GivesUpOnSlowAndIdleClients) {
 }
 
 TEST_F(HttpTest, RefusesConnectionsBeyondTheLimit) {
-  const int port = Start({.max_connections = 1});
+  const int port = Start({.max_connections = 1, .yielding_silence = 0ms});
   const TestClient first(port);
+  const std::shared_ptr<HttpReply> reply = Hold(first);
   EXPECT_EQ(TestClient(port).Receive().status, 503);
+}
+
+TEST_F(HttpTest, AtTheLimitAnIdleConnectionMakesRoom) {
+  const int port = Start({.max_connections = 1, .yielding_silence = 0ms});
+  TestClient idle(port);
+  TestClient next(port);
+  next.Send("GET", "/a");
+  EXPECT_EQ(next.Receive().status, 200);
+  EXPECT_TRUE(idle.AwaitEnd());
+}
+
+TEST_F(HttpTest, ARequestThatIsScreenedOutIsAnsweredBeforeItsBody) {
+  const int port = Start();
+  const std::string body(8 << 20, 'x');
+  for (const bool sends_body : {false, true}) {
+    TestClient client(port);
+    client.SendRaw(fmt::format("POST /locked HTTP/1.1\r\nContent-Length: {}\r\n\r\n", body.size()));
+    if (sends_body) client.SendRaw(body);
+    EXPECT_EQ(client.Receive().status, 401);
+  }
+}
+
+TEST_F(HttpTest, OfTooManyUploadsTheLargestIsDropped) {
+  const int port = Start({.max_arriving_bytes = 1000});
+  TestClient large(port);
+  TestClient small(port);
+  large.SendRaw("POST /a HTTP/1.1\r\nContent-Length: 9000\r\n\r\n" + std::string(5000, 'x'));
+  small.SendRaw("POST /a HTTP/1.1\r\nContent-Length: 2001\r\n\r\n" + std::string(2000, 'x'));
+  EXPECT_EQ(large.Receive().status, 429);
+  small.SendRaw("x");
+  EXPECT_EQ(small.Receive().status, 200);
+}
+
+TEST_F(HttpTest, ALongPipelineIsAnsweredInOrder) {
+  TestClient client(Start());
+  std::string requests;
+  for (int i = 0; i < 2000; ++i) requests += fmt::format("GET /{} HTTP/1.1\r\n\r\n", i);
+  client.SendRaw(requests);
+  for (int i = 0; i < 2000; ++i) ASSERT_EQ(client.Receive().body, fmt::format("/{} ", i));
 }
 
 TEST_F(HttpTest, NoticesADisconnectWithoutWriting) {
@@ -165,7 +209,7 @@ TEST_F(HttpTest, ShutdownLetsOpenRepliesFinish) {
   EXPECT_EQ(busy.Receive().body, "done");
 }
 
-TEST_F(HttpTest, APortIsTakenEvenBeforeItIsListenedOn) {
+TEST_F(HttpTest, APortIsTakenEvenBeforeItIsServed) {
   const int listening = Start();
   const HttpServer loading("127.0.0.1", 0, {});
   for (const int port : {listening, loading.port()}) {

@@ -1,10 +1,11 @@
-// Prometheus metrics under vLLM's names, which routers and dashboards already know. Any thread may
-// record or render.
+// Prometheus metrics: under vLLM's names, which routers and dashboards already know, and where vLLM
+// has none, under Hadal's. Any thread may record or render.
 #pragma once
 
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -48,8 +49,42 @@ struct RequestMetrics {
   void CountFinish(Outcome outcome) { ++finished[static_cast<int>(outcome)]; }
 };
 
+// HTTP requests, and their tokens by API key.
+class TrafficMetrics {
+ public:
+  struct Kind {
+    std::string_view route;  // A literal, so that clients cannot make up labels.
+    std::string key_name;
+    int status = 0;
+
+    auto operator<=>(const Kind&) const = default;
+  };
+  struct Tokens {
+    int64_t prompt = 0;
+    int64_t cached = 0;
+    int64_t generated = 0;
+  };
+  struct Snapshot {
+    std::map<Kind, int64_t> requests;
+    std::map<std::string, Tokens> tokens_by_key;
+  };
+
+  explicit TrafficMetrics(const std::vector<std::string>& key_names);
+
+  void Count(const Kind& kind, const Tokens& tokens);
+  Snapshot Read() const;
+
+ private:
+  mutable std::mutex mutex_;
+  Snapshot state_;
+};
+
+// EngineInfo::simulations, between commas.
+std::string ListSimulations(const EngineInfo& info);
+
 // In Prometheus's text format.
 std::string RenderMetrics(std::string_view model_name, const EngineInfo& info,
-                          const EngineStats& stats, const RequestMetrics& requests);
+                          const EngineStats& stats, const RequestMetrics& requests,
+                          const TrafficMetrics& traffic);
 
 }  // namespace hadal

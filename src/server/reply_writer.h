@@ -1,4 +1,4 @@
-// How a protocol spells the event stream of a generation, and the listener that sends it over HTTP.
+// How a protocol spells the event stream of a generation.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,6 @@
 
 #include "server/api_error.h"
 #include "server/generation.h"
-#include "server/http.h"
 #include "server/request_json.h"
 
 namespace hadal {
@@ -58,9 +57,5 @@ struct GenerationCall {
   std::unique_ptr<ReplyWriter> writer;
   bool stream = false;
 };
-
-// Takes the writer out of `call`.
-std::unique_ptr<GenerationListener> MakeHttpListener(GenerationCall& call, ErrorForm form,
-                                                     std::shared_ptr<HttpReply> reply);
 
 }  // namespace hadal

@@ -18,6 +18,7 @@ constexpr Route kRoutes[] = {
     {"/generate", "POST", ReadGenerate},
     {"/tokenize", "POST", Tokenize},
     {"/detokenize", "POST", Detokenize},
+    {"/tokenizer_info", "GET", TokenizerInfo},
     {"/models", "GET", ListModels},
     {"/models/", "GET", DescribeModel},
     {"/health", "GET", Route::Probe::kHealth},
@@ -49,6 +50,10 @@ std::string_view WithoutBase(std::string_view path) {
 bool Route::Takes(std::string_view method) const {
   return method == methods.substr(0, methods.find(',')) ||
          method == methods.substr(methods.rfind(' ') + 1);
+}
+
+bool Route::IsOpenToAll() const {
+  return std::holds_alternative<Probe>(action) || std::holds_alternative<Page>(action);
 }
 
 RouteMatch FindRoute(std::string_view path) {

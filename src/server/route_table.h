@@ -36,6 +36,7 @@ struct Route {
   ErrorForm form = ErrorForm::kOpenAi;
 
   bool Takes(std::string_view method) const;
+  bool IsOpenToAll() const;
 };
 
 struct RouteMatch {

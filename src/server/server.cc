@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "base/log.h"
+#include "server/status_lines.h"
 
 namespace hadal {
 namespace {
@@ -42,12 +43,17 @@ void Server::Drain() {
 
 void Server::Watch(const std::stop_token& stop) {
   std::condition_variable_any sleeper;
+  StatusLines status(engine_.info(), engine_.Stats(), Clock::now());
   std::unique_lock lock(mutex_);
   while (!sleeper.wait_for(lock, stop, kWatchInterval, [&] { return stop.stop_requested(); })) {
     failure_ = FindEngineFailure();
     if (failure_) return Abort(*failure_);
     if (drain_deadline_ && Clock::now() >= *drain_deadline_) {
       return Abort(Error(ErrorCode::kUnavailable, "the server is shutting down"));
+    }
+    if (!options_.log_status) continue;
+    for (const std::string& line : status.Update(engine_.Stats(), Clock::now())) {
+      LogLine(LogLevel::kInfo, line);
     }
   }
 }

@@ -18,6 +18,7 @@ struct ServerOptions {
   // The server fails once the engine has had work for this long without finishing a step.
   std::chrono::milliseconds watchdog_timeout = std::chrono::seconds(300);
   std::chrono::milliseconds drain_timeout = std::chrono::seconds(25);
+  bool log_status = true;  // Throughput, and progress in long prompts.
 };
 
 class Server {

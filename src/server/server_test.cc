@@ -40,7 +40,6 @@ class RunningServer {
  public:
   explicit RunningServer(ServedModel& model = Toy(), const ServerOptions& options = {})
       : server_(http_, model, options) {
-    http_.Listen();
     run_ = std::async(std::launch::async, [this] { server_.Run(); });
   }
 

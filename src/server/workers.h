@@ -3,6 +3,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -12,9 +13,11 @@
 
 namespace hadal {
 
+// When long tasks hold all threads, further ones are started for a while, so that a short task
+// does not wait for them.
 class Workers {
  public:
-  explicit Workers(int num_threads);
+  Workers(int num_threads, int max_threads);
   ~Workers();
 
   void Post(std::function<void()> task);
@@ -22,13 +25,21 @@ class Workers {
   void Stop();
 
  private:
+  void StartThreads(int count);
   void Work();
+  void Supervise();
 
+  const int min_threads_;
+  const int max_threads_;
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable posted_;
+  std::condition_variable changed_;  // For the supervisor, and for Stop.
   std::deque<std::function<void()>> tasks_;
+  int num_threads_ = 0;
+  int num_busy_ = 0;
+  uint64_t num_begun_ = 0;
   bool stopped_ = false;
-  std::vector<std::thread> threads_;
+  std::thread supervisor_;
 };
 
 // Runs its tasks in order and one at a time, on whichever worker is free.

@@ -87,6 +87,7 @@ RankLink AdoptParentsLink() {
   prctl(PR_SET_NAME, "hadal-rank");
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   // Terminals and service managers signal all processes, and open requests still need this one.
+  std::signal(SIGHUP, SIG_IGN);
   std::signal(SIGINT, SIG_IGN);
   std::signal(SIGTERM, SIG_IGN);
   return link;

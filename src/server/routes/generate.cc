@@ -1,4 +1,5 @@
 // SGLang's POST /generate. Each event of a stream repeats the whole reply so far.
+#include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -12,6 +13,8 @@ namespace hadal {
 namespace {
 
 constexpr int kDefaultMaxTokens = 128;  // SGLang's.
+// A stream whose events are larger leaves some out, so that it grows no faster than its reply.
+constexpr size_t kStreamBytesPerToken = 32 << 10;
 
 Json FinishReasonJson(const Choice& choice) {
   if (!choice.stop) return nullptr;
@@ -47,10 +50,27 @@ class GenerateWriter : public ReplyWriter {
     return batch_ ? std::move(replies) : std::move(replies.front());
   }
 
-  std::string Update(const Choice& choice, const ChoiceUpdate&) override {
-    Json reply = Reply(choice);
+  // Log-probabilities are written once, and from then on only copied.
+  std::string Update(const Choice& choice, const ChoiceUpdate& update) override {
+    StreamedChoice& streamed = streamed_[choice.index];
+    const size_t num_unsent = choice.tokens.size() - streamed.num_tokens;
+    if (!choice.stop && num_unsent * kStreamBytesPerToken < streamed.event_bytes) return "";
+    if (with_logprobs_ && update.first) streamed.inputs = MembersText(InputLogprobs(choice));
+    if (with_logprobs_) streamed.Extend(OutputLogprobs(choice, streamed.num_tokens));
+    streamed.num_tokens = choice.tokens.size();
+
+    Json reply = Text(choice);
     if (batch_) reply["index"] = choice.index;
-    return DataEvent(reply);
+    std::string event = fmt::format(R"(data: {{{},"meta_info":{{{})", MembersText(reply),
+                                    MembersText(Meta(choice)));
+    if (with_logprobs_) event.append(",").append(streamed.inputs);
+    for (const auto& [name, items] : streamed.outputs) {
+      event.append(",\"").append(name).append("\":[").append(items).append("]");
+    }
+    event += "}}\n\n";
+    streamed.event_bytes = event.size();
+    if (choice.stop) streamed_.erase(choice.index);
+    return event;
   }
 
   std::string Close(std::span<const Choice>) override { return std::string(kDoneEvent); }
@@ -61,39 +81,72 @@ class GenerateWriter : public ReplyWriter {
   }
 
  private:
+  struct StreamedChoice {
+    void Extend(const Json& lists) {
+      for (const auto& [name, list] : lists.items()) {
+        std::string& items = outputs[name];
+        if (!items.empty() && !list.empty()) items += ',';
+        items += MembersText(list);
+      }
+    }
+
+    size_t num_tokens = 0;  // This and the next are of its latest event.
+    size_t event_bytes = 0;
+    std::string inputs;
+    std::map<std::string, std::string> outputs;
+  };
+
+  // An object or a list, without its brackets.
+  static std::string MembersText(const Json& json) {
+    const std::string text = Dump(json);
+    return text.substr(1, text.size() - 2);
+  }
+
+  static Json Text(const Choice& choice) {
+    return {{"text", choice.Text(PartKind::kContent)}, {"output_ids", choice.tokens}};
+  }
+
+  Json Meta(const Choice& choice) const {
+    return {{"id", IdOf(choice)},
+            {"finish_reason", FinishReasonJson(choice)},
+            {"prompt_tokens", choice.usage.prompt_tokens},
+            {"completion_tokens", choice.usage.completion_tokens},
+            {"cached_tokens", choice.usage.cached_tokens}};
+  }
+
   Json Reply(const Choice& choice) const {
-    Json meta = {{"id", IdOf(choice)},
-                 {"finish_reason", FinishReasonJson(choice)},
-                 {"prompt_tokens", choice.usage.prompt_tokens},
-                 {"completion_tokens", choice.usage.completion_tokens},
-                 {"cached_tokens", choice.usage.cached_tokens}};
-    if (with_logprobs_) AddLogprobs(choice, meta);
-    return {{"text", choice.Text(PartKind::kContent)},
-            {"output_ids", choice.tokens},
-            {"meta_info", std::move(meta)}};
+    Json reply = Text(choice);
+    Json& meta = reply["meta_info"] = Meta(choice);
+    if (with_logprobs_) {
+      meta.update(InputLogprobs(choice));
+      meta.update(OutputLogprobs(choice, 0));
+    }
+    return reply;
   }
 
   // As in SGLang, the first prompt token that is listed has no score.
-  void AddLogprobs(const Choice& choice, Json& meta) const {
+  Json InputLogprobs(const Choice& choice) const {
     const size_t last = choice.prompt.size() - 1;
     const size_t start = scores_prompt() ? std::min<size_t>(logprob_start_, last) : last;
     Json inputs = Json::array({Entry(nullptr, choice.prompt[start])});
-    Json input_tops = Json::array({nullptr});
+    Json tops = Json::array({nullptr});
     for (size_t i = start; i < choice.prompt_scores.size(); ++i) {
       const TokenScore& score = choice.prompt_scores[i];
       inputs.push_back(Entry(FiniteLogprob(score.logprob), choice.prompt[i + 1]));
-      input_tops.push_back(Top(score));
+      tops.push_back(Top(score));
     }
+    return {{"input_token_logprobs", std::move(inputs)}, {"input_top_logprobs", std::move(tops)}};
+  }
+
+  Json OutputLogprobs(const Choice& choice, size_t first_token) const {
     Json outputs = Json::array();
-    Json output_tops = Json::array();
-    for (size_t i = 0; i < choice.tokens.size(); ++i) {
+    Json tops = Json::array();
+    for (size_t i = first_token; i < choice.tokens.size(); ++i) {
       outputs.push_back(Entry(FiniteLogprob(choice.scores[i].logprob), choice.tokens[i]));
-      output_tops.push_back(Top(choice.scores[i]));
+      tops.push_back(Top(choice.scores[i]));
     }
-    meta["input_token_logprobs"] = std::move(inputs);
-    meta["input_top_logprobs"] = std::move(input_tops);
-    meta["output_token_logprobs"] = std::move(outputs);
-    meta["output_top_logprobs"] = std::move(output_tops);
+    return {{"output_token_logprobs", std::move(outputs)},
+            {"output_top_logprobs", std::move(tops)}};
   }
 
   Json Top(const TokenScore& score) const {
@@ -115,6 +168,7 @@ class GenerateWriter : public ReplyWriter {
   const Tokenizer* tokenizer_ = nullptr;  // Set if entries are to have text.
   std::vector<std::string> ids_;
   std::string key_ = RandomId("");
+  std::map<int, StreamedChoice> streamed_;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "base/json.h"
 #include "server/routes/openai.h"
 #include "server/routes/request_fields.h"
 #include "server/routes/routes.h"
@@ -46,6 +47,30 @@ Json Detokenize(const Field& body, const ServedModel& model) {
       model.tokenizer().Decode(tokens, skip_special ? SpecialTokens::kSkip : SpecialTokens::kKeep);
   // vLLM's name, and SGLang's.
   return {{"prompt", text}, {"text", text}};
+}
+
+// The part of a tokenizer's configuration that vLLM's route of this name gives to lm-eval.
+Json TokenizerInfo(const ServedModel& model) {
+  const Tokenizer& tokenizer = model.tokenizer();
+  const auto spell = [&](std::optional<int32_t> token) {
+    return token ? Json(tokenizer.Decode({&*token, 1})) : Json();
+  };
+  const std::span<const int32_t> ends = tokenizer.end_tokens();
+  const std::optional<int32_t> eos =
+      tokenizer.eos_token() || ends.empty() ? tokenizer.eos_token() : ends.front();
+  Json info = {{"tokenizer_class", "PreTrainedTokenizerFast"},
+               {"bos_token", spell(tokenizer.bos_token())},
+               {"eos_token", spell(eos)},
+               {"pad_token", spell(eos)},
+               {"add_bos_token", !tokenizer.EncodeWithBos("").empty()},
+               {"model_max_length", model.engine().info().context_length},
+               {"chat_template", nullptr}};
+  const std::filesystem::path config_file = model.folder() / "tokenizer_config.json";
+  if (std::filesystem::exists(config_file)) {
+    const nlohmann::json config = ReadJsonFile(config_file);
+    if (config.contains("chat_template")) info["chat_template"] = config["chat_template"];
+  }
+  return info;
 }
 
 Json DescribeModel(const ServedModel& model) {

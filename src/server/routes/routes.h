@@ -26,6 +26,7 @@ Json CountMessageTokens(const Field& body, const ServedModel& model);
 GenerationCall ReadGenerate(const Field& body, const ServedModel& model);
 Json Tokenize(const Field& body, const ServedModel& model);
 Json Detokenize(const Field& body, const ServedModel& model);
+Json TokenizerInfo(const ServedModel& model);
 Json FlushCache(ServedModel& model);
 Json Version(const ServedModel& model);
 Json ServerInfo(const ServedModel& model);
