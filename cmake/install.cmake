@@ -9,6 +9,7 @@ install(TARGETS hadal COMPONENT program)
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
 install(DIRECTORY examples/ DESTINATION ${CMAKE_INSTALL_DATADIR}/hadal/examples)
 install(DIRECTORY docs deploy DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES deploy/hadal.service DESTINATION lib/systemd/system)
 install(FILES README.md LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
 # These are compiled into the program. picojson's licence is at the top of its one file.
 get_target_property(xgrammar_dir xgrammar HADAL_SOURCES)

@@ -4,13 +4,18 @@ ARG CUDA=13.0.0
 
 FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04 AS build
 ARG CHIPS=all
-RUN apt-get update && apt-get install --yes --no-install-recommends make
 WORKDIR /src
+# In a layer of their own, which a change to the sources does not rebuild.
+COPY scripts/install-packages.sh scripts/
+RUN apt-get update && apt-get install --yes --no-install-recommends make && \
+    scripts/install-packages.sh build && scripts/install-packages.sh package
 COPY . .
 RUN make package CMAKE_FLAGS="-DHADAL_CUDA=ON -DHADAL_TESTS=OFF '-DCMAKE_CUDA_ARCHITECTURES=${CHIPS}'"
 
-# The runtime image has NCCL, which only a model on several GPUs needs.
+# The runtime image has NCCL, which only a model on several GPUs needs. Run such a model with
+# --shm-size 2g.
 FROM nvidia/cuda:${CUDA}-runtime-ubuntu24.04
+# The package names the libraries that the program is linked with, so apt installs them too.
 RUN --mount=from=build,source=/src/build/packages,target=/packages \
     apt-get update && apt-get install --yes ca-certificates /packages/hadal_*.deb && \
     rm -rf /var/lib/apt/lists/* && install --directory --owner 1000 /models

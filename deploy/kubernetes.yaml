@@ -41,6 +41,8 @@ spec:
             - name: HADAL_API_KEY
               valueFrom:
                 secretKeyRef: {name: hadal, key: api-key}
+            # If --tp fails at its first exchange between PCIe cards:
+            # - {name: NCCL_P2P_DISABLE, value: "1"}
           ports:
             - {name: http, containerPort: 30000}
           resources:
@@ -49,7 +51,8 @@ spec:
               nvidia.com/gpu: 1  # For AMD: amd.com/gpu, the image hadal:rocm and --device hip.
           volumeMounts:
             - {name: models, mountPath: /models}
-          # The port is closed until the model has been downloaded and loaded. Allow an hour.
+            - {name: shared-memory, mountPath: /dev/shm}
+          # /health is 503 until the model has been downloaded and loaded. Allow an hour.
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 2
@@ -71,6 +74,9 @@ spec:
       volumes:
         - name: models
           persistentVolumeClaim: {claimName: hadal-models}
+        # With --tp, NCCL needs more than the 64 MiB that a pod gets by default.
+        - name: shared-memory
+          emptyDir: {medium: Memory, sizeLimit: 2Gi}
 ---
 apiVersion: v1
 kind: Service

@@ -44,6 +44,7 @@ def unpack_archive(packages: Path, folder: Path) -> Path:
 def check(unpack: Callable[[Path, Path], Path], packages: Path) -> str:
     with tempfile.TemporaryDirectory() as folder:
         prefix = unpack(packages, Path(folder))
+        require((prefix / "lib/systemd/system/hadal.service").is_file(), "there is no unit")
         toy = prefix / "share/hadal/examples/toy-v4"
         with serve(prefix / "bin/hadal", toy) as server:
             messages = [{"role": "user", "content": QUESTIONS.splitlines()[0]}]
