@@ -18,7 +18,7 @@ SANITIZER_FLAGS := -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DHADAL_CUDA=OFF -DH
 .PHONY: build run package test lint format clean fuzz-briefly check-all check-agents check-chips \
 	check-client check-faults check-fuzz check-hip check-miniatures check-oracles check-packages check-page \
 	check-ranks check-router check-sanitizers check-soak configure configure-sanitizers browser \
-	oracles router tools check-python wheel
+	oracles router tools check-python wheel check-deploy
 
 build: configure
 	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
@@ -40,6 +40,7 @@ test: configure
 	python3 tests/terminal.py
 	python3 tests/without_gpu.py
 	python3 tests/constrained.py
+	python3 tests/operations.py
 
 lint: configure tools
 	scripts/format.sh --dry-run --Werror
@@ -61,6 +62,9 @@ check-agents: build tools
 check-faults: build
 	python3 "$(MINIS)/../faults/clients.py" build/hadal "$(MINIS)"
 	python3 "$(MINIS)/../faults/stress.py" build/hadal "$(MINIS)"
+
+check-deploy: build
+	python3 tests/deploy.py
 
 check-client: build tools
 	$(TOOLS)/python tests/openai_client.py $(ARGS)
@@ -118,7 +122,8 @@ check-router: build router
 	$(HADAL_CACHE)/router/bin/python tests/router.py --minis "$(MINIS)" $(ARGS)
 
 check-all: test lint check-miniatures check-agents check-faults check-client check-oracles check-packages \
-	check-page check-python check-hip check-chips check-ranks check-router check-soak check-sanitizers check-fuzz
+	check-page check-python check-hip check-chips check-ranks check-router check-soak check-sanitizers check-fuzz \
+	check-deploy
 
 clean:
 	rm -rf build build-wheel

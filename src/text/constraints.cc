@@ -173,7 +173,7 @@ std::shared_ptr<const Grammar> Constraints::Compile(const ConstraintPlan& plan,
           [compiler = compiler_](const GrammarSource& wanted) { return compiler->Compile(wanted); },
           stop);
     } catch (const Error& error) {
-      if (stop.stop_requested()) throw;
+      if (error.code() != ErrorCode::kInvalidArgument) throw;  // It is not the grammar's fault.
       if (&source == &plan.candidates.back() && !plan.scope.trigger) throw;
       Log(LogLevel::kDebug, "calls are held to less than their schemas: {}", error.what());
     }

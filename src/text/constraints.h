@@ -36,7 +36,7 @@ class Constraints {
   Constraints(const Tokenizer& tokenizer, int vocab_size, std::span<const int32_t> end_tokens);
 
   // Throws as GrammarCache::Get does. A plan that only guards calls which the model may choose to
-  // make never throws: without a grammar it gives null.
+  // make is never refused: without a grammar it gives null.
   std::shared_ptr<const Grammar> Compile(const ConstraintPlan& plan,
                                          const std::stop_token& stop = {});
 
