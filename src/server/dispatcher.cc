@@ -10,7 +10,8 @@
 namespace hadal {
 namespace {
 
-constexpr size_t kLargeBodyBytes = 128 << 10;
+constexpr size_t kSmallBodyBytes = 128 << 10;
+constexpr size_t kMediumBodyBytes = 4 << 20;  // About a million tokens.
 
 // An id that no reply has is no error, since the reply may just have ended.
 Json AbortRequest(const Field& body, GenerationRunner& runner) {
@@ -59,9 +60,14 @@ HttpResponse Dispatcher::Metrics() const {
                                 traffic())};
 }
 
+Dispatcher::Lane& Dispatcher::LaneFor(size_t body_bytes) {
+  if (body_bytes <= kSmallBodyBytes) return small_bodies_;
+  return body_bytes <= kMediumBodyBytes ? medium_bodies_ : large_bodies_;
+}
+
 void Dispatcher::Enqueue(Visit visit) {
   const size_t bytes = visit.body.size();
-  Lane& lane = bytes > kLargeBodyBytes ? large_bodies_ : small_bodies_;
+  Lane& lane = LaneFor(bytes);
   if (lane.waiting_bytes > 0 && lane.waiting_bytes + bytes > options_.max_waiting_bytes) {
     return visit.Fail(ToApiError(
         Error(ErrorCode::kOverloaded, "too many requests are waiting to be read; try again")));

@@ -41,15 +41,17 @@ class Dispatcher : public FrontDoor {
   void Serve(Visit visit) override;
   HttpResponse Health() const;
   HttpResponse Metrics() const;
+  Lane& LaneFor(size_t body_bytes);
   void Enqueue(Visit visit);
   void Answer(const Visit& visit, const std::atomic<bool>& client_left);
 
   ServedModel& model_;
   GenerationRunner& runner_;
   DispatcherOptions options_;
-  // Two lanes, so that an ordinary request never waits for a huge prompt to be tokenised. That
-  // takes much memory, so the second never grows.
+  // So that a request never waits for a much larger prompt to be tokenised. The largest take much
+  // memory, so their lane never grows.
   Lane small_bodies_{0, {/*num_threads=*/2, /*max_threads=*/16}};
+  Lane medium_bodies_{0, {/*num_threads=*/1, /*max_threads=*/8}};
   Lane large_bodies_{0, {/*num_threads=*/2, /*max_threads=*/2}};
 };
 

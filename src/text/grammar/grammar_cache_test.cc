@@ -91,7 +91,11 @@ TEST(GrammarCache, OneThatGetsNoTurnMayBeTriedAgain) {
 }
 
 TEST(GrammarCache, ACompilationPastItsMemoryIsRefused) {
-  const GrammarSource source = {rule::Regex("(((a{99}b){99}c){99}d){99}")};
+  // XGrammar would take gigabytes for this.
+  std::string properties = R"("p": {})";
+  for (int i = 0; i < 4000; ++i) properties += fmt::format(R"(, "p{}": {{}})", i);
+  const GrammarSource source = {R"({"type": "json_schema", "json_schema": {"properties": {)" +
+                                properties + R"(}, "maxProperties": 2000}})"};
   GrammarCache cache({.compile_time = 600s, .compile_bytes = 16 << 20});
   EXPECT_TRUE(FailsWith("over 16 MiB to compile", [&] { cache.Get(source, ByteCompiler()); }));
   EXPECT_EQ(cache.StatusOf(source), GrammarCache::Status::kRefused);

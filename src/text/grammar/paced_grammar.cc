@@ -132,6 +132,8 @@ struct PacedRequest {
   TimeAccount account;
   const std::shared_ptr<MaskLane> lane = std::make_shared<MaskLane>();
   std::atomic<int> num_in_use = 0;
+  // Once one choice has held its caller to the limit, the others may not try for a while.
+  std::atomic<std::chrono::steady_clock::time_point> barred_until;
 };
 
 // A plain matcher, which may lag behind the reply.
@@ -268,15 +270,18 @@ class PacedMatcher final : public TokenConstraint {
   bool TryHere(const std::function<void()>& work) {
     MarkInUse();
     const nanoseconds limit = request_->limits.longest_hold;
-    if (spent_here_ >= limit) is_late_ = true;
+    const bool is_barred = std::chrono::steady_clock::now() < request_->barred_until.load();
+    if (spent_here_ >= limit || is_barred) is_late_ = true;
     if (is_late_) return false;
     is_late_ = !RunWithin(limit, spent_here_, {}, [&] {
       lagging_.Begin(*request_->grammar);
       while (lagging_.num_tokens < tokens_.size()) lagging_.Follow(tokens_[lagging_.num_tokens]);
       work();
     });
-    if (is_late_) lagging_ = {};
-    return !is_late_;
+    if (!is_late_) return true;
+    lagging_ = {};
+    request_->barred_until = std::chrono::steady_clock::now() + 4 * limit;
+    return false;
   }
 
   void Collect() {
