@@ -168,6 +168,10 @@ class Bench {
 
     const int64_t gauge_before = MemoryGauge(*backend_);
     Driver loaded(engine);
+    if (loaded.info().max_draft_tokens < num_drafts) {
+      Fail(ErrorCode::kUnsupported, "cannot measure {} drafts: this checkpoint makes at most {}",
+           num_drafts, loaded.info().max_draft_tokens);
+    }
     const ExpertPlacement* placement = loaded.rank().model().placement();
     host_bandwidth_ = placement != nullptr ? placement->MeasureHostBandwidth(UsableCores()) : 0;
     host_description_ = placement != nullptr ? placement->Describe() : "";

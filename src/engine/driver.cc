@@ -32,9 +32,14 @@ Driver::Driver(const EngineOptions& options, std::shared_ptr<const RankDevices> 
     followers_->links().LogFailures();
   }
 
-  const DraftPolicy draft_policy(StepCostOf(rank_->model(), rank_->backend().info()),
-                                 options.speculative_num_steps);
   const MemoryPlan& plan = rank_->plan();
+  std::optional<int> fixed_depth = options.speculative_num_steps;
+  if (fixed_depth > plan.limits.max_drafts) {
+    Log(LogLevel::kInfo, "drafting {} tokens a step and not {}: this checkpoint makes no more",
+        plan.limits.max_drafts, *fixed_depth);
+    fixed_depth = plan.limits.max_drafts;
+  }
+  const DraftPolicy draft_policy(StepCostOf(rank_->model(), rank_->backend().info()), fixed_depth);
   for (int group = 0; group < parallel.dp_size; ++group) {
     groups_.emplace_back(plan.cache, followers_ != nullptr ? followers_->mover(group) : *rank_,
                          plan.limits, draft_policy);

@@ -62,9 +62,9 @@ void CheckOptions(const EngineOptions& options) {
   CheckRange("--context-length", options.context_length, 2, kMaxPositions);
   CheckRange("--max-total-tokens", options.max_total_tokens, 2, kMaxPages * kPageTokens / 2);
   CheckRange("--max-running-requests", options.max_running_requests, 1, kMaxRunningRequests);
-  CheckRange("--chunked-prefill-size", options.chunked_prefill_size, 1, kMaxPrefillTokens);
+  CheckRange("--chunked-prefill-size", options.chunked_prefill_size, 1);
   CheckRange<int>("--max-queued-requests", options.max_queued_requests, 0);
-  CheckRange("--speculative-num-steps", options.speculative_num_steps, 0, kMaxDecodeRows - 1);
+  CheckRange("--speculative-num-steps", options.speculative_num_steps, 0);
   CheckRange("--hicache-size", options.host_cache_bytes, 0);
   CheckRange("--cuda-graph-max-bs", options.cuda_graph_max_bs, 0);
   if (const auto fraction = options.mem_fraction_static;
@@ -89,7 +89,8 @@ StepLimits LimitsFor(const EngineOptions& options, const BackendInfo& backend, i
                      int max_drafts) {
   const int all_rows = max_sequences * (max_drafts + 1);
   const int chunk =
-      options.chunked_prefill_size.value_or(DefaultsFor(backend).chunked_prefill_size);
+      std::min(options.chunked_prefill_size.value_or(DefaultsFor(backend).chunked_prefill_size),
+               kMaxPrefillTokens);
   return {.max_sequences = max_sequences,
           .max_prefill_tokens = CeilDiv(chunk, options.parallel.dp_size),
           .max_decode_rows = options.speculative_num_steps
@@ -105,12 +106,7 @@ int MaxDrafts(const EngineOptions& options, const DrafterPlan& drafter) {
          "--speculative-num-steps is {}, but this checkpoint has no drafter; leave the flag out",
          wanted);
   }
-  if (wanted > drafter.max_drafts) {
-    Fail(ErrorCode::kUnsupported,
-         "--speculative-num-steps is {}, but this checkpoint's drafter makes at most {} tokens",
-         wanted, drafter.max_drafts);
-  }
-  return std::min(wanted, kMaxDecodeRows - 1);
+  return std::min({wanted, drafter.max_drafts, kMaxDecodeRows - 1});
 }
 
 // Each slot has its own rings, and by default they take at most a quarter of the spare memory.
@@ -325,10 +321,10 @@ int64_t MemoryPlan::HostBytes() const {
 ModelOptions ModelOptionsFor(const EngineOptions& options, const BackendInfo& backend) {
   CheckOptions(options);
   // The checkpoint has not been read yet, so these assume the deepest drafter.
-  const StepLimits limits =
-      LimitsFor(options, backend,
-                RequestsOfGroup(options).value_or(DefaultsFor(backend).max_running_requests),
-                options.speculative_num_steps.value_or(kMaxDecodeRows - 1));
+  const StepLimits limits = LimitsFor(
+      options, backend,
+      RequestsOfGroup(options).value_or(DefaultsFor(backend).max_running_requests),
+      std::min(options.speculative_num_steps.value_or(kMaxDecodeRows), kMaxDecodeRows - 1));
   const int drafter_rows = limits.max_drafts == 0 ? 0 : limits.max_sequences * kMaxDecodeRows;
   if (options.host_expert_share.value_or(0) > 0 && !backend.takes_host_experts) {
     Fail(ErrorCode::kUnsupported, "--host-expert-share needs a GPU, but the device is {}",

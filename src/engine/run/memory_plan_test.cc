@@ -94,7 +94,7 @@ TEST(MemoryPlan, NamesTheFlagThatCannotBeHonoured) {
   expect(&EngineOptions::chunked_prefill_size, 0, kInvalid, "--chunked-prefill-size");
   expect(&EngineOptions::context_length, 4097, kInvalid, "--context-length");
   expect(&EngineOptions::mem_fraction_static, 1.5, kInvalid, "--mem-fraction-static");
-  expect(&EngineOptions::speculative_num_steps, 8, kInvalid, "--speculative-num-steps");
+  expect(&EngineOptions::speculative_num_steps, -1, kInvalid, "--speculative-num-steps");
   expect(&EngineOptions::speculative_num_steps, 1, ErrorCode::kUnsupported, "no drafter");
 }
 
