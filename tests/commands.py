@@ -67,7 +67,7 @@ def check_bad_lines(args: argparse.Namespace, folder: Path) -> str:
     lines = [batch_line("Peru", "Peru"), "", *faults, *many]
     source, target = folder / "in.jsonl", folder / "out.jsonl"
     source.write_bytes(("\ufeff" + "\r\n".join(lines)).encode())
-    (folder / "small.yaml").write_text("max-num-seqs: 2\ncontext-length: 256")
+    (folder / "small.yaml").write_text("max-num-seqs: 2\ncontext-length: 256\ndraft-max: 16")
     log = run(args, "batch", EXAMPLE, source, target, "--config", folder / "small.yaml").stderr
     results = read_results(target)
     require(len(results) == len(lines) - 1, f"{results}")
@@ -75,7 +75,9 @@ def check_bad_lines(args: argparse.Namespace, folder: Path) -> str:
         require(words in result["error"]["message"] and words in log, f"{words!r}: {result}")
     answers = [answer_in(result) for result in results if result["error"] is None]
     require(answers == ["Lima", *["Paris"] * 6], f"it answered {answers}")
-    require("7 answered, 6 failed" in log, log)
+    require("7 answered, 6 failed" in log and "a step and not 16" in log, log)
+    source.write_text("[]")
+    run(args, "batch", EXAMPLE, source, folder / "none.jsonl", status=1)
     return "each is reported, and the rest are answered in order"
 
 

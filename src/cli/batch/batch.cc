@@ -158,6 +158,9 @@ void RunBatch(const Command& command) {
   if (num_kept > 0) Log(LogLevel::kInfo, "resuming: {} requests are already answered", num_kept);
   if (!files.pending().empty()) BatchRun(command, files).Run();
   files.Finish();
+  if (files.num_failed() > 0 && files.num_failed() == files.num_lines()) {
+    Fail(ErrorCode::kInvalidArgument, "{}: no request could be answered", command.files.input);
+  }
   Log(files.num_failed() > 0 ? LogLevel::kWarning : LogLevel::kInfo, "{}: {} answered, {} failed",
       command.files.output, files.num_lines() - files.num_failed(), files.num_failed());
 }
