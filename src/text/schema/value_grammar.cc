@@ -150,9 +150,12 @@ Expression ValueGrammar::Number(const Shape& shape, unsigned types) {
 // Without a limit, a model that wants to write something else writes white space for ever.
 std::string ValueGrammar::Space() { return ebnf_.Add(R"([ \n\r\t]{0,32})"); }
 
+// As a rule of its own it gets one mask, and not one for each list of members that may follow.
+std::string ValueGrammar::Comma() { return ebnf_.Add(R"("," )" + Space()); }
+
 Expression ValueGrammar::Run(const Expression& one, CountRange count, const std::string& close) {
   if (!one || count.most < std::max<int64_t>(count.least, 1)) return std::nullopt;
-  const std::string further = ebnf_.Add(fmt::format(R"("," {} {})", Space(), *one));
+  const std::string further = ebnf_.Add(*Then(Comma(), one));
   return fmt::format("{} {} {}", *one, Ebnf::Repeat(further, CountAfter(count, 1)), close);
 }
 
@@ -174,7 +177,7 @@ Expression ValueGrammar::Array(const Shape& shape) {
   }
   for (int64_t i = std::min(num_leading, count.most); i-- > 0;) {
     const Expression after =
-        ebnf_.AnyOf({OnlyIf(count.Holds(i + 1), close), Then(R"("," )" + Space(), items)});
+        ebnf_.AnyOf({OnlyIf(count.Holds(i + 1), close), Then(Comma(), items)});
     items = Then(Then(Value(shape.ItemSchemas(i)), Space()), after);
   }
   return Then(R"("[" )" + Space(), ebnf_.AnyOf({OnlyIf(count.Holds(0), close), items}));
@@ -224,9 +227,10 @@ Expression ValueGrammar::Object(const ObjectPlan& plan) {
     for (int64_t done = 0; done <= std::min(i, last_count); ++done) {
       const int64_t next = std::min(done + 1, last_count);
       const Expression after = ebnf_.AnyOf(
-          {OnlyIf(may_close && next >= count.least, close), Then(R"("," )" + Space(), rest[next])});
-      rest[done] = ebnf_.AnyOf(
-          {OnlyIf(done < count.most, Then(member, after)), OnlyIf(!required, rest[done])});
+          {OnlyIf(may_close && next >= count.least, close), Then(Comma(), rest[next])});
+      // In a rule of its own, the key's mask does not take in the keys of all later members.
+      const Expression here = ebnf_.AnyOf({OnlyIf(done < count.most, Then(member, after))});
+      rest[done] = ebnf_.AnyOf({here, OnlyIf(!required, rest[done])});
     }
     may_close = may_close && !required;
   }

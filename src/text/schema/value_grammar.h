@@ -36,6 +36,7 @@ class ValueGrammar {
   Expression FurtherMember(const ObjectPlan& plan);
   Expression Member(const std::string& key, const Conjunction& schemas);
   std::string Space();
+  std::string Comma();
   // Items or members, up to the bracket that closes them.
   Expression Run(const Expression& one, CountRange count, const std::string& close);
   bool IsQuickToCompile(const Automaton& automaton) const;
