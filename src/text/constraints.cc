@@ -34,7 +34,7 @@ std::vector<std::string> TokenTexts(const Tokenizer& tokenizer, int vocab_size) 
 }
 
 Rule AnswerRule(const AnswerFormat& format) {
-  if (format.kind == AnswerFormat::Kind::kRegex) return rule::Regex(format.source);
+  if (format.kind == AnswerFormat::Kind::kRegex) return RegexRule(format.source);
   if (format.kind == AnswerFormat::Kind::kEbnf) return rule::Ebnf(format.source);
   if (format.kind == AnswerFormat::Kind::kJsonSchema) {
     return JsonValueRule({format.source, format.strict});

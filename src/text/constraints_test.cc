@@ -274,6 +274,12 @@ TEST(Constraints, CallsAreSpelledOutInAVocabularyWithoutTheirTokens) {
   EXPECT_TRUE(Subject(syntax, {}, tokenizer).Allows(Block(syntax.calls, {call})));
 }
 
+TEST(Constraints, ARegexMayHaveUnicodePropertiesAndALookahead) {
+  Subject subject({}, {Kind::kRegex, R"((?!x)[\p{L} ]+)"});
+  EXPECT_TRUE(subject.Allows("São 北京"));
+  EXPECT_FALSE(subject.Allows("p{L}") || subject.Allows("xy") || subject.Allows("a1"));
+}
+
 TEST(Constraints, RefusesARegexThatItCannotFollow) {
   for (const std::string& pattern :
        {std::string("(a"), std::string("(?=a)b"), std::string(kMaxPatternBytes + 1, 'a')}) {

@@ -1,6 +1,7 @@
 #include "text/grammar/schema_rule.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "base/error.h"
 #include "text/scan.h"
+#include "text/schema/pattern.h"
 #include "text/schema/value_grammar.h"
 
 namespace hadal {
@@ -135,6 +137,25 @@ rule::Rule JsonValueRule(const SchemaText& text) {
   Allowance allowance;
   return ToRule(text, allowance, "value",
                 [](Schema& schema) { return JsonRule(schema, json_type::kAny); });
+}
+
+// XGrammar follows long counted repeats, which our automata are too small for, but it takes a
+// Unicode property for its spelling and has no lookaheads.
+rule::Rule RegexRule(std::string_view pattern) {
+  rule::CheckSize("the regex", pattern.size(), kMaxPatternBytes);
+  if (std::ranges::none_of(std::array{"\\p{", "\\P{", "(?=", "(?!"},
+                           [&](const char* part) { return Contains(pattern, part); })) {
+    return rule::Regex(pattern);
+  }
+  try {
+    Allowance allowance;
+    Ebnf ebnf(allowance);
+    const Expression root = ebnf.Text(WholeMatchAutomaton(pattern, allowance), {});
+    if (!root) throw Unenforceable("it matches nothing");
+    return rule::OwnEbnf(ebnf.Grammar(*root));
+  } catch (const Unenforceable& error) {
+    Fail(ErrorCode::kInvalidArgument, "the regex cannot be enforced: {}", error.what());
+  }
 }
 
 rule::Rule JsonArgumentsRule(const SchemaText& text, Allowance& allowance) {

@@ -10,6 +10,8 @@
 namespace hadal {
 
 rule::Rule JsonValueRule(const SchemaText& text);
+// The texts that a client's regex matches as a whole.
+rule::Rule RegexRule(std::string_view pattern);
 
 // The arguments of a call, as a JSON object. A request's tools share one allowance.
 rule::Rule JsonArgumentsRule(const SchemaText& text, Allowance& allowance);

@@ -20,7 +20,10 @@ const CharSet& CharsThatJsonEscapes() {
   return kChars;
 }
 
-bool HasAll(const CharSet& set, CharRange range) { return Without({range}, set).empty(); }
+bool HasAll(const CharSet& set, CharRange range) {
+  const auto found = std::ranges::lower_bound(set, range.last, {}, &CharRange::last);
+  return found != set.end() && found->first <= range.first;
+}
 
 void AppendClassMember(char32_t character, std::string& text) {
   const bool surrogate = character >= kSurrogates.first && character <= kSurrogates.last;

@@ -1,6 +1,7 @@
 #include "text/schema/object_plan.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <utility>

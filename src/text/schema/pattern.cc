@@ -198,12 +198,9 @@ std::map<std::string_view, std::string> FormatPatterns() {
   return patterns;
 }
 
-}  // namespace
-
 // A lookahead at the very start is a second pattern that the same text must match, or must not.
-Automaton PatternAutomaton(std::string_view pattern, Allowance& allowance) {
+Automaton SearchAutomaton(const PatternNode& root, Allowance& allowance) {
   using Kind = PatternNode::Kind;
-  const PatternNode root = ParsePattern(pattern, allowance);
   std::span<const PatternNode> rest = root.parts.front().parts;
   if (root.parts.size() > 1 || rest.empty() || rest.front().kind != Kind::kStart) {
     return SearchBuilder({&root, 1}, /*anchored=*/false, allowance).Build();
@@ -219,6 +216,21 @@ Automaton PatternAutomaton(std::string_view pattern, Allowance& allowance) {
   }
   return Intersection(allowed, SearchBuilder(rest, /*anchored=*/true, allowance).Build(),
                       allowance);
+}
+
+}  // namespace
+
+Automaton PatternAutomaton(std::string_view pattern, Allowance& allowance) {
+  return SearchAutomaton(ParsePattern(pattern, allowance), allowance);
+}
+
+Automaton WholeMatchAutomaton(std::string_view pattern, Allowance& allowance) {
+  PatternNode root = ParsePattern(pattern, allowance);
+  for (PatternNode& option : root.parts) {
+    option.parts.insert(option.parts.begin(), {.kind = PatternNode::Kind::kStart});
+    option.parts.push_back({.kind = PatternNode::Kind::kEnd});
+  }
+  return SearchAutomaton(root, allowance);
 }
 
 std::optional<std::string_view> FormatPattern(std::string_view format) {

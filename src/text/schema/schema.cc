@@ -17,6 +17,7 @@ namespace {
 // References can loop, or multiply the alternatives at each level.
 constexpr int kMaxIndirections = 256;
 constexpr size_t kMaxAlternatives = 4096;
+constexpr size_t kMaxKeywords = 64;  // Of one schema, whose keywords are searched one by one.
 
 constexpr std::array kUnenforceableKeywords = {
     "$dynamicRef",       "$recursiveRef",    "contains", "dependencies",
@@ -52,6 +53,7 @@ unsigned AllowedTypes(const SchemaNode& node) {
 
 // The order of an object's members does not count.
 bool IsSameValue(const SchemaNode& one, const SchemaNode& other) {
+  if (&one == &other) return true;
   if (!one.is_structured() || one.type() != other.type()) return one == other;
   if (one.size() != other.size()) return false;
   if (one.is_array()) return std::equal(one.begin(), one.end(), other.begin(), IsSameValue);
@@ -120,6 +122,11 @@ std::vector<Shape> Schema::Narrow(std::vector<Shape> shapes, const SchemaNode& n
          node.dump());
   }
   if (depth > kMaxIndirections) Fail(ErrorCode::kInvalidArgument, "the schema's references loop");
+  if (node.size() > kMaxKeywords) {
+    Fail(ErrorCode::kInvalidArgument, "a schema has over {} keywords", kMaxKeywords);
+  }
+  size_t weight = 32;
+  for (const SchemaNode& value : node) weight += 2 + value.size();
   bool inexact = false;
   for (const char* keyword : kUnenforceableKeywords) {
     const SchemaNode* value = FindKeyword(node, keyword);
@@ -137,7 +144,7 @@ std::vector<Shape> Schema::Narrow(std::vector<Shape> shapes, const SchemaNode& n
   const unsigned types = AllowedTypes(node);
   std::erase_if(shapes, [&](const Shape& shape) { return (shape.types & types) == 0; });
   for (Shape& shape : shapes) {
-    allowance_.Spend(32 + node.size() + shape.facets.size() + shape.excluded.size());
+    allowance_.Spend(weight + shape.facets.size() + shape.excluded.size());
     shape.types &= types;
     shape.inexact = shape.inexact || inexact;
     shape.facets.push_back({&node});
@@ -203,7 +210,7 @@ std::optional<Conjunction> Schema::Values(const Shape& shape) {
 
 // A value that `is_listed` lies in the first list, which is then not searched.
 bool Schema::FitsShape(const SchemaNode& value, const Shape& shape, bool is_listed) {
-  allowance_.Spend(8 * shape.facets.size());
+  allowance_.Spend(shape.facets.size() * (8 + value.size() + value.size() * value.size() / 16));
   if ((shape.types & json_type::Of(value)) == 0) return false;
   const auto is_same = [&](const SchemaNode& other) { return IsSameValue(value, other); };
   for (const Shape::Facet& facet : shape.facets) {

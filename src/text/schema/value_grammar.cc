@@ -170,14 +170,14 @@ Expression ValueGrammar::Array(const Shape& shape) {
   const std::string close = R"("]")";
   const CountRange count = shape.Range("minItems", "maxItems");
   const auto num_leading = static_cast<int64_t>(shape.NumLeadingItems());
+  schema_.allowance().Spend(4 * num_leading * shape.facets.size());
   const Conjunction further = shape.ItemSchemas(num_leading);
   Expression items;  // From item i on, of which there is at least one.
   if (num_leading == 0 || !further.empty() || count.least > num_leading) {
     items = Run(Then(Value(further), Space()), CountAfter(count, num_leading), close);
   }
   for (int64_t i = std::min(num_leading, count.most); i-- > 0;) {
-    const Expression after =
-        ebnf_.AnyOf({OnlyIf(count.Holds(i + 1), close), Then(Comma(), items)});
+    const Expression after = ebnf_.AnyOf({OnlyIf(count.Holds(i + 1), close), Then(Comma(), items)});
     items = Then(Then(Value(shape.ItemSchemas(i)), Space()), after);
   }
   return Then(R"("[" )" + Space(), ebnf_.AnyOf({OnlyIf(count.Holds(0), close), items}));
@@ -226,8 +226,8 @@ Expression ValueGrammar::Object(const ObjectPlan& plan) {
     const Expression member = Member(Ebnf::Literal(SchemaNode(name).dump()), schemas);
     for (int64_t done = 0; done <= std::min(i, last_count); ++done) {
       const int64_t next = std::min(done + 1, last_count);
-      const Expression after = ebnf_.AnyOf(
-          {OnlyIf(may_close && next >= count.least, close), Then(Comma(), rest[next])});
+      const Expression after =
+          ebnf_.AnyOf({OnlyIf(may_close && next >= count.least, close), Then(Comma(), rest[next])});
       // In a rule of its own, the key's mask does not take in the keys of all later members.
       const Expression here = ebnf_.AnyOf({OnlyIf(done < count.most, Then(member, after))});
       rest[done] = ebnf_.AnyOf({here, OnlyIf(!required, rest[done])});
