@@ -143,8 +143,11 @@ GenerationCall ReadMessage(const Field& body, const ServedModel& model) {
   if (const Field choice = body["tool_choice"]; choice.IsObject()) {
     request.parser.parallel_calls = !choice["disable_parallel_tool_use"].Bool().value_or(false);
   }
+  // Claude Code drops the thinking of any reply that names another model than the one it asked for,
+  // and with it the cached prefix.
+  const std::string name = body["model"].IsBlank() ? model.name() : body["model"].String();
   return {.request = std::move(request),
-          .writer = std::make_unique<MessageWriter>(model.name()),
+          .writer = std::make_unique<MessageWriter>(name),
           .stream = body["stream"].Bool().value_or(false)};
 }
 

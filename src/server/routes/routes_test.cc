@@ -187,6 +187,13 @@ TEST(RoutesTest, MessageStartKnowsWhatWasCached) {
   }
 }
 
+TEST(RoutesTest, MessagesAnswersUnderTheNameThatWasAskedFor) {
+  Json body = ParseForTest(kMessagesWithTool);
+  EXPECT_EQ(Script(ReadMessage, body).Whole()["model"], "toy");
+  body["model"] = "deepseek-v4-flash";
+  EXPECT_EQ(Script(ReadMessage, body).Whole()["model"], "deepseek-v4-flash");
+}
+
 TEST(RoutesTest, NoProtocolShowsTheMarkupOfACallThatWasNotAllowed) {
   for (const Reader read : {ReadChatCompletion, ReadMessage, ReadOwnResponse}) {
     Script script(read, ParseForTest(R"({"reasoning_effort": "low", "input": "Go",
