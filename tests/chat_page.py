@@ -218,6 +218,22 @@ def runs_no_markup(chat: Chat) -> str:
     return "nor fetches an image, nor links to a script"
 
 
+def shows_awkward_replies(chat: Chat) -> str:
+    deep, lines = ">" * 20_000 + " x", "a **b**\n" * 1000
+    turns = [
+        {"question": "?", "answer": text, "reasoning": "", "stats": ""} for text in (deep, lines)
+    ]
+    stored = json.dumps({"id": "old", "updated": 0, "turns": turns})
+    chat.page.evaluate("chat => localStorage.setItem('hadal.chat.old', chat)", stored)
+    chat.page.evaluate("localStorage.setItem('hadal.chat.damaged', '{')")
+    chat.press("Chats")
+    chat.page.locator("dialog .open").click()
+    expect(chat.page.locator(".answer").first).to_have_text(deep)
+    expect(chat.page.locator(".answer strong")).to_have_count(1000)
+    expect(chat.page.locator(".answer br")).to_have_count(999)
+    return "one that nests too deeply, and a very long paragraph"
+
+
 def edits_and_retries(chat: Chat) -> str:
     def edit(index: int, text: str) -> None:
         chat.page.get_by_role("button", name="Edit").nth(index).click()
@@ -326,6 +342,7 @@ SCENARIOS: list[tuple[Callable[[Chat], str], list[str]]] = [
     (keeps_text_as_text, ["--served-model-name", MARKUP]),
     (renders_markdown, []),
     (runs_no_markup, []),
+    (shows_awkward_replies, []),
     (edits_and_retries, []),
     (survives_a_reload, []),
     (works_from_another_machine, []),

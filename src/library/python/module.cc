@@ -73,6 +73,7 @@ class PythonModel {
 
  private:
   void Own(const std::stop_token& stop) {
+    command_.source.stop = stop;
     command_.model.engine.on_load_progress = [stop](int64_t, int64_t) {
       if (stop.stop_requested()) Fail(ErrorCode::kUnavailable, "loading was interrupted");
     };

@@ -48,6 +48,17 @@ marked.use({
   ],
 });
 
+// marked's time grows with the square of a paragraph's length, so a long one is read in pieces,
+// which end with a line or a word where they can.
+const PIECE = /[^]{1,2000}$|[^]{1,2000}(?=\n)|[^]{1,2000}(?= )|[^]{1,2000}/gu;
+
+class PiecewiseLexer extends marked.Lexer {
+  inlineTokens(text, tokens = []) {
+    for (const piece of text.match(PIECE) ?? []) super.inlineTokens(piece, tokens);
+    return tokens;
+  }
+}
+
 function typesetFormula(code) {
   const tex = decodeURIComponent(code.textContent);
   const displayMode = code.classList.contains("shown");
@@ -100,7 +111,9 @@ class MarkdownView {
 
   show(text) {
     try {
-      if (text.length <= MAX_MARKDOWN_LENGTH) return this.#showBlocks(marked.lexer(text));
+      if (text.length <= MAX_MARKDOWN_LENGTH) {
+        return this.#showBlocks(new PiecewiseLexer().lex(text));
+      }
     } catch {
       // It nests too deeply for the parser.
     }
