@@ -299,5 +299,15 @@ TEST_F(RealVocabulary, AllowsACallAsItsTokenizerCutsIt) {
                   .Allows("Hm.</think>" + Block(syntax.calls, {call, call})));
 }
 
+TEST_F(RealVocabulary, AllowsABoundedStringAsItsTokenizerCutsIt) {
+  const std::string line =
+      "if (a) {\n\treturn \"北京…\" + 'C:\\dir';\n}  // 🦩。\n\n";  // 45 characters.
+  Subject subject({}, {Kind::kJsonSchema, R"({"minLength": 50, "maxLength": 135})"},
+                  RealTokenizer("v4"));
+  EXPECT_TRUE(subject.Allows(Json(line + line + line).dump()));
+  EXPECT_FALSE(subject.Allows(Json(line + line + line + "a").dump()));
+  EXPECT_FALSE(subject.Allows(Json(line).dump()));
+}
+
 }  // namespace
 }  // namespace hadal

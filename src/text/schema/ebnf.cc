@@ -161,14 +161,25 @@ Expression Ebnf::TextOfLength(CountRange length, StringSpelling spelling) {
   constexpr int64_t kBlock = 32;        // Far from the end, characters are counted in blocks.
   constexpr int64_t kLastExact = 64;    // Longer than nearly every token.
   constexpr int64_t kFirstExact = 512;  // Of the least length; before that only one path runs.
+  constexpr int64_t kFewUses = 4;
   if (length.least > length.most) return std::nullopt;
+  const bool limited = length.most < kUnlimited;
   const std::string end = Literal(spelling.end);
   const auto end_char = static_cast<char32_t>(spelling.end.front());
   const std::string plain =
       ClassText(Inverse(spelling.escaped ? CharsThatJsonEscapes() : CharSet{{end_char, end_char}}));
   const std::string escape =
       Add(spelling.escaped ? R"("\\" )" + Escape({{0, kLastCodePoint}}) : end);
-  const std::string character = Add(plain + " | " + escape);
+  const std::string any_character = Add(plain + " | " + escape);
+  // Even to skip the decided tokens takes a millisecond, so a lookahead leaves the counting path
+  // only those that may hold an escape, which vocabularies keep among punctuation. XGrammar would
+  // take the lookahead of a rule with one use for all that may follow it.
+  const std::string before_escape =
+      Add(fmt::format(R"([ -/:-@\[-`{{-~]* {})", spelling.escaped ? R"("\\")" : end));
+  const std::string character =
+      std::max(length.least, limited ? length.most : 0) < kFewUses
+          ? any_character
+          : Add(fmt::format("{} | {} (={})", plain, escape, before_escape));
 
   // For the characters that are left: both paths, and the counting one alone.
   std::string both = end;
@@ -178,7 +189,6 @@ Expression Ebnf::TextOfLength(CountRange length, StringSpelling spelling) {
         *AnyOf({counting.empty() ? Expression() : character + " " + counting, escape + " " + both});
     both = Add(fmt::format("{} {} | {}", Repeat(plain, left), end, counting));
   };
-  const bool limited = length.most < kUnlimited;
   const int64_t optional = length.most - length.least;
   if (limited) {
     const int64_t num_blocks = std::max<int64_t>(optional - kLastExact, 0) / kBlock;
@@ -199,7 +209,7 @@ Expression Ebnf::TextOfLength(CountRange length, StringSpelling spelling) {
   const int64_t num_before = length.least - num_exact;
   if (num_before == 0) return both;
   return Add(fmt::format("{} {} | {} {}", Repeat(plain, length), end,
-                         Repeat(character, {num_before, num_before}), both));
+                         Repeat(any_character, {num_before, num_before}), both));
 }
 
 }  // namespace hadal

@@ -7,29 +7,28 @@
 namespace hadal {
 namespace {
 
-using namespace json_type;  // NOLINT(google-build-using-namespace)
-
-constexpr std::pair<const char*, unsigned> kTypedKeywords[] = {{"properties", kObject},
-                                                               {"required", kObject},
-                                                               {"additionalProperties", kObject},
-                                                               {"unevaluatedProperties", kObject},
-                                                               {"patternProperties", kObject},
-                                                               {"propertyNames", kObject},
-                                                               {"minProperties", kObject},
-                                                               {"maxProperties", kObject},
-                                                               {"items", kArray},
-                                                               {"prefixItems", kArray},
-                                                               {"unevaluatedItems", kArray},
-                                                               {"minItems", kArray},
-                                                               {"maxItems", kArray},
-                                                               {"pattern", kString},
-                                                               {"minLength", kString},
-                                                               {"maxLength", kString},
-                                                               {"minimum", kNumber},
-                                                               {"maximum", kNumber},
-                                                               {"exclusiveMinimum", kNumber},
-                                                               {"exclusiveMaximum", kNumber},
-                                                               {"multipleOf", kNumber}};
+constexpr std::pair<const char*, unsigned> kTypedKeywords[] = {
+    {"properties", json_type::kObject},
+    {"required", json_type::kObject},
+    {"additionalProperties", json_type::kObject},
+    {"unevaluatedProperties", json_type::kObject},
+    {"patternProperties", json_type::kObject},
+    {"propertyNames", json_type::kObject},
+    {"minProperties", json_type::kObject},
+    {"maxProperties", json_type::kObject},
+    {"items", json_type::kArray},
+    {"prefixItems", json_type::kArray},
+    {"unevaluatedItems", json_type::kArray},
+    {"minItems", json_type::kArray},
+    {"maxItems", json_type::kArray},
+    {"pattern", json_type::kString},
+    {"minLength", json_type::kString},
+    {"maxLength", json_type::kString},
+    {"minimum", json_type::kNumber},
+    {"maximum", json_type::kNumber},
+    {"exclusiveMinimum", json_type::kNumber},
+    {"exclusiveMaximum", json_type::kNumber},
+    {"multipleOf", json_type::kNumber}};
 
 // Draft 7 has the leading items in `items`, and the rest in `additionalItems`.
 std::pair<const SchemaNode*, const SchemaNode*> LeadingAndOtherItems(const SchemaNode& node) {
