@@ -44,7 +44,8 @@ struct SocketSite : HttpSite {
   // The connections hold sockets, which must go before the context.
   ~SocketSite() { connections.clear(); }
 
-  asio::io_context io{1};
+  // If it were told that one thread runs it, other threads' calls could overtake that thread's.
+  asio::io_context io;
   std::array<char, 64 << 10> read_buffer{};
 };
 

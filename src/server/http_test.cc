@@ -34,6 +34,10 @@ class HttpTest : public testing::Test, public HttpHandler {
 
   void Handle(HttpRequest request, std::shared_ptr<HttpReply> reply) override {
     if (request.path == "/held") return held_.set_value(reply);
+    if (request.path == "/worker") {
+      reply->SetHeaders("First: 1\r\n");
+      return std::thread([&] { reply->Send({}); }).join();
+    }
     reply->Send({.body = request.path + " " + request.body});
   }
 
@@ -61,6 +65,12 @@ TEST_F(HttpTest, AnswersPipelinedRequestsInOrderOnOneConnection) {
   EXPECT_EQ(client.Receive().body, "/b 2");
   EXPECT_EQ(client.Receive().body, "/c ");
   EXPECT_TRUE(client.AwaitEnd());
+}
+
+TEST_F(HttpTest, AWorkerDoesNotOvertakeTheSocketThread) {
+  TestClient client(Start());
+  client.Send("GET", "/worker");
+  EXPECT_NE(client.Receive().head.find("First: 1"), std::string::npos);
 }
 
 TEST_F(HttpTest, AsksForTheBodyWhenTheClientExpectsIt) {
