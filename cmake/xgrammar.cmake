@@ -32,7 +32,8 @@ endfunction()
 include(${CMAKE_CURRENT_LIST_DIR}/xgrammar_checkpoints.cmake)
 add_library(xgrammar STATIC)
 # Matching runs for every token and the rest once for each grammar, so it is optimised less.
-xgrammar_unit(matching -O2 xgrammar_earley_parser.inc xgrammar_grammar_matcher.inc grammar_compiler)
+xgrammar_unit(matching -O2 xgrammar_earley_parser.inc xgrammar_grammar_matcher.inc
+  xgrammar_grammar_compiler.inc)
 xgrammar_unit(automata -O1 fsm fsm_builder grammar_builder grammar_functor grammar_parser
   suffix_automata tokenizer_info)
 xgrammar_unit(rest -O0 compiled_grammar config converter_ext/* grammar grammar_printer

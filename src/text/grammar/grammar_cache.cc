@@ -208,9 +208,7 @@ class GrammarCache::State : public std::enable_shared_from_this<State> {
       if (memory_bytes && gauge.first_memory_bytes) {
         LimitMemory(entry, *memory_bytes - *gauge.first_memory_bytes + new_bytes);
       }
-      if (entry.stage == Stage::kQuick && entry.processor_time >= limits_.quick_time) {
-        AwaitSlowTurn(entry, lock);
-      }
+      if (MustMakeWay(entry)) AwaitSlowTurn(entry, lock);
       gauge.measured_at = Clock::now();
       gauge.measured_bytes = allocated_bytes;
     }
@@ -231,12 +229,29 @@ class GrammarCache::State : public std::enable_shared_from_this<State> {
     Refuse(entry, Error(ErrorCode::kInvalidArgument, problem), /*remember=*/running_.size() == 1);
   }
 
+  // Of those that wait, the one that has had least time, and so is likeliest to end soon.
+  const Entry* NextSlowTurn() const {
+    const Entry* next = nullptr;
+    for (const Entry* other : running_) {
+      if (other->stage != Stage::kParked) continue;
+      if (next == nullptr || other->processor_time < next->processor_time) next = other;
+    }
+    return next;
+  }
+
+  bool MustMakeWay(const Entry& entry) const {
+    if (entry.stage == Stage::kQuick) return entry.processor_time >= limits_.quick_time;
+    const Entry* next = NextSlowTurn();
+    return next != nullptr && entry.processor_time > 2 * next->processor_time;
+  }
+
   void AwaitSlowTurn(Entry& entry, std::unique_lock<std::mutex>& lock) {
-    LowerThreadPriority();
+    if (entry.stage == Stage::kQuick) LowerThreadPriority();
     const Clock::duration time_left = entry.run_deadline - Clock::now();
     Enter(entry, Stage::kParked);
     changed_.wait(lock, [&] {
-      return entry.settled || CountRunning(Stage::kSlow) < limits_.slow_compilations;
+      return entry.settled ||
+             (CountRunning(Stage::kSlow) < limits_.slow_compilations && NextSlowTurn() == &entry);
     });
     entry.run_deadline = Clock::now() + time_left;
     Enter(entry, Stage::kSlow);

@@ -17,10 +17,10 @@ struct GrammarCacheLimits {
   std::chrono::milliseconds waiting_time = std::chrono::seconds(60);  // For its turns, in all.
   size_t compile_bytes = size_t{1} << 30;
 
-  // After this much processor time a compilation is slow. It then makes way for new ones, and waits
-  // for its turn among the slow.
-  std::chrono::milliseconds quick_time = std::chrono::milliseconds(250);
-  int quick_compilations = 8;  // At once.
+  // After this much processor time a compilation is slow. It then makes way for new ones, and takes
+  // turns with the other slow ones.
+  std::chrono::milliseconds quick_time = std::chrono::milliseconds(100);
+  int quick_compilations = 16;  // At once.
   int slow_compilations = 4;
   int threads = 32;  // For those two kinds, and the slow ones that wait.
 

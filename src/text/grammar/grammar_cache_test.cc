@@ -72,13 +72,18 @@ TEST(GrammarCache, ACompilationPastItsTimeIsRefusedAndEnds) {
 }
 
 TEST(GrammarCache, ASlowCompilationMakesWayAndEndsWhenItsRequestLeaves) {
-  GrammarCache cache({.compile_time = 600s, .quick_time = 0ms, .quick_compilations = 1});
+  GrammarCache cache(
+      {.compile_time = 600s, .quick_time = 0ms, .quick_compilations = 1, .slow_compilations = 1});
   const EndlessCompilation endless;
   std::jthread waiter([&](const std::stop_token& stop) {
     EXPECT_TRUE(FailsWith("cancelled", [&] { cache.Get({"a"}, endless.Function(), stop); }));
   });
   endless.begun->get_future().wait();
-  EXPECT_NE(cache.Get({"b"}, CompileAtOnce), nullptr);
+  const auto also_slow = [](const GrammarSource& source) {
+    for (int i = 0; i < 400; ++i, Checkpoint()) std::this_thread::sleep_for(100us);
+    return CompileAtOnce(source);
+  };
+  EXPECT_NE(cache.Get({"b"}, also_slow), nullptr);
   waiter = {};
   EXPECT_TRUE(endless.Ends());
   EXPECT_NE(cache.Get({"a"}, CompileAtOnce), nullptr);

@@ -4,19 +4,18 @@
 
 #include <algorithm>
 #include <exception>
-#include <mutex>
 #include <new>
 #include <optional>
 #include <utility>
 
 #include "base/error.h"
-#include "text/grammar/interruption.h"
 
 namespace hadal {
 namespace {
 
-// XGrammar's own cache shares the masks of rules that recur, such as JSON's strings.
-constexpr int64_t kLibraryCacheBytes = 128 << 20;
+// XGrammar's own cache shares the masks of rules that recur, such as JSON's strings. They get a
+// third of this, and the rest would be for whole grammars.
+constexpr int64_t kLibraryCacheBytes = 3 * (128 << 20);
 
 // XGrammar warns where it leaves out a part of a schema or pattern. This is the first such warning.
 thread_local std::string first_warning;
@@ -72,7 +71,7 @@ class CompiledGrammar final : public Grammar {
   size_t memory_bytes_;
 };
 
-// A pass of its own, because a compilation that XGrammar has cached gives no warnings.
+// A pass of its own, so that a refusal does not wait for the masks.
 void CheckEnforceable(const std::string& structural_tag) {
   first_warning.clear();
   xgrammar::Grammar::FromStructuralTag(structural_tag);
@@ -82,31 +81,16 @@ void CheckEnforceable(const std::string& structural_tag) {
 
 }  // namespace
 
-// An interruption may leave the caches of XGrammar's compiler half changed. So each compilation has
-// one to itself, and hands it on only after success.
 struct GrammarCompiler::Library {
-  xgrammar::GrammarCompiler Take() {
-    const std::lock_guard lock(mutex);
-    if (idle) return *std::exchange(idle, std::nullopt);
-    // With one thread XGrammar works on its caller's, where its errors and warnings can be caught.
-    return {vocabulary, /*max_threads=*/1, /*cache_enabled=*/true, kLibraryCacheBytes};
-  }
-
-  void HandOn(const xgrammar::GrammarCompiler& compiler) {
-    Checkpoint();
-    const std::lock_guard lock(mutex);
-    if (!idle || idle->GetCacheSizeBytes() < compiler.GetCacheSizeBytes()) idle = compiler;
-  }
-
-  xgrammar::TokenizerInfo vocabulary;
-  std::mutex mutex;
-  std::optional<xgrammar::GrammarCompiler> idle;
+  xgrammar::GrammarCompiler compiler;
 };
 
+// With one thread XGrammar works on its caller's, where its errors and warnings can be caught.
 GrammarCompiler::GrammarCompiler(const std::vector<std::string>& token_texts,
                                  const std::vector<int32_t>& end_tokens)
-    : library_(new Library{.vocabulary = xgrammar::TokenizerInfo(
-                               token_texts, xgrammar::VocabType::RAW, std::nullopt, end_tokens)}) {}
+    : library_(new Library{xgrammar::GrammarCompiler(
+          xgrammar::TokenizerInfo(token_texts, xgrammar::VocabType::RAW, std::nullopt, end_tokens),
+          /*max_threads=*/1, /*cache_enabled=*/true, kLibraryCacheBytes)}) {}
 
 GrammarCompiler::~GrammarCompiler() = default;
 
@@ -114,10 +98,7 @@ std::shared_ptr<const Grammar> GrammarCompiler::Compile(const GrammarSource& sou
   const std::string tag = fmt::format(R"({{"type":"structural_tag","format":{}}})", source.rule);
   try {
     if (source.strict) CheckEnforceable(tag);
-    xgrammar::GrammarCompiler compiler = library_->Take();
-    auto grammar = std::make_shared<CompiledGrammar>(compiler.CompileStructuralTag(tag));
-    library_->HandOn(compiler);
-    return grammar;
+    return std::make_shared<CompiledGrammar>(library_->compiler.CompileStructuralTag(tag));
   } catch (const std::bad_alloc&) {
     Fail(ErrorCode::kOutOfMemory, "there is no memory left to compile the grammar");
   } catch (const std::exception& error) {
