@@ -108,7 +108,7 @@ struct ApiClient::Exchange {
   }
 };
 
-ApiClient::ApiClient(std::string url, std::string api_key)
+ApiClient::ApiClient(std::string url, std::string_view api_key)
     : url_(std::move(url)), api_key_(TrimBlanks(api_key)) {
   [[maybe_unused]] static const CURLcode initialized = curl_global_init(CURL_GLOBAL_DEFAULT);
   while (url_.ends_with('/')) url_.pop_back();

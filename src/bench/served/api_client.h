@@ -29,7 +29,7 @@ struct StreamHandlers {
 class ApiClient {
  public:
   // `url` may end in /v1. An empty key is not sent.
-  ApiClient(std::string url, std::string api_key);
+  ApiClient(std::string url, std::string_view api_key);
 
   // The one with that name, or the first if `name` is empty.
   ListedModel FindModel(const std::string& name) const;

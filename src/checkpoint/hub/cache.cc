@@ -76,7 +76,7 @@ std::optional<HubFile> HubCache::DescribeLink(const std::string& commit,
 std::optional<fs::path> HubCache::FindCopy(const HubFile& file) const {
   // Where links cannot be made, or were not copied as links, the snapshot holds the file itself.
   const fs::path entry = Snapshot(file.commit) / file.name;
-  const fs::path copy = IsPlainFile(entry) ? entry : Blob(file);
+  fs::path copy = IsPlainFile(entry) ? entry : Blob(file);
   if (SizeOf(copy) != file.size_bytes) return std::nullopt;
   return copy;
 }

@@ -66,7 +66,7 @@ BatchRequest ReadBatchRequest(const Field& line) {
 }
 
 // Before the output is created, so that a slip on the command line leaves no trace.
-const fs::path& OtherThan(const fs::path& input, const fs::path& output) {
+fs::path OtherThan(const fs::path& input, const fs::path& output) {
   if (std::error_code error; fs::equivalent(input, output, error)) {
     Fail(ErrorCode::kInvalidArgument, "{}: is also the input; name another output",
          output.string());
