@@ -18,7 +18,7 @@ SANITIZER_FLAGS := -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DHADAL_CUDA=OFF -DH
 .PHONY: build run package test lint format clean fuzz-briefly check-all check-agents check-chips \
 	check-client check-faults check-fuzz check-hip check-miniatures check-oracles check-packages check-page \
 	check-ranks check-router check-sanitizers check-soak configure configure-sanitizers browser \
-	oracles router tools check-python wheel check-deploy
+	oracles router tools check-python wheel check-coders coders check-deploy
 
 build: configure
 	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
@@ -63,6 +63,9 @@ check-faults: build
 	python3 "$(MINIS)/../faults/clients.py" build/hadal "$(MINIS)"
 	python3 "$(MINIS)/../faults/stress.py" build/hadal "$(MINIS)"
 
+check-coders: build coders
+	$(HADAL_CACHE)/coders/bin/python tests/coding_agents.py $(ARGS)
+
 check-deploy: build
 	python3 tests/deploy.py
 
@@ -79,6 +82,9 @@ check-packages: package
 
 check-page: build browser
 	$(HADAL_CACHE)/browser/bin/python tests/chat_page.py $(ARGS)
+
+check-coders: build coders
+	$(HADAL_CACHE)/coders/bin/python tests/coding_agents.py $(ARGS)
 
 check-python: build wheel
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel.sh $(HADAL_CACHE)/wheel/bin/python
@@ -122,8 +128,8 @@ check-router: build router
 	$(HADAL_CACHE)/router/bin/python tests/router.py --minis "$(MINIS)" $(ARGS)
 
 check-all: test lint check-miniatures check-agents check-faults check-client check-oracles check-packages \
-	check-page check-python check-hip check-chips check-ranks check-router check-soak check-sanitizers check-fuzz \
-	check-deploy
+	check-page check-python check-coders check-hip check-chips check-ranks check-router check-soak check-sanitizers check-fuzz \
+	check-deploy check-coders
 
 clean:
 	rm -rf build build-wheel
@@ -139,6 +145,6 @@ configure-sanitizers: configure
 	@cmake -S . -B build/address $(SANITIZER_FLAGS) -DHADAL_SANITIZE=address,undefined
 	@cmake -S . -B build/thread $(SANITIZER_FLAGS) -DHADAL_SANITIZE=thread
 
-tools oracles browser router wheel:
+tools oracles browser router wheel coders:
 	@scripts/install-packages.sh $@
 	@scripts/make-venv.sh "$(HADAL_CACHE)/$@" tests/requirements-$@.txt

@@ -97,7 +97,8 @@ def evaluate(kind: str, **settings: str) -> Evaluation:
 
 
 def check_harness(server: Server, model: str, device: str) -> str:
-    ours = evaluate("local-completions", model=model, base_url=f"{server.url}/v1/completions")
+    url = f"{server.url}/v1/completions"
+    ours = evaluate("local-completions", model=model, base_url=url, tokenizer_backend="remote")
     theirs = evaluate("hf", pretrained=model, dtype="float32")
     allowed = FLOAT32_TOLERANCE
     if device != "reference":

@@ -52,6 +52,7 @@ class LLM:
         name = os.fspath(model)
         if str(options.get("tokenizer")) == name:
             del options["tokenizer"]
+        options.pop("use_tqdm_on_load", None)  # Loading reports to the log.
         self._seeds = None if seed is None else random.Random(int(seed))
         self._request_ids = itertools.count()
         # The only lasting reference, so that no traceback keeps the model's memory.
