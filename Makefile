@@ -63,9 +63,6 @@ check-faults: build
 	python3 "$(MINIS)/../faults/clients.py" build/hadal "$(MINIS)"
 	python3 "$(MINIS)/../faults/stress.py" build/hadal "$(MINIS)"
 
-check-coders: build coders
-	$(HADAL_CACHE)/coders/bin/python tests/coding_agents.py $(ARGS)
-
 check-deploy: build
 	python3 tests/deploy.py
 
@@ -129,7 +126,7 @@ check-router: build router
 
 check-all: test lint check-miniatures check-agents check-faults check-client check-oracles check-packages \
 	check-page check-python check-coders check-hip check-chips check-ranks check-router check-soak check-sanitizers check-fuzz \
-	check-deploy check-coders
+	check-deploy
 
 clean:
 	rm -rf build build-wheel
