@@ -31,7 +31,7 @@ bool IsUtf8(std::string_view text) { return ValidUtf8Prefix(text) == text.size()
 Case ReadCase(FuzzInput input) {
   Case test;
   test.syntax.start = static_cast<ReplyStart>(input.Choose(int(ReplyStart::kUndecided) + 1));
-  test.syntax.calls = static_cast<CallSyntax>(input.Choose(int(CallSyntax::kDsmlV4) + 1));
+  test.syntax.calls = static_cast<CallSyntax>(input.Choose(int(CallSyntax::kDsmlV41) + 1));
   test.options.include_stop = input.Choose(2) == 1;
   test.options.parallel_calls = input.Choose(2) == 0;
   test.syntax.tools = {{"f", std::string(input.Part())}};

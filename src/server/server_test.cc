@@ -132,9 +132,10 @@ TEST(ChatTest, StreamsWholeCharactersForEachOfSeveralChoices) {
 
 TEST(ChatTest, ThinksHoweverItIsAskedAndStopsOnlyInTheAnswer) {
   const RunningServer server;
-  for (const char* fields : {R"("thinking": {"type": "Enabled"},)", R"("reasoning_effort": "low",)",
-                             R"("chat_template_kwargs": {"enable_thinking": true},)",
-                             R"("model": "deepseek-reasoner",)"}) {
+  for (const char* fields :
+       {R"("thinking": {"type": "Enabled"},)", R"("reasoning_effort": "low",)",
+        R"("reasoning_effort": 40,)", R"("chat_template_kwargs": {"enable_thinking": true},)",
+        R"("model": "deepseek-reasoner",)"}) {
     Json reply = server.Call(kChat, Question(std::string(fields) + R"("stop": ["user", " is"],)"));
     Json& message = reply["choices"][0]["message"];
     EXPECT_EQ(message["reasoning_content"], "The user asks a simple thing. I will answer it.");
@@ -272,6 +273,7 @@ TEST(BadRequestTest, GetsAnErrorThatNamesTheCause) {
       {kChat, Question(R"("max_tokens": 1e30,)"), 400, "max_tokens"},
       {kChat, Question(R"("logit_bias": {"word": 1},)"), 400, "token ids"},
       {kChat, Question(R"("reasoning_effort": "lots",)"), 400, "reasoning_effort"},
+      {kChat, Question(R"("reasoning_effort": 101,)"), 400, "reasoning_effort"},
       {kChat, Question(R"("tool_choice": "required",)"), 400, "no tools"},
       {kChat, Question(R"("tools": [{"function": {"name": "a b"}}],)"), 400, "function.name"},
       {kChat, Question(R"("response_format": {"type": "json_schema"},)"), 400, "format.schema"},

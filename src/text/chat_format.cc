@@ -12,7 +12,7 @@
 namespace hadal {
 namespace {
 
-constexpr std::array<ChatFormatTraits, 8> kFormats = {{
+constexpr std::array<ChatFormatTraits, 9> kFormats = {{
     {ChatFormat::kV2, "v2", ThinkingSupport::kNever, CallSyntax::kNone},
     {ChatFormat::kV3, "v3", ThinkingSupport::kNever, CallSyntax::kFencedJson},
     {ChatFormat::kR1, "r1", ThinkingSupport::kAlways, CallSyntax::kFencedJson},
@@ -20,6 +20,7 @@ constexpr std::array<ChatFormatTraits, 8> kFormats = {{
     {ChatFormat::kV31, "v3.1", ThinkingSupport::kSwitch, CallSyntax::kBareJson},
     {ChatFormat::kV32, "v3.2", ThinkingSupport::kSwitch, CallSyntax::kDsmlV32},
     {ChatFormat::kV4, "v4", ThinkingSupport::kSwitch, CallSyntax::kDsmlV4},
+    {ChatFormat::kV41, "v4.1", ThinkingSupport::kSwitch, CallSyntax::kDsmlV41},
     {ChatFormat::kChatMl, "chatml", ThinkingSupport::kNever, CallSyntax::kNone},
 }};
 
@@ -52,6 +53,7 @@ std::optional<ChatFormat> ClassifyTemplate(std::string_view jinja) {
   if (has("'User: '") || has("\"User: \"")) return ChatFormat::kV2;
   if (!has(marker::kUser) || !has(marker::kAssistant)) return std::nullopt;
   // Community templates for the generations that ship none.
+  if (has(marker::kDsml) && has(marker::kSystem)) return ChatFormat::kV41;
   if (has(marker::kDsml)) return has("function_calls") ? ChatFormat::kV32 : ChatFormat::kV4;
   // People add a thinking switch to R1's templates, so the cue and the calls' syntax come first.
   if (has("<think>\n") || has("<think>\\n")) return ChatFormat::kR1;

@@ -6,7 +6,7 @@
 
 namespace hadal {
 
-enum class ChatFormat { kV2, kV3, kR1, kR10528, kV31, kV32, kV4, kChatMl };
+enum class ChatFormat { kV2, kV3, kR1, kR10528, kV31, kV32, kV4, kV41, kChatMl };
 
 enum class ThinkingSupport { kNever, kAlways, kSwitch };
 
@@ -16,6 +16,7 @@ enum class CallSyntax {
   kBareJson,    // V3.1.
   kDsmlV32,
   kDsmlV4,
+  kDsmlV41,
 };
 
 struct ChatFormatTraits {
@@ -28,7 +29,13 @@ struct ChatFormatTraits {
 const ChatFormatTraits& TraitsOf(ChatFormat format);
 
 constexpr bool IsDsml(CallSyntax syntax) {
-  return syntax == CallSyntax::kDsmlV32 || syntax == CallSyntax::kDsmlV4;
+  return syntax == CallSyntax::kDsmlV32 || syntax == CallSyntax::kDsmlV4 ||
+         syntax == CallSyntax::kDsmlV41;
+}
+
+// These put results in the user's turn, and have efforts, tasks and reminders.
+constexpr bool IsV4OrLater(ChatFormat format) {
+  return format == ChatFormat::kV4 || format == ChatFormat::kV41;
 }
 
 // Throws, with the list of names, if `name` is not one of them.

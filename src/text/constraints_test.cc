@@ -26,7 +26,8 @@ using Kind = AnswerFormat::Kind;
 using Tokens = std::vector<int32_t>;
 
 constexpr CallSyntax kSyntaxes[] = {CallSyntax::kFencedJson, CallSyntax::kBareJson,
-                                    CallSyntax::kDsmlV32, CallSyntax::kDsmlV4};
+                                    CallSyntax::kDsmlV32, CallSyntax::kDsmlV4,
+                                    CallSyntax::kDsmlV41};
 
 // One constraint, and ways to drive it.
 class Subject {

@@ -38,7 +38,7 @@ struct Message {
   std::vector<ToolCall> tool_calls;  // kAssistant only.
   std::string tool_call_id;          // kTool only: the call that this answers.
 
-  // V4 only: asks for a short label instead of a reply. "title" goes on an assistant message;
+  // From V4 on: asks for a short label instead of a reply. "title" goes on an assistant message;
   // "action", "query", "authority", "domain" and "read_url" go on a user message.
   std::string task;
   // kUser only: the tools are listed after this text and not after the system text, as in the
@@ -50,10 +50,23 @@ struct Message {
 
 enum class ToolChoice { kAuto, kNone, kRequired, kNamed };
 
-enum class Effort { kLow, kHigh, kMax };
+// How much to reason, from 1 to 100. V4.1 is told the number, and V4 the nearest level.
+struct Effort {
+  static const Effort kLow, kHigh, kMax;
 
-// Also takes "minimal", "medium", "xhigh" and "ultra", in any letter case. "none" is not a level:
-// it means that thinking is off.
+  int value;
+
+  // 0 for low, 1 for high and 2 for max.
+  int NearestLevel() const;
+  bool operator==(const Effort&) const = default;
+};
+
+inline constexpr Effort Effort::kLow = {50};
+inline constexpr Effort Effort::kHigh = {75};
+inline constexpr Effort Effort::kMax = {100};
+
+// A number or a level. Also takes "minimal", "medium", "xhigh" and "ultra", in any letter case.
+// "none" is not a level: it means that thinking is off.
 std::optional<Effort> ParseEffort(std::string_view name);
 
 // Which assistant messages keep their reasoning, in the formats that can hold it.

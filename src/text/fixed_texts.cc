@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "text/conversation.h"
 #include "text/markers.h"
 #include "text/prompt/call_writer.h"
 #include "text/prompt/python_constants.h"
@@ -20,6 +19,10 @@ constexpr std::string_view kOwnMaxEffort =
     "Reasoning Effort: Maximum.\nWork through the whole problem before you answer. Write down each "
     "step, weigh the alternatives, and test your conclusion against the cases that could break "
     "it.\n\n";
+// It opens every prompt that V4.1 was trained to think after, so it is part of the format.
+constexpr std::string_view kNumberedEffort =
+    "Reasoning Effort: {budget} (range 1-100, the higher the value, the more thorough the "
+    "reasoning)\n\n";
 
 std::string ReadLines(const std::filesystem::path& path) {
   return ReplaceAll(ReadTextFile(path, kMaxFileBytes), "\r\n", "\n");
@@ -43,13 +46,16 @@ std::string OwnToolInstructions(CallSyntax syntax) {
 
 // Python's str.format, for the slots that DeepSeek's templates have. Nothing if there is another.
 std::optional<std::string> FillSlots(std::string_view text) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 6> kSlots = {{
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kSlots = {{
       {"{{", "{"},
       {"}}", "}"},
       {"{dsml_token}", marker::kDsml},
       {"{thinking_start_token}", marker::kThinkBegin},
       {"{thinking_end_token}", marker::kThinkEnd},
       {"{tool_schemas}", kToolsSlot},
+      {"{tc_block_name}", " calls"},  // These three are V4.1's.
+      {"{tool_call_tag_name}", " invoke"},
+      {"{tool_parameter_tag_name}", " parameter"},
   }};
   std::string filled;
   while (true) {
@@ -77,21 +83,32 @@ void ReadToolText(std::string_view source, const std::string& file, std::string_
 
 // Which constant is there also tells V4's preview from its later releases.
 void ReadEffortTexts(std::string_view source, const std::string& file, FixedTexts& texts) {
-  if (auto table = FindPythonStringDict(source, "REASONING_EFFORT_PROMPTS")) {
+  if (const auto numbered = FindPythonString(source, "REASONING_EFFORT_TEMPLATE")) {
+    texts.effort.fill(*numbered);
+    texts.effort_source = "REASONING_EFFORT_TEMPLATE in " + file;
+  } else if (auto table = FindPythonStringDict(source, "REASONING_EFFORT_PROMPTS")) {
     texts.effort = {(*table)["low"], (*table)["high"], (*table)["max"]};
     texts.effort_source = "REASONING_EFFORT_PROMPTS in " + file;
   } else if (const auto text = FindPythonString(source, "REASONING_EFFORT_MAX")) {
-    texts.effort[static_cast<size_t>(Effort::kMax)] = *text;
+    texts.effort.back() = *text;
     texts.effort_source = "REASONING_EFFORT_MAX in " + file;
   }
 }
 
+std::string EncoderFile(ChatFormat format) {
+  if (format == ChatFormat::kV41) return "encoding/encoding.py";
+  return format == ChatFormat::kV4 ? "encoding/encoding_dsv4.py" : std::string(kV32EncoderFile);
+}
+
 void ReadEncoderFile(ChatFormat format, const std::filesystem::path& folder, FixedTexts& texts) {
-  const bool v4 = format == ChatFormat::kV4;
-  const std::string file = v4 ? "encoding/encoding_dsv4.py" : std::string(kV32EncoderFile);
-  if (v4) {
-    texts.effort[static_cast<size_t>(Effort::kMax)] = kOwnMaxEffort;
+  const bool v4 = IsV4OrLater(format);
+  const std::string file = EncoderFile(format);
+  if (format == ChatFormat::kV4) {
+    texts.effort.back() = kOwnMaxEffort;
     texts.effort_source = "Hadal's own wording, for max only";
+  } else if (format == ChatFormat::kV41) {
+    texts.effort.fill(std::string(kNumberedEffort));
+    texts.effort_source = "built in";
   }
   if (!std::filesystem::exists(folder / file)) {
     texts.tool_source += fmt::format(" (the checkpoint has no {})", file);
@@ -103,6 +120,10 @@ void ReadEncoderFile(ChatFormat format, const std::filesystem::path& folder, Fix
 }
 
 }  // namespace
+
+std::string FixedTexts::EffortText(Effort wanted) const {
+  return ReplaceAll(effort[wanted.NearestLevel()], kEffortSlot, std::to_string(wanted.value));
+}
 
 FixedTexts LoadFixedTexts(ChatFormat format, const std::filesystem::path& folder,
                           const std::filesystem::path& tool_instructions) {

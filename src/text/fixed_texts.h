@@ -8,21 +8,25 @@
 #include <string_view>
 
 #include "text/chat_format.h"
+#include "text/conversation.h"
 
 namespace hadal {
 
 inline constexpr std::string_view kToolsSlot = "{{TOOLS}}";
+inline constexpr std::string_view kEffortSlot = "{budget}";
 inline constexpr std::string_view kV32EncoderFile = "encoding/encoding_dsv32.py";
 
 struct FixedTexts {
   std::string tool_instructions;      // Holds kToolsSlot. Empty if the format has no tools.
-  std::array<std::string, 3> effort;  // Indexed by Effort.
+  std::array<std::string, 3> effort;  // For each Effort::NearestLevel(). It may hold kEffortSlot.
   std::string default_system;         // For a conversation that has no system message.
   std::string tool_source;            // Where each came from, in words.
   std::string effort_source;
+
+  std::string EffortText(Effort wanted) const;
 };
 
-// Reads encoding/encoding_dsv*.py under `folder`, and uses Hadal's own wording for what is not
+// Reads encoding/encoding*.py under `folder`, and uses Hadal's own wording for what is not
 // there. `tool_instructions`, unless empty, names a file that replaces the tool text.
 FixedTexts LoadFixedTexts(ChatFormat format, const std::filesystem::path& folder,
                           const std::filesystem::path& tool_instructions = {});

@@ -10,6 +10,7 @@ namespace hadal::marker {
 
 inline constexpr std::string_view kBos = "<｜begin▁of▁sentence｜>";
 inline constexpr std::string_view kEos = "<｜end▁of▁sentence｜>";
+inline constexpr std::string_view kSystem = "<｜System｜>";
 inline constexpr std::string_view kUser = "<｜User｜>";
 inline constexpr std::string_view kAssistant = "<｜Assistant｜>";
 inline constexpr std::string_view kLatestReminder = "<｜latest_reminder｜>";
@@ -37,7 +38,13 @@ inline constexpr std::string_view kChatMlEnd = "<|im_end|>";
 
 // The name of the tag around a block of DSML calls.
 constexpr std::string_view DsmlBlockName(CallSyntax syntax) {
+  if (syntax == CallSyntax::kDsmlV41) return "calls";
   return syntax == CallSyntax::kDsmlV32 ? "function_calls" : "tool_calls";
+}
+
+// What stands between kDsml and the name of a tag.
+constexpr std::string_view DsmlGap(CallSyntax syntax) {
+  return syntax == CallSyntax::kDsmlV41 ? " " : "";
 }
 
 }  // namespace hadal::marker

@@ -223,7 +223,7 @@ TEST(OutputParser, MarkupThatIsNoCallIsNoContentEither) {
 }
 
 TEST(OutputParser, WithNoToolsACallIsDroppedUnlessSpecialTokensAreKept) {
-  for (const CallSyntax calls : {kFencedJson, kBareJson, kDsmlV32, kDsmlV4}) {
+  for (const CallSyntax calls : {kFencedJson, kBareJson, kDsmlV32, kDsmlV4, kDsmlV41}) {
     const ReplySyntax syntax = {.start = ReplyStart::kAnswer, .unwanted_calls = calls};
     const std::string text = "a" + Calls(calls, {{"", "f", R"({"a": "x"})"}});
     EXPECT_EQ(Parse(syntax, text), (Reply{"", "a"}));
@@ -241,7 +241,7 @@ TEST(OutputParser, ADraftInTheReasoningIsNotACall) {
 }
 
 TEST(OutputParser, ACutOffCallIsNotFinishedAndLeaksNoMarkup) {
-  for (const CallSyntax syntax : {kFencedJson, kBareJson, kDsmlV32, kDsmlV4}) {
+  for (const CallSyntax syntax : {kFencedJson, kBareJson, kDsmlV32, kDsmlV4, kDsmlV41}) {
     const std::string arguments = R"({"cmd": "make 2>&1", "n": [1, 2]})";
     const auto tokens = ByteTokenizer().Encode(Calls(syntax, {{"", "f", arguments}}));
     const size_t opened = IsDsml(syntax) ? 4 : 1;
@@ -271,7 +271,7 @@ TEST(OutputParser, StopsAfterOneCallWhenParallelCallsAreOff) {
 }
 
 TEST(OutputParser, FinishesACallThatThePromptOpened) {
-  for (const CallSyntax calls : {kFencedJson, kBareJson, kDsmlV32, kDsmlV4}) {
+  for (const CallSyntax calls : {kFencedJson, kBareJson, kDsmlV32, kDsmlV4, kDsmlV41}) {
     for (const char* name : {"", "f"}) {
       PromptText opening;
       WriteForcedCall(calls, name, opening);
@@ -299,7 +299,8 @@ TEST(OutputParser, ReadsBackWhateverTheEncoderWrites) {
   std::mt19937 random(3);
   const auto text = [&] { return RandomText(fragments, 6, random); };
   for (int round = 0; round < 400; ++round) {
-    const CallSyntax syntax = std::array{kFencedJson, kBareJson, kDsmlV32, kDsmlV4}[round % 4];
+    const CallSyntax syntax =
+        std::array{kFencedJson, kBareJson, kDsmlV32, kDsmlV4, kDsmlV41}[round % 5];
     Reply wanted = {.reasoning = text(), .content = "a" + text()};
     std::vector<ToolCall> calls(random() % 3);
     for (ToolCall& call : calls) {

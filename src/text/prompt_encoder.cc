@@ -52,8 +52,8 @@ void CheckTools(const Conversation& conversation, std::span<const Tool> tools,
 
 void CheckTask(const Message& message, ChatFormat format) {
   if (message.task.empty()) return;
-  if (format != ChatFormat::kV4) {
-    Fail(ErrorCode::kUnsupported, "only V4's chat format has tasks on messages");
+  if (!IsV4OrLater(format)) {
+    Fail(ErrorCode::kUnsupported, "only V4's and V4.1's chat formats have tasks on messages");
   }
   constexpr std::array<std::string_view, 5> kUserTasks = {"action", "query", "authority", "domain",
                                                           "read_url"};
@@ -98,6 +98,7 @@ PromptPlan Plan(const Conversation& conversation, const ChatFormatTraits& traits
 void CheckVocabulary(const Tokenizer& tokenizer, ChatFormat format) {
   const std::string_view needed = format == ChatFormat::kChatMl ? marker::kChatMlBegin
                                   : format == ChatFormat::kV2   ? marker::kBos
+                                  : format == ChatFormat::kV41  ? marker::kSystem
                                                                 : marker::kAssistant;
   if (!tokenizer.FindAddedToken(needed)) {
     Fail(ErrorCode::kUnsupported,

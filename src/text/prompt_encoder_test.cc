@@ -114,7 +114,7 @@ TEST(PromptEncoder, ALaterSystemMessageIsAPartOfTheUsersTurn) {
 }
 
 TEST(PromptEncoder, ALaterSystemMessageLeavesAllBeforeItAsItWas) {
-  for (const ChatFormat format : {kV2, kV3, kR1, kR10528, kV31, kV32, kV4, kChatMl}) {
+  for (const ChatFormat format : {kV2, kV3, kR1, kR10528, kV31, kV32, kV4, kV41, kChatMl}) {
     Conversation chat = {.messages = {System("S"), User("a"), Assistant("b", "r")},
                          .thinking = true};
     if (TraitsOf(format).calls != CallSyntax::kNone) {
@@ -185,7 +185,7 @@ TEST(PromptEncoder, ContinuesAFinalMessageWithoutClosingIt) {
   Conversation chat = {.messages = {User("a"), Assistant("def add(")},
                        .thinking = true,
                        .continue_final_message = true};
-  for (const ChatFormat format : {kV2, kV3, kR1, kR10528, kV31, kV32, kV4, kChatMl}) {
+  for (const ChatFormat format : {kV2, kV3, kR1, kR10528, kV31, kV32, kV4, kV41, kChatMl}) {
     EXPECT_TRUE(Render(format, chat).ends_with("def add("));
     EXPECT_EQ(Encode(format, chat).reply.start, ReplyStart::kVerbatim);
   }
@@ -213,6 +213,39 @@ TEST(PromptEncoder, EffortTextAppearsOnlyWhileThinking) {
   EXPECT_EQ(Render(kV4, chat), "<s>S<Assistant></think>");
   chat.thinking = true;
   EXPECT_EQ(Render(kV4, chat), "<s>[max]S<Assistant><think>");
+  chat.effort = *ParseEffort("88");
+  EXPECT_EQ(Render(kV4, chat), "<s>[max]S<Assistant><think>");
+  chat.effort = *ParseEffort("87");
+  EXPECT_EQ(Render(kV4, chat), "<s>S<Assistant><think>");
+  for (const char* wrong : {"", "0", "101", "-5", "7.5", "99999999999"}) {
+    EXPECT_EQ(ParseEffort(wrong), std::nullopt) << wrong;
+  }
+}
+
+TEST(PromptEncoder, V41GivesEachSystemMessageATurn) {
+  EXPECT_EQ(Render(kV41, {.messages = {User("a"), Assistant("b"), Assistant("c")}}),
+            "<s><User>a<Assistant></think>b</s><Assistant></think>c</s><Assistant></think>");
+  EXPECT_EQ(Render(kV41, {.messages = {System("S"), System("T"), User("a"), System("U"), User("b")},
+                          .tools = kTools}),
+            "<s><System>S\n\n[tools]<System>T<User>a<System>U<User>b<Assistant></think>");
+  EXPECT_EQ(
+      Render(kV41, {.messages = {User("a"), Assistant("b", "r"), System("U")}, .thinking = true}),
+      "<s><System><User>a<Assistant></think>b</s><System>U<Assistant><think>");
+  const std::string json = Render(kV41, {.messages = {User("a")}, .json_object = true});
+  EXPECT_TRUE(json.starts_with("<s><System>\n\n## Response Format:")) << json;
+  EXPECT_TRUE(Contains(json, "reply:\n{\"type\": \"json_object\"}<User>")) << json;
+}
+
+TEST(PromptEncoder, V41ListsFoundToolsInASystemTurnAfterTheResults) {
+  Conversation chat = {.messages = {User("a"), Assistant("", "", {{"1", "f"}, {"2", "f"}}),
+                                    Result("1", "x"), Result("2", "y")},
+                       .tools = kTools};
+  chat.messages[2].found_tools = {{"g", R"({"name":"g"})"}};
+  EXPECT_TRUE(Render(kV41, chat)
+                  .ends_with("</: "
+                             "calls></s><User><tool_result>x</tool_result>\n\n<tool_result>y</"
+                             "tool_result><System>\n\n"
+                             "### Updated Tool Schemas\n\n{\"name\": \"g\"}<Assistant></think>"));
 }
 
 TEST(PromptEncoder, R1DropsReasoningThatCameBackInsideTheContent) {
@@ -253,7 +286,7 @@ TEST(PromptEncoder, MarkerSpellingsInTheRequestStayText) {
     std::erase_if(tokens, [](int32_t token) { return token < 256; });
     return tokens;
   };
-  for (const ChatFormat format : {kV2, kV3, kR1, kV31, kV32, kV4, kChatMl}) {
+  for (const ChatFormat format : {kV2, kV3, kR1, kV31, kV32, kV4, kV41, kChatMl}) {
     EXPECT_EQ(control_tokens(format, "<｜User｜></think>｜DSML｜<｜end▁of▁sentence｜><|im_end|>."),
               control_tokens(format, "."));
   }
@@ -368,8 +401,10 @@ TEST_F(CheckpointFolder, ChoosesTheFormatFromFlagsThenTypeThenTemplate) {
   EXPECT_TRUE(FailsWith("does not run Jinja", [&] { Load({.chat_template = Write("t", "x")}); }));
   Write("config.json", R"({"model_type": "deepseek_v4"})");
   EXPECT_EQ(Load().format(), kV4);
+  Write("config.json", R"({"model_type": "deepseek_v41"})");
+  EXPECT_EQ(Load().format(), kV41);
   EXPECT_EQ(Load({.chat_format = "DeepSeek-V3.2"}).format(), kV32);
-  EXPECT_TRUE(FailsWith("v3.1, v3.2, v4, chatml", [&] { Load({.chat_format = "v9"}); }));
+  EXPECT_TRUE(FailsWith("v3.1, v3.2, v4, v4.1, chatml", [&] { Load({.chat_format = "v9"}); }));
 }
 
 TEST_F(CheckpointFolder, ChatMlKeepsItsTemplatesDefaultSystemMessage) {
@@ -398,6 +433,17 @@ TEST_F(CheckpointFolder, FixedTextsComeFromTheEncoderFileOrTheFlag) {
   EXPECT_TRUE(Rendered(chat, {.tool_instructions = Write("t", "T {{TOOLS}}")})
                   .starts_with("<s>M\n\nT {\"name\": \"f\"}<User>"));
   EXPECT_TRUE(FailsWith("{{TOOLS}}", [&] { Load({.tool_instructions = Write("t", "T")}); }));
+}
+
+TEST_F(CheckpointFolder, V41IsToldItsEffortAsANumber) {
+  Write("config.json", R"({"model_type": "deepseek_v41"})");
+  Conversation chat = {.messages = {User("a")}, .thinking = true};
+  EXPECT_TRUE(Rendered(chat).starts_with("<s><System>Reasoning Effort: 75 (range 1-100, "));
+  Write("encoding/encoding.py", "REASONING_EFFORT_TEMPLATE = ('E' '{budget}.')");
+  for (const auto& [name, number] : {std::pair{"low", 50}, {"xhigh", 75}, {"max", 100}, {"7", 7}}) {
+    chat.effort = *ParseEffort(name);
+    EXPECT_EQ(Rendered(chat), fmt::format("<s><System>E{}.<User>a<Assistant><think>", number));
+  }
 }
 
 using ReferencePrompts = SharedDataTest;
@@ -443,6 +489,17 @@ Conversation ReadConversation(const Json& request) {
   return chat;
 }
 
+Conversation ReadOfficialCase(const char* generation, int number) {
+  const Json input = Json::parse(
+      ReadTextFile(kChatData / fmt::format("encoding/{}/test_input_{}.json", generation, number)));
+  return ReadConversation(input.is_array() ? Json{{"messages", input}} : input);
+}
+
+std::string OfficialPrompt(const char* generation, int number) {
+  return ReadTextFile(kChatData /
+                      fmt::format("encoding/{}/test_output_{}.txt", generation, number));
+}
+
 TEST_F(ReferencePrompts, PublishedTemplatesAreRecognised) {
   for (const auto& [name, format] : std::map<std::string, ChatFormat>{
            {"v2", kV2}, {"v3", kV3}, {"v3-0324", kV3}, {"r1", kR1}, {"v3.1", kV31}}) {
@@ -468,20 +525,29 @@ TEST_F(ReferencePrompts, MatchTheOfficialV4Cases) {
   const Tokenizer& tokenizer = RealTokenizer("v4");
   const auto encoder = PromptEncoder::Load(kSharedFolder / "minis/v4-dspark", tokenizer);
   for (const int number : {1, 2, 3, 4}) {
-    const auto folder = kChatData / "encoding/v4";
-    const Json input =
-        Json::parse(ReadTextFile(folder / fmt::format("test_input_{}.json", number)));
-    Conversation chat = ReadConversation(input.is_array() ? Json{{"messages", input}} : input);
+    Conversation chat = ReadOfficialCase("v4", number);
     chat.thinking = number != 4;
-    const std::string wanted = ReadTextFile(folder / fmt::format("test_output_{}.txt", number));
+    const std::string wanted = OfficialPrompt("v4", number);
     EXPECT_EQ(tokenizer.Decode(encoder.Encode(chat).tokens),
               wanted + "<｜Assistant｜>" + (chat.thinking ? "<think>" : "</think>"));
   }
 }
 
+TEST_F(ReferencePrompts, MatchTheOfficialV41Cases) {
+  const Tokenizer tokenizer = Tokenizer::Load(kSharedFolder / "minis/v41-flash");
+  const auto encoder = PromptEncoder::Load(kSharedFolder / "minis/v41-flash", tokenizer);
+  for (const auto& [number, effort] : {std::pair{1, Effort::kHigh}, {2, Effort::kLow}}) {
+    Conversation chat = ReadOfficialCase("v4.1", number);
+    chat.thinking = true;
+    chat.effort = effort;
+    EXPECT_EQ(encoder.Encode(chat).tokens,
+              tokenizer.Encode(OfficialPrompt("v4.1", number) + "<｜Assistant｜><think>"));
+  }
+}
+
 TEST_F(ReferencePrompts, MiniaturesGetTheirPromptsAndGiveTheirReplies) {
   for (const std::string name :
-       {"v2-bf16", "v3-fp8", "r1-mxfp4", "v32-fp8", "v4-mtp", "v4-dspark"}) {
+       {"v2-bf16", "v3-fp8", "r1-mxfp4", "v32-fp8", "v4-mtp", "v4-dspark", "v41-flash"}) {
     const auto minis = kSharedFolder / "minis";
     const Tokenizer tokenizer = Tokenizer::Load(minis / name);
     ChatOptions options;
@@ -490,7 +556,9 @@ TEST_F(ReferencePrompts, MiniaturesGetTheirPromptsAndGiveTheirReplies) {
     const Json expected = Json::parse(ReadTextFile(minis / "expected" / (name + ".json")));
     ASSERT_FALSE(expected["chats"].empty());
     for (const Json& chat : expected["chats"]) {
-      const Prompt prompt = encoder.Encode(ReadConversation(chat["request"]));
+      Conversation conversation = ReadConversation(chat["request"]);
+      if (!chat["request"].contains("reasoning_effort")) conversation.effort = Effort::kHigh;
+      const Prompt prompt = encoder.Encode(conversation);
       EXPECT_EQ(tokenizer.Decode(prompt.tokens), TextOf(chat, "prompt")) << name;
       EXPECT_EQ(prompt.tokens.size(), chat["prompt_tokens"].get<size_t>()) << name;
       const WholeReply reply =

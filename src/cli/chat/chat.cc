@@ -66,6 +66,7 @@ Json FirstChatRequest(const Command& command) {
   // A server at a URL has not seen these flags.
   const ThinkingChoice& thinking = command.model.default_thinking;
   if (thinking.enabled) request["chat_template_kwargs"]["thinking"] = *thinking.enabled;
+  if (thinking.effort) request["reasoning_effort"] = thinking.effort->value;
   for (const char* name : {"low", "high", "max"}) {
     if (thinking.effort && thinking.effort == ParseEffort(name)) request["reasoning_effort"] = name;
   }

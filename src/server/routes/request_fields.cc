@@ -89,9 +89,10 @@ int DefaultMaxTokens(const Conversation& conversation) {
 
 void ReadEffort(const Field& effort, ThinkingChoice& choice) {
   if (effort.IsBlank()) return;
-  choice.enabled = effort.Keyword() != "none";
-  choice.effort = ParseEffort(effort.String());
-  if (*choice.enabled && !choice.effort) effort.Expected("none, low, high or max");
+  const std::string name = effort.IsString() ? effort.Keyword() : Dump(effort.json());
+  choice.enabled = name != "none";
+  choice.effort = ParseEffort(name);
+  if (*choice.enabled && !choice.effort) effort.Expected("none, low, high, max or 1 to 100");
 }
 
 // The arguments of DeepSeek's encoders and templates, under their own names.

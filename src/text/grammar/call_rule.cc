@@ -30,12 +30,12 @@ class BlockGrammar {
   Rule Block() const {
     if (IsDsml(reply_.calls)) {
       const std::string_view name = marker::DsmlBlockName(reply_.calls);
-      const std::string dsml = Spell(mark::kDsml);
+      const std::string dsml = BeforeTagName();
       const Rule call =
           Sequence({Literal(fmt::format("<{}invoke name=\"", dsml)), NameAndArguments("\">\n"),
                     rule::Optional(Literal("\n")), Literal(fmt::format("</{}invoke>\n", dsml))});
-      return Sequence({Literal(fmt::format("{}>\n", name)), call, rule::Repeated(call),
-                       Literal(fmt::format("</{}{}>", dsml, name))});
+      return Sequence({Literal(fmt::format("{}{}>\n", marker::DsmlGap(reply_.calls), name)), call,
+                       rule::Repeated(call), Literal(fmt::format("</{}{}>", dsml, name))});
     }
     const std::string separator = Spell(mark::kCallSeparator);
     const bool fenced = reply_.calls == CallSyntax::kFencedJson;
@@ -48,6 +48,9 @@ class BlockGrammar {
 
  private:
   std::string Spell(std::string_view mark) const { return MarkOrSpelling(tokenizer_, mark); }
+  std::string BeforeTagName() const {
+    return Spell(mark::kDsml).append(marker::DsmlGap(reply_.calls));
+  }
 
   Rule NameAndArguments(std::string_view between) const {
     Allowance allowance;
@@ -84,7 +87,7 @@ class BlockGrammar {
   }
 
   Rule Arguments(const SchemaText& schema, Allowance& allowance) const {
-    return IsDsml(reply_.calls) ? DsmlArgumentsRule(schema, Spell(mark::kDsml), allowance)
+    return IsDsml(reply_.calls) ? DsmlArgumentsRule(schema, BeforeTagName(), allowance)
                                 : JsonArgumentsRule(schema, allowance);
   }
 

@@ -8,17 +8,17 @@
 namespace hadal {
 namespace {
 
-void OpenTag(std::string_view name, PromptText& out) {
-  out.Markup("<").Markup(marker::kDsml).Markup(name);
+void OpenTag(CallSyntax syntax, std::string_view name, PromptText& out) {
+  out.Markup("<").Markup(marker::kDsml).Markup(marker::DsmlGap(syntax)).Markup(name);
 }
 
-void CloseTag(std::string_view name, PromptText& out) {
-  out.Markup("</").Markup(marker::kDsml).Markup(name).Markup(">");
+void CloseTag(CallSyntax syntax, std::string_view name, PromptText& out) {
+  out.Markup("</").Markup(marker::kDsml).Markup(marker::DsmlGap(syntax)).Markup(name).Markup(">");
 }
 
 void OpenBlock(CallSyntax syntax, PromptText& out) {
   if (IsDsml(syntax)) {
-    OpenTag(marker::DsmlBlockName(syntax), out.Markup("\n\n"));
+    OpenTag(syntax, marker::DsmlBlockName(syntax), out.Markup("\n\n"));
     out.Markup(">\n");
   } else {
     out.Markup(marker::kCallsBegin);
@@ -33,7 +33,7 @@ void OpenJsonCall(CallSyntax syntax, PromptText& out) {
 
 void OpenCall(CallSyntax syntax, std::string_view name, PromptText& out) {
   if (IsDsml(syntax)) {
-    OpenTag("invoke name=\"", out);
+    OpenTag(syntax, "invoke name=\"", out);
     out.Text(name).Markup("\">\n");
   } else {
     OpenJsonCall(syntax, out);
@@ -48,14 +48,14 @@ std::vector<JsonMember> Parameters(const ToolCall& call) {
   return {{.key = "arguments", .value = call.arguments, .is_string = true}};
 }
 
-void WriteDsmlParameters(const ToolCall& call, PromptText& out) {
+void WriteDsmlParameters(CallSyntax syntax, const ToolCall& call, PromptText& out) {
   std::string_view separator;
   for (const JsonMember& parameter : Parameters(call)) {
-    OpenTag("parameter name=\"", out.Markup(separator));
+    OpenTag(syntax, "parameter name=\"", out.Markup(separator));
     out.Text(parameter.key)
         .Markup(parameter.is_string ? "\" string=\"true\">" : "\" string=\"false\">")
         .Text(parameter.value);
-    CloseTag("parameter", out);
+    CloseTag(syntax, "parameter", out);
     separator = "\n";
   }
 }
@@ -63,8 +63,8 @@ void WriteDsmlParameters(const ToolCall& call, PromptText& out) {
 void WriteCall(CallSyntax syntax, const ToolCall& call, PromptText& out) {
   OpenCall(syntax, call.name, out);
   if (IsDsml(syntax)) {
-    WriteDsmlParameters(call, out);
-    CloseTag("invoke", out.Markup("\n"));
+    WriteDsmlParameters(syntax, call, out);
+    CloseTag(syntax, "invoke", out.Markup("\n"));
     return;
   }
   out.Text(call.arguments.empty() ? "{}" : call.arguments);
@@ -111,7 +111,7 @@ void WriteCalls(CallSyntax syntax, std::span<const ToolCall> calls, PromptText& 
     WriteCall(syntax, call, out);
   }
   if (IsDsml(syntax)) {
-    CloseTag(marker::DsmlBlockName(syntax), out.Markup("\n"));
+    CloseTag(syntax, marker::DsmlBlockName(syntax), out.Markup("\n"));
   } else {
     out.Markup(marker::kCallsEnd);
   }

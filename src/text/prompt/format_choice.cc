@@ -62,6 +62,7 @@ std::optional<ChatFormat> Choose(const std::filesystem::path& folder, const Chat
   if (!options.chat_format.empty()) return ParseChatFormat(options.chat_format);
   const json model_type = ReadField(folder / "config.json", "model_type");
   if (model_type == "deepseek_v4") return ChatFormat::kV4;
+  if (model_type == "deepseek_v41" || model_type == "deepseek_v41_text") return ChatFormat::kV41;
   const std::optional<ChatFormat> classified = ClassifyTemplate(jinja);
   if (!options.chat_template.empty()) {
     if (classified) return classified;

@@ -37,7 +37,7 @@ ReplyStart WriteLabelledTurns(const PromptPlan& plan, PromptText& out) {
   std::span<const Message> history = plan.history;
   const bool has_system = !history.empty() && history.front().role == Role::kSystem;
   const std::string& system = has_system ? history.front().content : plan.texts.default_system;
-  const std::string response_format = ResponseFormatText(plan.conversation);
+  const std::string response_format = ResponseFormatText(plan);
   if (has_system || !system.empty()) {
     WriteTurn(plan.format, Role::kSystem, system + response_format, out);
   } else if (!response_format.empty()) {

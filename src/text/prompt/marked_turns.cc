@@ -62,6 +62,7 @@ class TurnWriter {
       const Message& turn = *turns[i];
       if (turn.role != Role::kTool) CloseResults();
       const Role role = IsSystem(turn) ? Role::kSystem : turn.role;
+      if (role != Role::kTool && role != Role::kUser) WriteFoundTools();
       if (role == Role::kAssistant) {
         WriteAssistant(turn, i >= first_with_reasoning);
       } else if (role == Role::kTool) {
@@ -69,6 +70,9 @@ class TurnWriter {
       } else if (role == Role::kUser) {
         OpenUser(role);
         WriteContent(turn);
+      } else if (role == Role::kSystem && HasSystemTurns()) {
+        out_.Markup(marker::kSystem).Text(turn.content);
+        if (ShowsTools(turn)) WriteLaterTools(turn.found_tools, "\n\n");
       } else if (role == Role::kSystem) {
         OpenUser(role);
         out_.Text(kNoteBegin);
@@ -82,13 +86,16 @@ class TurnWriter {
       task_ = turn.task;
     }
     CloseResults();
+    WriteFoundTools();
     return WriteCue();
   }
 
  private:
+  bool HasSystemTurns() const { return format_ == ChatFormat::kV41; }
+
   bool IsSystem(const Message& message) const {
     return message.role == Role::kSystem ||
-           (message.role == Role::kLatestReminder && format_ != ChatFormat::kV4);
+           (message.role == Role::kLatestReminder && !IsV4OrLater(format_));
   }
 
   // The system messages that precede the conversation, and its turns.
@@ -100,7 +107,7 @@ class TurnWriter {
       begun = begun || (message.role != Role::kSystem && message.role != Role::kLatestReminder);
       if (!IsSystem(message)) {
         turns.push_back(&message);
-      } else if (!begun) {
+      } else if (!begun && (opening.empty() || !HasSystemTurns())) {
         opening.push_back(&message);
       } else if (!message.content.empty() || ShowsTools(message)) {
         turns.push_back(&message);
@@ -116,20 +123,23 @@ class TurnWriter {
   }
 
   void WriteSystem(const Turns& opening) {
+    const bool lists_tools = std::ranges::none_of(plan_.history, &Message::lists_tools);
+    const std::vector<Tool> tools = lists_tools ? OpeningTools(opening) : std::vector<Tool>();
+    const std::string response_format = ResponseFormatText(plan_);
     out_.Markup(marker::kBos);
-    if (plan_.thinking) {
-      out_.Markup(plan_.texts.effort[static_cast<size_t>(plan_.conversation.effort)]);
+    if (HasSystemTurns() &&
+        (plan_.thinking || !opening.empty() || !tools.empty() || !response_format.empty())) {
+      out_.Markup(marker::kSystem);
     }
+    if (plan_.thinking) out_.Markup(plan_.texts.EffortText(plan_.conversation.effort));
     std::string_view separator;
     for (const Message* message : opening) {
       if (message->content.empty() && !message->found_tools.empty()) continue;
       out_.Markup(separator).Text(message->content);
       separator = "\n\n";
     }
-    if (std::ranges::none_of(plan_.history, &Message::lists_tools)) {
-      WriteTools(OpeningTools(opening));
-    }
-    out_.Text(ResponseFormatText(plan_.conversation));
+    WriteTools(tools);
+    out_.Text(response_format);
   }
 
   std::vector<Tool> OpeningTools(const Turns& opening) const {
@@ -162,31 +172,47 @@ class TurnWriter {
   void WriteContent(const Message& message) {
     out_.Text(message.content);
     if (!ShowsTools(message)) return;
-    if (!tools_written_) return WriteTools(message.found_tools);
-    out_.Text(message.content.empty() ? "" : "\n\n").Text(kFoundToolsHeading);
-    out_.Text(ListTools(traits_.calls, message.found_tools));
+    if (HasSystemTurns()) {
+      std::ranges::copy(message.found_tools, std::back_inserter(found_tools_));
+    } else {
+      WriteLaterTools(message.found_tools, message.content.empty() ? "" : "\n\n");
+    }
+  }
+
+  void WriteLaterTools(std::span<const Tool> tools, std::string_view separator) {
+    if (!tools_written_) return WriteTools(tools);
+    out_.Text(separator).Text(kFoundToolsHeading).Text(ListTools(traits_.calls, tools));
+  }
+
+  // The tools that a user's turn has brought follow it, in a system turn.
+  void WriteFoundTools() {
+    if (found_tools_.empty()) return;
+    out_.Markup(marker::kSystem);
+    WriteLaterTools(std::exchange(found_tools_, {}), "\n\n");
   }
 
   // V3.2 keeps reasoning for one tool loop. V4 keeps all of it while tools are offered; otherwise
   // it keeps none from before the last user turn, which a result also is. The others keep none.
-  // A system message ends no loop, or each would change the prompt before it.
+  // Only V4.1's system turns count as the user's: a note must not change the prompt before it.
   size_t FirstWithReasoning(const Turns& turns) const {
     if (!plan_.thinking || !IsDsml(traits_.calls)) return turns.size();
     const PastReasoning wanted = plan_.conversation.past_reasoning;
-    const bool v4_rule = format_ == ChatFormat::kV4 && wanted == PastReasoning::kAsTrained;
+    const bool v4_rule = IsV4OrLater(format_) && wanted == PastReasoning::kAsTrained;
     if (wanted == PastReasoning::kAll || (v4_rule && plan_.shows_tools)) return 0;
     const auto last_user = std::find_if(turns.rbegin(), turns.rend(), [&](const Message* turn) {
-      return turn->role == Role::kUser || (v4_rule && turn->role == Role::kTool);
+      return turn->role == Role::kUser || (v4_rule && turn->role == Role::kTool) ||
+             (v4_rule && HasSystemTurns() && turn->role == Role::kSystem);
     });
     return turns.rend() - last_user;
   }
 
-  // A system message shares the turn of its neighbours. In V4, user messages and results do too.
+  // A note shares the turn of its neighbours. From V4 on, user messages and results do too.
   void OpenUser(Role role) {
     const bool after_result = previous_ == Role::kTool;
     const bool after_user = previous_ == Role::kUser;
-    if (previous_ == Role::kSystem || (after_user && role == Role::kSystem) ||
-        (format_ == ChatFormat::kV4 && (after_user || after_result))) {
+    const bool after_note = previous_ == Role::kSystem && !HasSystemTurns();
+    if (after_note || (after_user && role == Role::kSystem) ||
+        (IsV4OrLater(format_) && (after_user || after_result))) {
       out_.Markup("\n\n");
       return;
     }
@@ -198,7 +224,7 @@ class TurnWriter {
   void WriteResult(const Message& result) {
     const bool first = previous_ != Role::kTool;
     std::string_view end = marker::kOutputEnd;
-    if (format_ == ChatFormat::kV4) {
+    if (IsV4OrLater(format_)) {
       OpenUser(Role::kTool);
       out_.Markup("<tool_result>");
       end = "</tool_result>";
@@ -230,7 +256,7 @@ class TurnWriter {
     }
     const bool after_results = previous_ == Role::kTool;
     if (after_results && !IsDsml(traits_.calls)) return false;
-    if (!after_results || format_ == ChatFormat::kV4) out_.Markup(marker::kAssistant);
+    if (!after_results || IsV4OrLater(format_)) out_.Markup(marker::kAssistant);
     if (traits_.thinking == ThinkingSupport::kSwitch) {
       out_.Markup(think ? marker::kThinkBegin : marker::kThinkEnd);
     } else if (think) {
@@ -257,10 +283,11 @@ class TurnWriter {
   }
 
   void WriteAssistant(const Message& message, bool with_reasoning) {
-    // From V3.1 on the cue belongs to the turn before, so an unprompted message has none, unless
+    // From V3.1 to V4 the cue belongs to the turn before, so an unprompted message has none, unless
     // it has reasoning to open.
     const bool prompted = (previous_ && previous_ != Role::kAssistant) || !task_.empty() ||
-                          (with_reasoning && !message.reasoning.empty());
+                          (with_reasoning && !message.reasoning.empty()) ||
+                          format_ == ChatFormat::kV41;
     if ((prompted || traits_.thinking != ThinkingSupport::kSwitch) &&
         OpenAssistant(with_reasoning)) {
       out_.Text(message.reasoning).Markup(marker::kThinkEnd);
@@ -295,6 +322,7 @@ class TurnWriter {
   std::optional<Role> previous_;
   std::string_view task_;  // Of the previous turn.
   bool tools_written_ = false;
+  std::vector<Tool> found_tools_;  // That are yet to be listed.
 };
 
 }  // namespace

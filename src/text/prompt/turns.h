@@ -24,12 +24,12 @@ struct PromptPlan {
 };
 
 // Both return the state in which the prompt leaves the reply.
-// V3 to V4, whose turns start with <｜User｜> and <｜Assistant｜>.
+// V3 to V4.1, whose turns start with <｜User｜> and <｜Assistant｜>.
 ReplyStart WriteMarkedTurns(const PromptPlan& plan, PromptText& out);
 // V2 and ChatML, which name each role in words, and have neither thinking nor tools.
 ReplyStart WriteLabelledTurns(const PromptPlan& plan, PromptText& out);
 
 // What follows the system text when the reply is to be JSON; otherwise empty.
-std::string ResponseFormatText(const Conversation& conversation);
+std::string ResponseFormatText(const PromptPlan& plan);
 
 }  // namespace hadal

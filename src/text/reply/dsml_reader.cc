@@ -1,4 +1,4 @@
-// V3.2's and V4's calls: an invoke tag for each call, around a parameter tag for each argument.
+// Calls from V3.2 on: an invoke tag for each call, around a parameter tag for each argument.
 #include <fmt/core.h>
 
 #include <optional>
@@ -70,7 +70,10 @@ class DsmlReader final : public CallReader {
   DsmlReader(CallSyntax syntax, std::span<const Tool> tools)
       : CallReader(tools),
         block_name_(marker::DsmlBlockName(syntax)),
-        value_end_(std::string("</").append(mark::kDsml).append("parameter>")) {}
+        value_end_(std::string("</")
+                       .append(mark::kDsml)
+                       .append(marker::DsmlGap(syntax))
+                       .append("parameter>")) {}
 
  private:
   struct Parameter {

@@ -27,11 +27,11 @@ std::string InAlphabet(std::string_view bytes) {
 Tokenizer WithControlTokens(const MergeList& merges) {
   using namespace marker;
   return {
-      TokenizerFile(merges, {kBos,         kEos,      kUser,           kAssistant,  kThinkBegin,
-                             kThinkEnd,    kDsml,     kLatestReminder, kCallsBegin, kCallsEnd,
-                             kCallBegin,   kCallEnd,  kOutputsBegin,   kOutputsEnd, kOutputBegin,
-                             kOutputEnd,   kFimBegin, kFimHole,        kFimEnd,     kCallSeparator,
-                             kChatMlBegin, kChatMlEnd}),
+      TokenizerFile(merges, {kBos,         kEos,       kUser,           kAssistant,  kThinkBegin,
+                             kThinkEnd,    kDsml,      kLatestReminder, kCallsBegin, kCallsEnd,
+                             kCallBegin,   kCallEnd,   kOutputsBegin,   kOutputsEnd, kOutputBegin,
+                             kOutputEnd,   kFimBegin,  kFimHole,        kFimEnd,     kCallSeparator,
+                             kChatMlBegin, kChatMlEnd, kSystem}),
       json::object()};
 }
 
