@@ -30,6 +30,14 @@ CHECKS = {
 }
 ALL_CHECKS = CHECKS["v4-mtp"]
 DEFAULT_CHUNK = "default"
+# Where the routed experts are. With churn they move at every step, whether that pays or not.
+TIERS = {
+    "device": [],
+    "host": ["--host-expert-share", "1"],
+    "both": ["--host-expert-share", "0.5", "--expert-churn"],
+    "disk": ["--disk-expert-share", "0.5"],
+    "all": ["--host-expert-share", "0.35", "--disk-expert-share", "0.3", "--expert-churn"],
+}
 
 
 def shorten(output: str) -> str:
@@ -52,6 +60,23 @@ def run_checker(server: Server, minis: Path, name: str, arguments: list[str]) ->
     return shorten(result.stdout)
 
 
+def require_tiers_used(server: Server, device: str, tiers: str) -> str:
+    if not TIERS[tiers]:
+        return ""
+    metrics = server.request("/metrics").decode()
+    counts = {
+        label: int(float(count))
+        for label, count in re.findall(r'^hadal_expert_\w+{.*="(\w+)"} (\S+)$', metrics, re.M)
+    }
+    wanted = ["host"]
+    if "--disk-expert-share" in TIERS[tiers]:
+        wanted += ["disk"]
+    if "--expert-churn" in TIERS[tiers] and device in ("cuda", "hip"):
+        wanted += ["device", "to_device", "to_host"]
+    require(all(counts[label] > 0 for label in wanted), f"a tier was never used: {counts}")
+    return f", hits {counts['device']}/{counts['host']}/{counts['disk']}"
+
+
 def flags_for_checks(args: argparse.Namespace, name: str, checks: list[str]) -> list[str]:
     flags = []
     if name == "v3-fp8" and "tools" in checks:
@@ -62,21 +87,16 @@ def flags_for_checks(args: argparse.Namespace, name: str, checks: list[str]) -> 
 
 
 def check_miniature(
-    args: argparse.Namespace, name: str, device: str, chunk: str, host_share: float
+    args: argparse.Namespace, name: str, device: str, chunk: str, tiers: str
 ) -> str:
     checks = [check for check in CHECKS[name] if check in args.checks]
     flags = ["--device", device, *flags_for_checks(args, name, checks)]
     if chunk != DEFAULT_CHUNK:
         flags += ["--chunked-prefill-size", chunk]
-    if host_share > 0:
-        flags += ["--host-expert-share", str(host_share), "--expert-swap-interval", "1"]
-    with serve(args.binary, args.minis / name, flags + args.flags) as server:
+    with serve(args.binary, args.minis / name, flags + TIERS[tiers] + args.flags) as server:
         exact = ["--exact"] if device == "reference" else []
         figures = run_checker(server, args.minis, name, checks + exact)
-        if device == "cuda" and 0 < host_share < 1:
-            swaps = re.findall(r"(\d+) experts have changed places", server.log.read_text())
-            require(bool(swaps), "no expert changed places")
-            figures += f", {swaps[-1]} or more swaps"
+        figures += require_tiers_used(server, device, tiers)
     return f"ready in {server.startup_s:.2f} s, {figures}"
 
 
@@ -108,10 +128,10 @@ def list_checks(args: argparse.Namespace) -> Iterator[Check]:
         for name in args.models:
             if set(CHECKS[name]).isdisjoint(args.checks):
                 continue
-            for chunk, share in itertools.product(args.chunks, args.host_shares):
-                check = functools.partial(check_miniature, args, name, device, chunk, share)
-                on_host = f" host {share:3}" if any(args.host_shares) else ""
-                yield f"{name:9} {device} chunk {chunk:7}{on_host}", check
+            for chunk, tiers in itertools.product(args.chunks, args.tiers):
+                check = functools.partial(check_miniature, args, name, device, chunk, tiers)
+                where = f" experts {tiers:6}" if TIERS[tiers] else ""
+                yield f"{name:9} {device} chunk {chunk:7}{where}", check
     if "reference" in args.devices and "v32-fp8" in args.models and "drafts" in args.checks:
         yield "v32-fp8 together against alone", functools.partial(check_together, args)
 
@@ -123,9 +143,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", choices=CHECKS, default=CHECKS)
     parser.add_argument("--chunks", nargs="+", default=[DEFAULT_CHUNK, "12", "100"])
     parser.add_argument("--checks", nargs="+", choices=ALL_CHECKS, default=ALL_CHECKS)
-    parser.add_argument(
-        "--host-shares", nargs="+", type=float, default=[0], help="of the experts, in host memory"
-    )
+    parser.add_argument("--tiers", nargs="+", choices=TIERS, default=["device"])
     parser.add_argument("--jobs", type=int, default=1, help="servers at a time")
     args = parser.parse_args()
     if not (args.minis / "check.py").exists():

@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""`hadal inspect` plans R1 for several GPUs from its config alone. Standard library only."""
+"""`hadal inspect` reads the published checkpoints' inventories, and plans them for several machines.
+
+Standard library only.
+"""
 
 import argparse
 import functools
@@ -10,10 +13,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness.report import require, run_checks
+from harness.report import Check, require, run_checks
 from harness.server import ROOT, Json
 
-H100_GIB, H200_GIB = "78", "139"
+H200_GIB = "139"
 GROUPS = ["--dp", "8", "--ep", "8", "--enable-dp-attention"]
 # The layout that AMD's Quark writes, with attention and the drafter left in BF16.
 MXFP4 = {
@@ -26,11 +29,20 @@ MXFP4 = {
 }
 
 
-def inspect(binary: Path, config: Json, flags: list[str]) -> str:
+def run_inspect(binary: Path, folder: str, flags: list[str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([binary, "inspect", folder, *flags], capture_output=True, text=True)
+
+
+def inspect(binary: Path, config: Json, flags: list[str], status: int = 0) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        result = subprocess.run([binary, "inspect", folder, *flags], capture_output=True, text=True)
-    return result.stdout + result.stderr
+        result = run_inspect(binary, folder, flags)
+    require(result.returncode == status, f"status {result.returncode}: {result.stderr}")
+    return result.stdout
+
+
+def machine(gpu_gib: int, host_gib: int) -> list[str]:
+    return ["--gpu-memory", str(gpu_gib), "--host-memory", str(host_gib), "--json"]
 
 
 def check_fits(binary: Path, config: Json, flags: list[str], least: float, most: float) -> str:
@@ -43,38 +55,88 @@ def check_fits(binary: Path, config: Json, flags: list[str], least: float, most:
     return f"weights {facts['weights']}, cache {facts['cache']}, reads {facts['one token reads']}"
 
 
-def check_does_not_fit(binary: Path, config: Json, flags: list[str]) -> str:
-    output = inspect(binary, config, flags)
-    require("The weights alone do not fit" in output, output)
-    return "the weights do not fit"
+def check_workstation(
+    binary: Path, config: Json, gpu_gib: int, host_gib: int, context: int, disk: bool = False
+) -> str:
+    plan = json.loads(inspect(binary, config, machine(gpu_gib, host_gib)))
+    require(plan["fits"] and plan["context_length"] >= context, str(plan))
+    require(plan["gpu_bytes"] <= gpu_gib << 30 and plan["host_bytes"] <= host_gib << 30, str(plan))
+    require((plan["disk_bytes"] > 0) == disk, str(plan))
+    return f"{plan['context_length']} tokens, about {plan['decode_tokens_per_s']:.0f} a second"
+
+
+def check_second_card(binary: Path, config: Json) -> str:
+    """At least three quarters of it go to experts that were in RAM."""
+    one, two = (
+        json.loads(inspect(binary, config, [*machine(48, 256), "--tp", tp])) for tp in ("1", "2")
+    )
+    require(two["host_bytes"] < one["host_bytes"] - (36 << 30), f"{one}, {two}")
+    return f"{one['host_bytes'] >> 30} and {two['host_bytes'] >> 30} GiB of RAM"
+
+
+def check_does_not_fit(binary: Path, config: Json, flags: list[str], cause: str) -> str:
+    plan = json.loads(inspect(binary, config, flags, status=1))
+    require(not plan["fits"] and cause in plan["reason"], str(plan))
+    return cause
+
+
+def check_inventory(binary: Path, shared: Path, inventory: Path, flags: list[str]) -> str:
+    """Its config line names a file, and perhaps keys to change."""
+    line = next(x for x in inventory.read_text().splitlines() if x.startswith("# config:"))
+    config = json.loads((shared / "spec/configs" / line.split()[2]).read_text())
+    config |= {key: json.loads(value) for key, value in re.findall(r'"(\w+)": (\S+)', line)}
+    with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile("w") as file:
+        json.dump(config, file)
+        file.flush()
+        writer = inventory.with_name("sparse.py")
+        subprocess.run([sys.executable, writer, inventory, file.name, folder], check=True)
+        result = run_inspect(binary, folder, flags)
+    require(result.returncode == 0, result.stdout + result.stderr)
+    return f"{json.loads(result.stdout)['context_length']} tokens"
+
+
+def list_plans(binary: Path, configs: Path) -> list[Check]:
+    fp8, flash = (
+        json.loads((configs / f"DeepSeek-{name}.json").read_text())
+        for name in ("R1", "V4-Flash-0731")
+    )
+    mxfp4 = fp8 | {"quantization_config": MXFP4}
+    fits = functools.partial(functools.partial, check_fits, binary)
+    runs = functools.partial(functools.partial, check_workstation, binary)
+    too_large = functools.partial(functools.partial, check_does_not_fit, binary)
+    eight, four = (["--tp", tp, "--gpu-memory", H200_GIB] for tp in ("8", "4"))
+    # With their drafters the two have 638 and 372 GiB. A rank has its share of that, plus what is
+    # replicated: under 4 GiB, or with a group for each rank the 14 GiB of attention and head too.
+    return [
+        ("R1 on 8 H200s", fits(fp8, eight, 638 / 8, 638 / 8 + 4)),
+        ("R1 on 8 H200s in groups", fits(fp8, eight + GROUPS, 638 / 8, 638 / 8 + 18)),
+        ("R1 in MXFP4 on 4 H200s", fits(mxfp4, four, 372 / 4, 372 / 4 + 4)),
+        ("R1 on 24 GiB", runs(fp8, 24, 768, 16384)),
+        ("R1 on 12 GiB", too_large(fp8, machine(12, 768), "The weights alone do not fit")),
+        ("V4-Flash on 16 GiB", runs(flash, 16, 192, 131072)),
+        ("V4-Flash on 24 GiB with little RAM", runs(flash, 24, 64, 131072, True)),
+        ("V4-Flash with no RAM to speak of", too_large(flash, machine(24, 2), "host memory")),
+        ("V4-Flash on two cards", functools.partial(check_second_card, binary, flash)),
+    ]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, default=ROOT / "build/hadal")
-    parser.add_argument(
-        "--config", type=Path, default=ROOT / "../shared/spec/configs/DeepSeek-R1.json"
-    )
+    parser.add_argument("--shared", type=Path, default=ROOT / "../shared")
     args = parser.parse_args()
-    fp8 = json.loads(args.config.read_text())
-    mxfp4 = fp8 | {"quantization_config": MXFP4}
-    if "has no CUDA support" in inspect(args.binary, fp8, ["--gpu-memory", H200_GIB]):
+    flags = machine(139, 1024)
+    checks: list[Check] = []
+    if "has no CUDA" in run_inspect(args.binary, str(ROOT / "examples/toy-v4"), flags).stderr:
         print("Skipped the plans for GPUs: this build has no CUDA support.")
-        return 0
-
-    fits = functools.partial(functools.partial, check_fits, args.binary)
-    too_large = functools.partial(functools.partial, check_does_not_fit, args.binary)
-    eight, four = (["--tp", tp, "--gpu-memory", H200_GIB] for tp in ("8", "4"))
-    # With their drafters the two have 638 and 372 GiB. A rank has its share of that, plus what is
-    # replicated: under 4 GiB, or with a group for each rank the 14 GiB of attention and head too.
-    return run_checks(
-        [
-            ("FP8 on 8 H200s", fits(fp8, eight, 638 / 8, 638 / 8 + 4)),
-            ("FP8 on 8 H200s in groups", fits(fp8, eight + GROUPS, 638 / 8, 638 / 8 + 18)),
-            ("MXFP4 on 4 H200s", fits(mxfp4, four, 372 / 4, 372 / 4 + 4)),
-            ("FP8 on 8 H100s", too_large(fp8, ["--tp", "8", "--gpu-memory", H100_GIB])),
-        ]
-    )
+        flags = ["--device", "cpu", "--host-memory", "1024", "--json"]
+    else:
+        checks += list_plans(args.binary, args.shared / "spec/configs")
+    for inventory in sorted(args.shared.glob("data/inventories/*.tsv")):
+        if "V4.1" not in inventory.name:
+            check = functools.partial(check_inventory, args.binary, args.shared, inventory, flags)
+            checks.append((inventory.stem, check))
+    return run_checks(checks)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from pathlib import Path
 from harness.processes import Process, open_stream, start, wait_until
 from harness.report import Check, require, run_checks
 from harness.server import ROOT, Server, add_server_arguments, free_port, serve
-from miniatures import ALL_CHECKS, CHECKS, flags_for_checks, run_checker
+from miniatures import ALL_CHECKS, CHECKS, TIERS, flags_for_checks, require_tiers_used, run_checker
 
 TOY = ROOT / "examples/toy-v4"
 LIMIT_S = 30  # From a rank's failure until every process has exited.
@@ -99,10 +99,11 @@ def check_reply(args: argparse.Namespace, device: str, flags: list[str]) -> str:
 
 def check_miniature(args: argparse.Namespace, device: str, name: str, flags: list[str]) -> str:
     checks = [check for check in CHECKS[name] if check in args.checks]
-    flags = [*flags, *flags_for_checks(args, name, checks)]
+    flags = [*flags, *flags_for_checks(args, name, checks), *TIERS[args.tiers]]
     with launch(args, device, args.minis / name, flags) as cluster:
         cluster.wait_until_ready()
         figures = run_checker(cluster.server, args.minis, name, checks)
+        figures += require_tiers_used(cluster.server, device, args.tiers)
         require_clean_stop(cluster, device)
     return figures
 
@@ -178,6 +179,7 @@ def main() -> int:
     parser.add_argument("--minis", type=Path, default=ROOT / "../shared/minis")
     parser.add_argument("--models", nargs="+", choices=CHECKS, default=[], help="miniatures")
     parser.add_argument("--checks", nargs="+", choices=ALL_CHECKS, default=ALL_CHECKS)
+    parser.add_argument("--tiers", choices=TIERS, default="device", help="for the miniatures")
     # A hung rank takes 15 s to show, in which nothing runs.
     parser.add_argument("--jobs", type=int, default=3, help="servers at a time")
     args = parser.parse_args()

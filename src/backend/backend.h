@@ -1,7 +1,8 @@
 // The seam between the models and the hardware. One thread at a time uses a Backend.
 //
 // Copies and ops only enqueue, and run in order. They do not allocate, wait or read device values
-// on the host, so a step can be captured as a graph. An op over no rows does nothing.
+// on the host, so a step can be captured as a graph. The one exception is
+// FeedForwardArgs::may_wait. An op over no rows does nothing.
 #pragma once
 
 #include <cstddef>
@@ -14,13 +15,12 @@
 #include "backend/attention_ops.h"
 #include "backend/batch.h"
 #include "backend/dense_ops.h"
-#include "backend/expert_placement.h"
 #include "backend/matrix.h"
 #include "backend/sampling_ops.h"
 
 namespace hadal {
 
-inline constexpr size_t kBufferAlignment = 1024;
+struct ExpertStoreSpec;
 
 struct BackendInfo {
   std::string name;         // As --device spells it.
@@ -30,7 +30,8 @@ struct BackendInfo {
   CacheFormat plain_cache_format = CacheFormat::kF32;
   bool prefers_packed_cache = false;  // Round V3.2's and V4's caches as in training by default.
   bool asynchronous = false;          // Work runs beside the caller, and graphs pay.
-  bool takes_host_experts = false;    // See FeedForwardArgs::host_experts.
+  bool shares_host_memory = true;     // The device's memory and the host's are one.
+  bool addresses_host_memory = true;  // It has MemoryKind::kMapped, and so an expert store.
 };
 
 enum class MemoryKind {
@@ -47,6 +48,11 @@ class Event {
   virtual ~Event() = default;
   virtual void Record() = 0;
   virtual void Wait() = 0;  // Until the work before the latest Record() is done.
+  // Whether that work is done. Only a back end with something to do meanwhile returns early.
+  virtual bool Poll() {
+    Wait();
+    return true;
+  }
 };
 
 class Graph {
@@ -77,19 +83,16 @@ class Backend {
   virtual void LoadMatrix(const Matrix& matrix, int group, const StoredMatrix& stored) = 0;
   // Finite random values of mean 0 and about this deviation, made in place, for all groups.
   virtual void FillMatrix(const Matrix& matrix, uint64_t seed, float deviation) = 0;
-  // Takes charge of all layers that have host experts, once they are loaded and for as long as the
-  // caller keeps the result. That takes device memory for the largest layer's host experts. Null if
-  // this back end leaves experts where they are.
-  virtual std::shared_ptr<ExpertPlacement> PlaceExperts(std::span<const SplitExperts> /*layers*/,
-                                                        const PlacementOptions& /*options*/) {
-    return nullptr;
-  }
+  // Allocates the store's tiers and loads its experts. The back end must outlive it.
+  virtual std::unique_ptr<ExpertStore> OpenExpertStore(const ExpertStoreSpec& spec) = 0;
 
   // Calls `step` with copies and ops doing nothing and no pointer followed. Returns the scratch
   // bytes that are enough for its ops, and for the same ops with fewer rows or a lower
   // position_limit.
   virtual size_t MeasureScratch(const std::function<void()>& step) = 0;
   virtual void ReserveScratch(size_t bytes) = 0;
+  // The part of the reserved scratch that ops which need only `bytes` leave alone. May be empty.
+  virtual std::span<std::byte> ScratchBeyond(size_t /*bytes*/) { return {}; }
 
   // Order.
   virtual void Synchronize() = 0;

@@ -12,6 +12,8 @@
 
 namespace hadal {
 
+class ExpertStore;
+
 // gain * x / sqrt(mean(x^2) + eps). An eps of 0 means that there is no norm.
 struct Norm {
   const float* gain = nullptr;
@@ -109,9 +111,12 @@ struct FeedForwardArgs {
   Norm norm;
   Router router;
   Ffn experts;
-  // Optional, in MemoryKind::kMapped, with BackendInfo::takes_host_experts and no `expert_groups`:
-  // the last routed experts, which `experts` then lacks. An ExpertPlacement may exchange them.
-  Ffn host_experts;
+  // If not -1, `experts` has only shapes, none is fused, and their weights are this layer of
+  // `store`, which may be null while scratch is measured.
+  int store_layer = -1;
+  ExpertStore* store = nullptr;
+  // The step has a prompt and is not captured, so the op may wait for the device and for copies.
+  bool may_wait = false;
   Ffn shared;
   float swiglu_limit = 0;           // 0: none.
   const int32_t* tokens = nullptr;  // [T], for the hash table
@@ -123,14 +128,13 @@ struct FeedForwardArgs {
   // kElsewhere are chosen and reported like the others, and add nothing to the sum.
   const int32_t* expert_groups = nullptr;
   int num_elsewhere = 0;
+  // Optional, [T]. A row that has 1 here is of no use, and takes all its experts to be elsewhere.
+  const int32_t* idle_rows = nullptr;
 
+  bool IsIdle(int64_t row) const { return idle_rows != nullptr && idle_rows[row] != 0; }
   int num_routed_groups() const { return router.gate.shape.rows - num_elsewhere; }
-  int num_host_experts() const {
-    return host_experts.absent() ? 0 : host_experts.gate.shape.groups;
-  }
-  int num_fused() const {
-    return experts.gate.shape.groups + num_host_experts() - num_routed_groups();
-  }
+  int num_fused() const { return experts.gate.shape.groups - num_routed_groups(); }
+  bool stored() const { return store_layer >= 0; }
 };
 
 // One row of HyperConnectArgs::mix: post[j], then M[i][j] for source i and destination j.
@@ -149,8 +153,9 @@ struct HyperConnectArgs {
   const float* scale = nullptr;  // [3], or [1] for hc_head
   float hc_eps = 0;
   int sinkhorn_iters = 0;
-  Norm norm;   // Of the collapsed streams. Its eps also serves the norm before `fn`.
-  Tensor out;  // [T, d], act; may be y
+  Norm norm;               // Of the collapsed streams. Its eps also serves the norm before `fn`.
+  Tensor out;              // [T, d], act; may be y
+  bool normalizes = true;  // Otherwise `out` gets the collapsed streams as they are.
 };
 
 }  // namespace hadal

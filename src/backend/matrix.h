@@ -1,11 +1,14 @@
 // A weight matrix, or a stack of equal ones, in a back end's memory.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "checkpoint/stored_matrix.h"
 
 namespace hadal {
+
+inline constexpr size_t kBufferAlignment = 1024;
 
 enum class MatrixUse {
   kPlain,

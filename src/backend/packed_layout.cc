@@ -1,6 +1,9 @@
 #include "backend/packed_layout.h"
 
-#include "backend/backend.h"
+#include <algorithm>
+
+#include "backend/batch.h"
+#include "base/error.h"
 
 namespace hadal {
 namespace {
@@ -24,9 +27,10 @@ Element ElementOf(WeightFormat format) {
 
 // Lays a matrix out from byte `offset` of `base`, and moves `offset` past it.
 PackedMatrix Place(const MatrixShape& shape, void* base, size_t& offset) {
+  size_t group_bytes = 0;
   const auto take = [&](size_t bytes) {
-    void* start = static_cast<std::byte*>(base) + offset;
-    offset += RoundUp(bytes, kBufferAlignment);
+    void* start = static_cast<std::byte*>(base) + offset + group_bytes;
+    group_bytes += RoundUp(bytes, size_t{kRowBytes});
     return start;
   };
   PackedMatrix packed = {.element = ElementOf(shape.format),
@@ -35,8 +39,7 @@ PackedMatrix Place(const MatrixShape& shape, void* base, size_t& offset) {
                          .cols = shape.cols};
   const bool scaled = packed.element == Element::kE4m3;
   packed.units_per_strip = CeilDiv(shape.cols, UnitCols(packed.element));
-  packed.group_strips = RoundUp(packed.strips(), scaled ? kStripsPerScale : 1);
-  const size_t strips = static_cast<size_t>(shape.groups) * packed.group_strips;
+  const size_t strips = RoundUp(packed.strips(), scaled ? kStripsPerScale : 1);
   const size_t units = strips * packed.units_per_strip;
   packed.values = static_cast<std::byte*>(take(units * UnitBytes(packed.element)));
   if (scaled)
@@ -44,6 +47,8 @@ PackedMatrix Place(const MatrixShape& shape, void* base, size_t& offset) {
   if (shape.format == WeightFormat::kFp8Channel) {
     packed.row_scales = static_cast<float*>(take(strips * kStripRows * sizeof(float)));
   }
+  packed.group_bytes = static_cast<int64_t>(RoundUp(group_bytes, kBufferAlignment));
+  offset += shape.groups * packed.group_bytes;
   return packed;
 }
 
@@ -59,16 +64,35 @@ MatrixShape TransposedKeysShape(const MatrixShape& kv_b) {
 
 PackedMatrix PackedMatrix::Groups(int first, int count) const {
   PackedMatrix part = *this;
-  part.first_strip += first * group_strips;
+  part.values = Units(first, 0);
+  if (block_scales != nullptr) part.block_scales = BlockScales(first, 0);
+  if (row_scales != nullptr) part.row_scales = RowScales(first);
   part.groups = count;
   return part;
 }
 
 PackedMatrix PackedMatrix::Rows(int first, int count) const {
   PackedMatrix part = *this;
-  part.first_strip += first / kStripRows;
+  part.values = Units(0, first / kStripRows);
+  if (block_scales != nullptr) part.block_scales = BlockScales(0, first / kStripRows);
+  if (row_scales != nullptr) part.row_scales += first;
   part.rows = count;
   return part;
+}
+
+void CheckE2m1Scales(const StoredMatrix& stored) {
+  uint8_t largest = 0;
+  const int64_t count = stored.cols / kMxfp4GroupSize;
+  for (int64_t row = 0; row < stored.rows; ++row) {
+    const auto* scales =
+        reinterpret_cast<const uint8_t*>(stored.scales) + row * stored.scale_stride;
+    for (int64_t i = 0; i < count; ++i) largest = std::max(largest, scales[i]);
+  }
+  if (largest > kLargestE2m1Scale) {
+    Fail(ErrorCode::kInvalidArgument,
+         "an MXFP4 scale is 2^{}, above the limit of 2^{}; is the file damaged?", largest - 127,
+         kLargestE2m1Scale - 127);
+  }
 }
 
 size_t PackedBytes(const MatrixShape& shape) {

@@ -4,7 +4,8 @@
 // A matrix is cut into strips of 16 rows, and a strip into units of one block of columns. A strip's
 // units are contiguous, so a warp streams them in order. A unit is the image that wgmma reads from
 // shared memory: 128 bytes a row, with 16-byte piece p of row r at p ^ (r % 8). An E2M1 unit has
-// plain rows of 64 bytes, followed by four scale bytes for each row.
+// plain rows of 64 bytes, followed by four scale bytes for each row. A group's scales follow its
+// strips, so one copy moves it.
 #pragma once
 
 #include <cstddef>
@@ -61,15 +62,36 @@ HADAL_HOST_DEVICE constexpr int StoredRow(int logical) {
   return logical / 2 % 2 * 8 + logical / 4 * 2 + logical % 2;
 }
 
-// A view of some groups, and of the same rows in each. Strips are numbered across all groups.
+// Eight E2M1 codes share a word, the even ones in its low half. In a BF16, bit 15 and bits 8 to 6
+// hold a code's value times 2^-126, subnormal included. The first three codes of a half lie three
+// bits apart, so that one shift and one mask place each; the fourth takes the bits that are left.
+HADAL_HOST_DEVICE constexpr uint32_t InterleaveE2m1(uint32_t nibbles) {
+  // Bytes 0 to 3 each have an even code below an odd one. This parts the two, a half apart.
+  const auto pair = [nibbles](int byte) {
+    return (nibbles >> (8 * byte) & 15) | (nibbles >> (8 * byte + 4) & 15) << 16;
+  };
+  const auto spread = [](uint32_t codes) {
+    return (codes & 0x80008) << 12 | (codes & 0x70007) << 6;
+  };
+  return spread(pair(0)) | spread(pair(1)) >> 3 | spread(pair(2)) >> 6 | (pair(3) & 0xc000c) << 11 |
+         (pair(3) & 0x30003) << 10;
+}
+
+// Where a 16-byte piece lies in a unit of any element but kE2m1.
+HADAL_HOST_DEVICE constexpr int PieceOffset(int row, int piece) {
+  return row * kRowBytes + (piece ^ (row % 8)) * 16;
+}
+
+// A view of some groups, and of the same rows in each.
 struct PackedMatrix {
   Element element = Element::kBf16;
   int groups = 0;
   int rows = 0;
   int cols = 0;
   int units_per_strip = 0;
-  int first_strip = 0;
-  int group_strips = 0;  // From one group to the next.
+  int64_t group_bytes = 0;  // From one group to the next.
+  int64_t far_bytes = 0;    // Added for groups below 0, which lie in other memory.
+  // These three are group 0's.
   std::byte* values = nullptr;
   float* block_scales = nullptr;  // E4M3: [strips / kStripsPerScale, units_per_strip]
   float* row_scales = nullptr;  // FP8 per channel, whose block scales are 1: [strips * kStripRows]
@@ -77,19 +99,28 @@ struct PackedMatrix {
   HADAL_HOST_DEVICE bool absent() const { return rows == 0; }
   HADAL_HOST_DEVICE int strips() const { return CeilDiv(rows, kStripRows); }
   // Indices past the last strip give the last one, so that edge tiles can load blindly.
-  HADAL_HOST_DEVICE int Strip(int group, int index) const {
-    return first_strip + group * group_strips + (index < strips() ? index : strips() - 1);
+  HADAL_HOST_DEVICE int Strip(int index) const { return index < strips() ? index : strips() - 1; }
+  HADAL_HOST_DEVICE int64_t GroupOffset(int group) const {
+    return group * group_bytes + (group < 0 ? far_bytes : 0);
   }
-  HADAL_HOST_DEVICE std::byte* Units(int strip) const {
-    return values + int64_t{strip} * units_per_strip * UnitBytes(element);
+  HADAL_HOST_DEVICE std::byte* Units(int group, int strip) const {
+    return values + GroupOffset(group) +
+           int64_t{Strip(strip)} * units_per_strip * UnitBytes(element);
   }
-  HADAL_HOST_DEVICE float* BlockScales(int strip) const {
-    return block_scales + int64_t{strip / kStripsPerScale} * units_per_strip;
+  HADAL_HOST_DEVICE float* BlockScales(int group, int strip) const {
+    return block_scales + (GroupOffset(group) >> 2) +
+           Strip(strip) / kStripsPerScale * units_per_strip;
+  }
+  HADAL_HOST_DEVICE float* RowScales(int group) const {
+    return row_scales + (GroupOffset(group) >> 2);
   }
 
   PackedMatrix Groups(int first, int count) const;
   PackedMatrix Rows(int first, int count) const;  // `first` is a multiple of kFp8BlockSize.
 };
+
+// Throws kInvalidArgument if a scale of an MXFP4 matrix is too large for this layout.
+void CheckE2m1Scales(const StoredMatrix& stored);
 
 size_t PackedBytes(const MatrixShape& shape);
 PackedMatrix Packed(const Matrix& matrix);

@@ -2,8 +2,10 @@
 // without the host. `reference/` defines what they compute, and dense_ops.h has the conventions.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
+#include "backend/batch.h"
 #include "base/portable.h"
 #include "base/tensor.h"
 
@@ -96,6 +98,8 @@ struct LogprobsArgs {
 struct SlotProgress {
   int32_t* lengths = nullptr;  // [slots]: tokens that have been through the model
   Tensor pending;              // [slots, kMaxDecodeRows], i32: the next token, then its drafts
+  // Optional, like `pending` but f32: the logit of a draft's chance, if those before it are right.
+  Tensor confidences;
 };
 
 // Fills the decode rows of a Batch. Row j of a sequence is at position lengths[slot] + first + j
@@ -111,6 +115,22 @@ struct BuildRowsArgs {
   int32_t* slots = nullptr;
   int32_t* positions = nullptr;
   int32_t* offsets = nullptr;
+  // Optional, for replayed routing: each row gets (tape_starts[slot] + position) % tape_length.
+  int32_t* tape_rows = nullptr;
+  const int32_t* tape_starts = nullptr;  // [slots]
+  int tape_length = 0;
+  // Optional: 1 for the rows that need no verifying. Those are kIdleSlot's, and the drafts whose
+  // chance of being kept is below `least_chance`.
+  int32_t* idle_rows = nullptr;
+  const float* least_chance = nullptr;  // [1]
+
+  HADAL_HOST_DEVICE bool IsIdle(int slot, int offset) const {
+    if (slot == kIdleSlot) return true;
+    if (progress.confidences.absent()) return false;
+    float chance = 1;
+    for (int i = 1; i <= offset; ++i) chance /= 1 + expf(-progress.confidences.Row<float>(slot)[i]);
+    return chance < *least_chance;
+  }
 };
 
 // Keeps a sequence's samples up to and including the first that differs from the draft after it.
@@ -125,6 +145,33 @@ struct AcceptArgs {
   Tensor token_counts;           // [slots, vocabulary], i32
   int32_t* num_kept = nullptr;   // [num_sequences]
   int32_t* last_rows = nullptr;  // [num_sequences]: the row of the last sample kept
+  // Optional, as in BuildRowsArgs. An idle draft counts as wrong.
+  const int32_t* idle_rows = nullptr;
+  int32_t* num_verified = nullptr;  // [num_sequences], with `idle_rows`: the drafts that were not
+  // For measurements. If not negative, each draft is right with this chance, whatever it is.
+  float simulated_chance = -1;
+
+  // Returns how many samples the sequence keeps, and writes its results.
+  HADAL_HOST_DEVICE int Keep(int sequence) const {
+    const int slot = sequence_slots[sequence];
+    const int first_row = sequence * rows_per_sequence;
+    int rows = rows_per_sequence;
+    if (idle_rows != nullptr) {
+      for (rows = 1; rows < rows_per_sequence && idle_rows[first_row + rows] == 0;) ++rows;
+      num_verified[sequence] = rows - 1;
+    }
+    int kept = 1;
+    for (; slot != kIdleSlot && kept < rows; ++kept) {
+      const bool right =
+          simulated_chance < 0
+              ? sampled[first_row + kept - 1] == progress.pending.Row<int32_t>(slot)[kept]
+              : SamplingUniform(slot, progress.lengths[slot], kept) < simulated_chance;
+      if (!right) break;
+    }
+    num_kept[sequence] = kept;
+    last_rows[sequence] = first_row + kept - 1;
+    return kept;
+  }
 };
 
 }  // namespace hadal

@@ -28,8 +28,9 @@ int ContextFor(const BatchWorkload& workload, const EngineOptions& options) {
   const int64_t prefill_steps =
       (workload.batch_size - 1) * (CeilDiv(int64_t{workload.input_length}, chunk) + 2);
   const int64_t steps = prefill_steps + kWarmUpSteps + workload.decode_steps + kCountedSteps + 4;
-  const int64_t length =
-      workload.input_length + steps * (options.speculative_num_steps.value_or(0) + 1);
+  const int drafts =
+      options.speculative_num_steps.value_or(options.simulate_acceptance ? kMaxDecodeRows - 1 : 0);
+  const int64_t length = workload.input_length + steps * (drafts + 1);
   return static_cast<int>(std::min<int64_t>(length, INT32_MAX / 2));
 }
 
@@ -53,17 +54,13 @@ BatchTiming BenchDriver::TimeBatch(const BatchWorkload& workload) {
     for (const int64_t count : num_generated_) total += count;
     return total;
   };
-  const auto host_stats = [placement = driver_.rank().model().placement()] {
-    return placement != nullptr ? placement->Stats() : HostExpertStats();
-  };
   const int64_t generated_before = generated();
-  const HostExpertStats before = host_stats();
+  const ExpertStats before = driver_.Stats().experts;
   const Clock::time_point start = Clock::now();
   for (int i = 0; i < workload.decode_steps; ++i) Advance();
   timing.decode_seconds = SecondsSince(start);
-  const HostExpertStats after = host_stats();
-  timing.host = {after.cpu_bytes - before.cpu_bytes, after.cpu_seconds - before.cpu_seconds,
-                 after.link_bytes - before.link_bytes, after.swaps - before.swaps};
+  timing.host = driver_.Stats().experts;
+  timing.host -= before;
   timing.decoded_tokens = generated() - generated_before;
   timing.context = workload.input_length +
                    (generated_before + timing.decoded_tokens / 2.0) / workload.batch_size;

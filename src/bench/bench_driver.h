@@ -24,7 +24,7 @@ struct BatchTiming {
   double experts_per_layer = 0;  // Distinct routed experts that a step read.
   double bytes_per_step = 0;     // Weights and cache that a step must read, without the drafter's.
   double routed_bytes_per_step = 0;  // Of that, routed experts.
-  HostExpertStats host;              // Over the decode steps that were timed.
+  ExpertStats host;                  // Over the decode steps that were timed.
 };
 
 struct FirstTokenTiming {

@@ -15,11 +15,12 @@
 #include <utility>
 
 #include "backend/create.h"
-#include "backend/host/machine.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "bench/bench_driver.h"
 #include "engine/driver.h"
+#include "engine/run/start_up.h"
 #include "model/config.h"
 
 namespace hadal {
@@ -147,11 +148,20 @@ class Bench {
     return workloads;
   }
 
+  // None, unless a flag asks for them.
+  std::optional<int> Drafts() const {
+    const EngineOptions& engine = options_.engine;
+    return engine.simulate_acceptance ? engine.speculative_num_steps
+                                      : engine.speculative_num_steps.value_or(0);
+  }
+
   // Loads the model with room for the workloads, and measures each that fits.
   template <typename Measure>
-  void ForEachWorkload(int num_drafts, const Measure& measure) {
+  void ForEachWorkload(std::optional<int> num_drafts, const Measure& measure) {
     EngineOptions engine = options_.engine;
     engine.speculative_num_steps = num_drafts;
+    if (options_.mode == BenchMode::kSpeculation && num_drafts == 0)
+      engine.simulate_acceptance.reset();
     int context = 0;
     int batch_size = 0;
     for (const BatchWorkload& workload : Workloads()) {
@@ -170,11 +180,11 @@ class Bench {
     Driver loaded(engine);
     if (loaded.info().max_draft_tokens < num_drafts) {
       Fail(ErrorCode::kUnsupported, "cannot measure {} drafts: this checkpoint makes at most {}",
-           num_drafts, loaded.info().max_draft_tokens);
+           *num_drafts, loaded.info().max_draft_tokens);
     }
-    const ExpertPlacement* placement = loaded.rank().model().placement();
-    host_bandwidth_ = placement != nullptr ? placement->MeasureHostBandwidth(UsableCores()) : 0;
-    host_description_ = placement != nullptr ? placement->Describe() : "";
+    const ExpertStore* store = loaded.rank().model().store();
+    host_bandwidth_ = store != nullptr ? store->MeasureHostBandwidth(UsableCores()) : 0;
+    host_description_ = store != nullptr ? store->Describe() : "";
     BenchDriver driver(loaded);
     for (const BatchWorkload& workload : Workloads()) {
       if (driver.Fits(workload, engine)) {
@@ -190,8 +200,7 @@ class Bench {
   }
 
   void MeasureThroughput() {
-    const int num_drafts = options_.engine.speculative_num_steps.value_or(0);
-    ForEachWorkload(num_drafts, [&](BenchDriver& driver, const BatchWorkload& workload) {
+    ForEachWorkload(Drafts(), [&](BenchDriver& driver, const BatchWorkload& workload) {
       const BatchTiming timing = driver.TimeBatch(workload);
       const double step_seconds = timing.decode_seconds / workload.decode_steps;
       const double tokens = static_cast<double>(timing.decoded_tokens);
@@ -214,7 +223,7 @@ class Bench {
 
   // Null where the CPU was never asked, since only its requests are counted.
   Json HostResults(const BatchTiming& timing, int steps) const {
-    const HostExpertStats& host = timing.host;
+    const ExpertStats& host = timing.host;
     const auto ratio = [&](double part, double whole) {
       return host.cpu_seconds > 0 && whole > 0 ? Json(part / whole) : Json();
     };
@@ -224,7 +233,7 @@ class Bench {
             {"cpu_seconds_per_step", ratio(host.cpu_seconds, steps)},
             {"cpu_bytes_per_second", ratio(host.cpu_bytes, host.cpu_seconds)},
             {"cpu_share_of_bandwidth", ratio(host.cpu_bytes, host.cpu_seconds * host_bandwidth_)},
-            {"expert_swaps", host.swaps}};
+            {"expert_swaps", host.moves}};
   }
 
   // The plain step runs on a model that is loaded without its drafter.
@@ -250,8 +259,7 @@ class Bench {
   }
 
   void MeasurePrefixReuse() {
-    const int num_drafts = options_.engine.speculative_num_steps.value_or(0);
-    ForEachWorkload(num_drafts, [](BenchDriver& driver, const BatchWorkload& workload) {
+    ForEachWorkload(Drafts(), [](BenchDriver& driver, const BatchWorkload& workload) {
       const FirstTokenTiming timing = driver.TimeFirstToken(workload.input_length);
       return Json{{"input_length", workload.input_length},
                   {"cold_seconds", timing.cold_seconds},
@@ -263,9 +271,17 @@ class Bench {
 
   bool random_weights() const { return options_.engine.load_format == LoadFormat::kDummy; }
 
+  std::vector<std::string> Simulations() const {
+    EngineOptions engine = options_.engine;
+    engine.num_layers.reset();  // Reported by itself.
+    return SimulationsOf(engine);
+  }
+
   void PrintText() const {
-    fmt::print("model      {}, {} of {} layers{}\n", NameOf(config_.architecture), num_layers_,
-               config_.num_hidden_layers, random_weights() ? ", random weights" : "");
+    fmt::print("model      {}, {} of {} layers", NameOf(config_.architecture), num_layers_,
+               config_.num_hidden_layers);
+    for (const std::string& simulation : Simulations()) fmt::print(", {}", simulation);
+    fmt::print("\n");
     fmt::print("device     {}\n", backend_->info().description);
     fmt::print("bandwidth  {:.1f} GB/s\n", bandwidth_ / 1e9);
     if (host_bandwidth_ > 0) {
@@ -282,6 +298,7 @@ class Bench {
         {"model_type", NameOf(config_.architecture)},
         {"num_layers", num_layers_},
         {"random_weights", random_weights()},
+        {"simulations", Simulations()},
         {"device", backend_->info().name},
         {"device_description", backend_->info().description},
         {"read_bytes_per_second", bandwidth_},
@@ -289,10 +306,10 @@ class Bench {
         {"memory",
          {{"used_bytes", used_bytes_},
           {"planned_bytes", plan_.TotalBytes()},
-          {"weight_bytes", plan_.weight_bytes},
+          {"weight_bytes", plan_.weight_bytes + plan_.expert_bytes},
           {"activation_bytes", plan_.activation_bytes},
           {"host_weight_bytes", plan_.host_weight_bytes},
-          {"scratch_bytes", plan_.scratch_bytes + plan_.staging_bytes},
+          {"scratch_bytes", plan_.scratch_bytes + plan_.tiers.staging_bytes},
           {"cache_bytes", plan_.ring_bytes + plan_.page_bytes}}},
         {"results", results_}};
     fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));

@@ -41,6 +41,8 @@ class Checkpoint {
   // Throws if a tensor was neither asked for nor ignored.
   void CheckAllUsed() const;
 
+  std::span<const SafetensorsFile> files() const { return files_; }
+
   // Gives back the memory that reading took. The data stays readable.
   void Release(const StoredMatrix& matrix) const;
   void Release(const StoredTensor& tensor) const;

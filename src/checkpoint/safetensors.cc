@@ -179,7 +179,7 @@ std::vector<int32_t> StoredTensor::ToIndices(int32_t limit) const {
   Fail(ErrorCode::kInvalidArgument, "{}: expected I64 or I32, found {}", name, DTypeName(dtype));
 }
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) {
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path) {
   const File file(path, File::Mode::kRead);
   const std::string text = ReadHeader(file, path);
   const nlohmann::json header = ParseJson(text, path.string() + ": the header");
@@ -203,14 +203,20 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) {
   CheckTensorsTile(tensors_, data, path.native());
 }
 
-void SafetensorsFile::Release(std::span<const std::byte> bytes) const {
+std::optional<int64_t> SafetensorsFile::OffsetOf(const std::byte* address) const {
   const auto offset =
-      reinterpret_cast<uintptr_t>(bytes.data()) - reinterpret_cast<uintptr_t>(mapping_.get());
-  if (offset >= static_cast<uintptr_t>(size_bytes_)) return;
+      reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(mapping_.get());
+  return offset < static_cast<uintptr_t>(size_bytes_) ? std::optional<int64_t>(offset)
+                                                      : std::nullopt;
+}
+
+void SafetensorsFile::Release(std::span<const std::byte> bytes) const {
+  const std::optional<int64_t> offset = OffsetOf(bytes.data());
+  if (!offset) return;
   // A fault also maps the cached pages around it, those of tensors released earlier included, so
   // whole aligned runs go. A neighbour that is still needed faults its pages in again.
   constexpr int64_t kFaultAroundBytes = 64 << 10;
-  const auto first = static_cast<int64_t>(offset);
+  const int64_t first = *offset;
   const int64_t begin = std::max<int64_t>(0, (first / kFaultAroundBytes - 1) * kFaultAroundBytes);
   const int64_t end = std::min(size_bytes_, first + std::ssize(bytes) + kFaultAroundBytes);
   madvise(static_cast<std::byte*>(mapping_.get()) + begin, end - begin, MADV_DONTNEED);

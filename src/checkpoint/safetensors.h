@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -49,10 +50,15 @@ class SafetensorsFile {
 
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
 
+  const std::filesystem::path& path() const { return path_; }
+  // Nothing unless the address is one of this file's.
+  std::optional<int64_t> OffsetOf(const std::byte* address) const;
+
   // Gives back the memory that reading `bytes` took, if they lie in this file.
   void Release(std::span<const std::byte> bytes) const;
 
  private:
+  std::filesystem::path path_;
   int64_t size_bytes_ = 0;
   std::unique_ptr<void, std::function<void(void*)>> mapping_;
   std::vector<StoredTensor> tensors_;

@@ -96,7 +96,7 @@ StoredMatrix StoredMatrix::Rows(int64_t first, int64_t count) const {
   part.values += first * row_stride_bytes;
   if (const int block = TraitsOf(format).scale_rows; block > 0) {
     HADAL_CHECK(first % block == 0, "row {}", first);
-    part.scales += first / block * scale_stride * ElementBytes(scale_dtype);
+    part.scales += ScaleOffset(first);
   }
   return part;
 }
@@ -112,6 +112,22 @@ StoredMatrix StoredMatrix::Cols(int64_t first, int64_t count) const {
     part.scales += first / traits.scale_cols * ElementBytes(scale_dtype);
   }
   return part;
+}
+
+int64_t StoredMatrix::ValueExtent() const {
+  return (rows - 1) * row_stride_bytes + cols * TraitsOf(format).value_bits / 8;
+}
+
+int64_t StoredMatrix::ScaleExtent() const {
+  const FormatTraits traits = TraitsOf(format);
+  if (traits.scale_rows == 0) return 0;
+  const int64_t in_row = traits.scale_cols > 0 ? CeilDiv(cols, int64_t{traits.scale_cols}) : 1;
+  return ScaleOffset(rows - 1) + in_row * ElementBytes(scale_dtype);
+}
+
+int64_t StoredMatrix::ScaleOffset(int64_t row) const {
+  const int block = TraitsOf(format).scale_rows;
+  return block > 0 ? row / block * scale_stride * ElementBytes(scale_dtype) : 0;
 }
 
 float StoredMatrix::ScaleAt(int64_t row, int64_t col) const {

@@ -48,6 +48,12 @@ struct StoredMatrix {
   StoredMatrix Rows(int64_t first, int64_t count) const;
   StoredMatrix Cols(int64_t first, int64_t count) const;
 
+  // The bytes from the first value to the end of the last, and likewise of the scales.
+  int64_t ValueExtent() const;
+  int64_t ScaleExtent() const;
+  // The bytes of scales before those of a row.
+  int64_t ScaleOffset(int64_t row) const;
+
   // The factor that applies to element (row, col); 1 in the formats without scales.
   float ScaleAt(int64_t row, int64_t col) const;
 

@@ -1,6 +1,7 @@
 #include "cli/engine_flags.h"
 
 #include <cmath>
+#include <ranges>
 
 #include "base/socket.h"
 #include "cli/flag_group.h"
@@ -15,6 +16,16 @@ void AddWeightFlags(CLI::App& app, EngineOptions& engine) {
                {"safetensors", LoadFormat::kSafetensors},
                {"dummy", LoadFormat::kDummy}});
   flags.Count("--num-layers", "Run only the first layers, for measurements", engine.num_layers);
+  flags.Value("--routing-trace", "FILE,...", "With dummy weights: route as these recordings did",
+              [&](const std::string& text) {
+                engine.routing_traces.clear();
+                for (const auto name : std::views::split(text, ',')) {
+                  engine.routing_traces.emplace_back(name.begin(), name.end());
+                }
+              });
+  flags.Value(
+      "--simulate-acceptance", "TOKENS", "With dummy weights: what a step keeps, on average",
+      [&](const std::string& text) { engine.simulate_acceptance = ParseNumber(text, 1, 8); });
 }
 
 void AddDeviceFlags(CLI::App& app, EngineOptions& engine) {
@@ -53,15 +64,23 @@ void AddMemoryFlags(CLI::App& app, EngineOptions& engine) {
 }
 
 void AddHostExpertFlags(CLI::App& app, EngineOptions& engine) {
-  FlagGroup flags(app, "Experts in host memory");
+  FlagGroup flags(app, "Experts beyond the GPU");
+  flags.Value("--host-memory", "GIB", "RAM that Hadal may use (default: what is free)",
+              [&](const std::string& text) {
+                engine.host_memory_bytes = std::llround(0x1p30 * ParseNumber(text, 0.01, 1e6));
+              });
   flags.Value("--host-expert-share", "SHARE", "Of the routed experts (default: what does not fit)",
               [&](const std::string& text) { engine.host_expert_share = ParseNumber(text, 0, 1); });
-  flags.OneOf("--host-expert-workers", "What computes them in decode", engine.placement.workers,
+  flags.Value("--disk-expert-share", "SHARE",
+              "Of them, left on the disk (default: what fits no memory)",
+              [&](const std::string& text) { engine.disk_expert_share = ParseNumber(text, 0, 1); });
+  flags.OneOf("--host-expert-workers", "What computes the host's", engine.placement.workers,
               {{"both", HostExpertWorkers::kBoth},
                {"cpu", HostExpertWorkers::kCpu},
                {"gpu", HostExpertWorkers::kDevice}});
-  flags.Count("--expert-swap-interval", "Steps between exchanges with the GPU's; 0 for none",
+  flags.Count("--expert-swap-interval", "Steps between moves to the GPU; 0 for none (default: 1)",
               engine.placement.swap_interval, 0);
+  FlagGroup(app, "").Switch("--expert-churn", "", engine.placement.churn, true);
 }
 
 void AddParallelFlags(CLI::App& app, EngineOptions& engine, ParallelSwitches& switches) {

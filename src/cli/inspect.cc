@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <memory>
+#include <nlohmann/json.hpp>
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -12,6 +14,7 @@
 #include "backend/create.h"
 #include "base/error.h"
 #include "checkpoint/shards.h"
+#include "engine/run/decode_estimate.h"
 #include "engine/run/memory_plan.h"
 #include "model/model.h"
 
@@ -109,31 +112,53 @@ std::string CacheFormatsOf(const ModelPlan& model) {
   return fmt::format("{}", fmt::join(names, ", "));
 }
 
-void PrintMemory(const MemoryPlan& plan, const ModelPlan& model) {
+// With --gpu-memory or a GPU, the device is not the host.
+int64_t HostBytesOf(const MemoryPlan& plan, const BackendInfo& backend) {
+  return plan.host_weight_bytes + (backend.asynchronous ? 0 : plan.TotalBytes());
+}
+
+void PrintMemory(const MemoryPlan& plan, const ModelPlan& model, const BackendInfo& backend) {
+  const TierPlan& tiers = plan.tiers;
+  const auto experts = [&](int64_t bytes) {
+    return fmt::format("{}, {:.1f}% of the routed experts", FormatBytes(bytes),
+                       100.0 * std::min(bytes, tiers.ExpertBytes()) / tiers.ExpertBytes());
+  };
   PrintFact("memory", fmt::format("{} planned, of {} free", FormatBytes(plan.TotalBytes()),
                                   FormatBytes(plan.free_bytes)));
   PrintFact("  weights", FormatBytes(plan.weight_bytes));
+  if (plan.economy.stores_experts) PrintFact("  experts", experts(plan.expert_bytes));
   PrintFact("  activations",
             fmt::format("{}, for {} prompt tokens a step", FormatBytes(plan.activation_bytes),
                         plan.limits.max_prefill_tokens));
-  PrintFact("  scratch", FormatBytes(plan.scratch_bytes + plan.staging_bytes));
+  PrintFact("  scratch", FormatBytes(plan.scratch_bytes + tiers.staging_bytes));
   PrintFact("  cache",
             fmt::format("{}, for {} tokens ({})", FormatBytes(plan.page_bytes),
                         int64_t{plan.cache.num_pages} * kPageTokens, CacheFormatsOf(model)));
-  if (plan.ring_bytes > 0) PrintFact("  windows", FormatBytes(plan.ring_bytes));
-  if (plan.host_weight_bytes > 0) {
-    PrintFact("host experts",
-              fmt::format("{}, {:.1f}% of the routed experts", FormatBytes(plan.host_weight_bytes),
-                          100 * plan.host_expert_share));
+  if (plan.ring_bytes > 0)
+    PrintFact("  recent tokens", FormatBytes(plan.ring_bytes) + ", for all requests");
+  if (backend.asynchronous) {
+    PrintFact("RAM", fmt::format("{} planned, of {} free", FormatBytes(plan.host_weight_bytes),
+                                 FormatBytes(plan.host_free_bytes)));
   }
+  if (plan.host_weight_bytes > 0) PrintFact("host experts", experts(tiers.HostBytes()));
   if (plan.HostBytes() > 0) {
-    PrintFact(
-        "host cache",
-        fmt::format("up to {}, for {} tokens and {} snapshots", FormatBytes(plan.HostBytes()),
-                    int64_t{plan.cache.num_host_pages} * kPageTokens, plan.cache.num_snapshots));
+    PrintFact("host cache", fmt::format("up to {} more, for earlier conversations",
+                                        FormatBytes(plan.HostBytes())));
   }
+  if (tiers.UsesDisk()) PrintFact("left on the disk", experts(tiers.DiskBytes()));
   PrintFact("requests at once", std::to_string(plan.limits.max_sequences));
   PrintFact("longest context", fmt::format("{} tokens", plan.limits.context_length));
+}
+
+void PrintEstimate(const DecodeEstimate& estimate, const MachineSpeeds& speeds, bool stored) {
+  PrintFact("one token reads", fmt::format("{} of weights", FormatBytes(estimate.bytes_per_token)));
+  PrintFact("decode", fmt::format("about {:.3g} tokens/s, estimated for one request without drafts",
+                                  estimate.tokens_per_second));
+  PrintFact("  assuming", speeds.source);
+  if (!stored) return;
+  PrintFact("",
+            fmt::format("routing like V4-Flash's: {:.0f}% of choices in RAM, {:.1f}% on the disk",
+                        100 * estimate.host_share, 100 * estimate.disk_share));
 }
 
 // Such as a lone config, or a Hub model that has not been downloaded.
@@ -164,40 +189,77 @@ void PrintRanks(const Sharding& sharding, const Model& model) {
           "{}{}; the figures below are for one of the fullest", sharding.tp_size,
           sharding.dp_size > 1 ? fmt::format(" in {} attention groups", sharding.dp_size) : ""));
   for (const std::string& note : plan.sharding_notes) PrintFact("", note);
-  // A token's experts are taken to be spread evenly over the ranks.
-  double bytes = plan.step_weight_bytes;
-  for (const LayerPlan& layer : plan.layers) {
-    if (layer.drafter || layer.n_routed_experts == 0) continue;
-    bytes += 1.0 * layer.expert_bytes * layer.held_experts / layer.n_routed_experts *
-             model.config().moe.num_experts_per_tok;
-  }
-  PrintFact("one token reads",
-            fmt::format("{} of weights", FormatBytes(static_cast<int64_t>(bytes))));
 }
+
+// What is known whether the model fits or not, and then the plan or why there is none.
+struct Findings {
+  const InspectOptions& options;
+  const Backend& backend;
+  const Model& model;
+  std::optional<MemoryPlan> plan;
+  std::string obstacle;
+  MachineSpeeds speeds;
+  DecodeEstimate estimate;
+
+  void PrintText() const {
+    PrintModel(model, options.chat_format);
+    if (model.options().load_format == LoadFormat::kDummy)
+      PrintFact("weight formats", "as the config announces");
+    if (options.download_bytes > 0) PrintFact("to download", FormatBytes(options.download_bytes));
+    fmt::print("\n");
+    PrintLayers(model.plan().layers);
+    fmt::print("\n");
+    PrintFact("device", backend.info().description);
+    if (model.options().sharding.tp_size > 1) PrintRanks(model.options().sharding, model);
+    if (!plan) return PrintFact("does not fit", obstacle);
+    PrintMemory(*plan, model.plan(), backend.info());
+    PrintEstimate(estimate, speeds, plan->economy.stores_experts);
+  }
+
+  // Bytes of the GPU are for each rank, and the others for the whole machine.
+  void PrintJson() const {
+    using Json = nlohmann::ordered_json;
+    const int64_t ranks = options.engine.parallel.ranks_per_node();
+    const auto planned = [&](const auto& value) { return plan ? Json(value()) : Json(); };
+    const Json report = {
+        {"fits", plan.has_value()},
+        {"reason", plan ? Json() : Json(obstacle)},
+        {"model_type", NameOf(model.config().architecture)},
+        {"device", backend.info().description},
+        {"context_length", planned([&] { return plan->limits.context_length; })},
+        {"gpu_bytes",
+         planned([&] { return backend.info().asynchronous ? plan->TotalBytes() : 0; })},
+        {"host_bytes", planned([&] { return ranks * HostBytesOf(*plan, backend.info()); })},
+        {"disk_bytes", planned([&] { return ranks * plan->tiers.DiskBytes(); })},
+        {"download_bytes", options.download_bytes},
+        {"decode_tokens_per_s", planned([&] { return estimate.tokens_per_second; })},
+        {"decode_assumptions", planned([&] { return speeds.source; })},
+        {"max_running_requests", planned([&] { return plan->limits.max_sequences; })},
+        {"chunked_prefill_size", planned([&] { return plan->limits.max_prefill_tokens; })}};
+    fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
+  }
+};
 
 }  // namespace
 
 void RunInspect(const InspectOptions& options) {
-  const std::unique_ptr<Backend> backend = CreateBackend(options.engine.backend);
-  ModelOptions model_options = ModelOptionsFor(options.engine, backend->info());
-  if (LacksWeights(model_options.path)) model_options.load_format = LoadFormat::kDummy;
-  const ModelOptions fullest = FullestRank(*backend, model_options);
-  Model model(*backend, fullest);
-  PrintModel(model, options.chat_format);
-  if (fullest.load_format == LoadFormat::kDummy)
-    PrintFact("weight formats", "as the config announces");
-  fmt::print("\n");
-  PrintLayers(model.plan().layers);
-  fmt::print("\n");
-  PrintFact("device", backend->info().description);
-  if (fullest.sharding.tp_size > 1) PrintRanks(fullest.sharding, model);
+  EngineOptions engine = options.engine;
+  engine.only_plans = true;
+  if (LacksWeights(engine.model_path)) engine.load_format = LoadFormat::kDummy;
+  const std::unique_ptr<Backend> backend = CreateBackend(engine.backend);
+  Model model(*backend, FullestRank(*backend, ModelOptionsFor(engine, backend->info())));
+  Findings findings = {options, *backend, model};
   try {
-    PrintMemory(PlanMemory(options.engine, *backend, model), model.plan());
+    findings.plan = PlanMemory(engine, *backend, model);
+    findings.speeds = SpeedsOf(engine, *backend, *findings.plan);
+    findings.estimate = EstimateDecode(model, *findings.plan, findings.speeds);
   } catch (const Error& error) {
-    // That it does not fit is an answer, not a failure to inspect.
     if (error.code() != ErrorCode::kOutOfMemory) throw;
-    PrintFact("does not fit", error.what());
+    findings.plan.reset();
+    findings.obstacle = error.what();
   }
+  options.json ? findings.PrintJson() : findings.PrintText();
+  if (!findings.plan) Fail(ErrorCode::kOutOfMemory, "the model does not fit");
 }
 
 }  // namespace hadal

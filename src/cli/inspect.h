@@ -16,7 +16,7 @@ struct InspectOptions {
   bool json = false;
 };
 
-// Throws Error.
+// Throws Error, also after it has said that the model does not fit.
 void RunInspect(const InspectOptions& options);
 
 }  // namespace hadal

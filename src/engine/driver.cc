@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <thread>
 #include <utility>
 
 #include "base/log.h"
@@ -32,18 +33,14 @@ Driver::Driver(const EngineOptions& options, std::shared_ptr<const RankDevices> 
     followers_->links().LogFailures();
   }
 
+  const DraftPolicy draft_policy(StepCostOf(rank_->model(), rank_->backend().info()),
+                                 FixedDepth(options, rank_->plan().limits));
   const MemoryPlan& plan = rank_->plan();
-  std::optional<int> fixed_depth = options.speculative_num_steps;
-  if (fixed_depth > plan.limits.max_drafts) {
-    Log(LogLevel::kInfo, "drafting {} tokens a step and not {}: this checkpoint makes no more",
-        plan.limits.max_drafts, *fixed_depth);
-    fixed_depth = plan.limits.max_drafts;
-  }
-  const DraftPolicy draft_policy(StepCostOf(rank_->model(), rank_->backend().info()), fixed_depth);
   for (int group = 0; group < parallel.dp_size; ++group) {
     groups_.emplace_back(plan.cache, followers_ != nullptr ? followers_->mover(group) : *rank_,
                          plan.limits, draft_policy);
   }
+  prompts_wait_ = plan.economy.stores_experts && rank_->backend().info().asynchronous;
   info_ = InfoOf(options, rank_->backend(), rank_->model().config(), plan);
 }
 
@@ -81,7 +78,10 @@ std::vector<AddressedEvent> Driver::TakeEvents() {
 
 EngineStats Driver::Stats() const {
   EngineStats stats = SumOfStats(groups_);
-  stats.steps = num_steps_;
+  stats.steps = totals_.steps;
+  stats.prefill_seconds = totals_.prefill_seconds;
+  stats.decode_seconds = totals_.decode_seconds;
+  stats.experts = rank_->expert_stats();
   return stats;
 }
 
@@ -100,9 +100,21 @@ void Driver::CountExperts(bool enabled) {
   });
 }
 
+// Whatever arrives during a long step should have the next one. And tokens that are nearly ready
+// should not wait for a launch that takes long.
+bool Driver::MustCompleteFirst() const {
+  constexpr int kTokensOfLongStep = 1024;
+  if (flights_.empty()) return false;
+  return flights_.back().prefill_tokens >= kTokensOfLongStep ||
+         (prompts_wait_ &&
+          std::ranges::any_of(groups_, &Scheduler::HasPrompts, &AttentionGroup::scheduler));
+}
+
 void Driver::Advance() {
+  constexpr std::chrono::microseconds kNapForMasks{500};
   Guarded([&] {
-    const bool launched = Launch();
+    const bool launched = !MustCompleteFirst() && Launch();
+    if (!launched && flights_.empty() && !idle()) std::this_thread::sleep_for(kNapForMasks);
     const int steps_to_leave = rank_->backend().info().asynchronous && launched ? 1 : 0;
     if (steps_in_flight() > steps_to_leave) Complete();
   });
@@ -110,16 +122,21 @@ void Driver::Advance() {
 
 // Here and below the others are told first, since this rank may have to wait for them.
 bool Driver::Launch() {
+  for (AttentionGroup& group : groups_)
+    group.scheduler.draft_policy().SetMissBytes(rank_->MissBytesPerRow());
   std::vector<Step> steps = ScheduleTogether(groups_);
-  Flight flight;
-  for (const Step& step : steps) flight.push_back(!step.empty());
-  if (std::ranges::count(flight, true) == 0) return false;
+  Flight flight = {.launched = Clock::now()};
+  for (const Step& step : steps) {
+    flight.parts.push_back(!step.empty());
+    flight.prefill_tokens += step.num_prefill_tokens();
+  }
+  if (std::ranges::count(flight.parts, true) == 0) return false;
   AlignSteps(steps);
   if (followers_ != nullptr) followers_->Launch(steps);
   rank_->Launch(steps.front());
   if (steps.front().constrained) Resume(steps);
   for (size_t i = 0; i < groups_.size(); ++i) {
-    if (flight[i]) groups_[i].scheduler.Launched();
+    if (flight.parts[i]) groups_[i].scheduler.Launched();
   }
   flights_.push_back(std::move(flight));
   return true;
@@ -144,11 +161,17 @@ void Driver::Complete() {
   if (followers_ != nullptr) followers_->AskForOutputs();
   std::vector<StepOutput> outputs = {rank_->Wait()};
   if (followers_ != nullptr) followers_->AppendOutputs(outputs);
+  const Flight& flight = flights_.front();
+  const Clock::time_point began =
+      std::max(flight.launched, std::exchange(completed_, Clock::now()));
+  const double seconds = std::chrono::duration<double>(completed_ - began).count();
+  (flight.prefill_tokens > 0 ? totals_.prefill_seconds : totals_.decode_seconds) += seconds;
+  ++totals_.steps;
   for (size_t i = 0; i < groups_.size(); ++i) {
-    if (flights_.front()[i]) groups_[i].scheduler.Complete(outputs[i]);
+    outputs[i].seconds = seconds;
+    if (flight.parts[i]) groups_[i].scheduler.Complete(outputs[i]);
   }
   flights_.pop_front();
-  ++num_steps_;
 }
 
 }  // namespace hadal

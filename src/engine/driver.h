@@ -40,7 +40,7 @@ class Driver {
 
   void FlushCache();
   // Launches a step if there is work, and completes one. On an asynchronous back end that is the
-  // previous one, so the device always has the next step queued.
+  // previous one, so the device always has the next step queued, unless the step is long.
   void Advance();
 
   // The first rank, which is in this thread.
@@ -49,12 +49,16 @@ class Driver {
   void CountExperts(bool enabled);
 
  private:
-  // For each group, whether its scheduler has a part in the step.
-  using Flight = std::vector<bool>;
+  struct Flight {
+    std::vector<bool> parts;  // For each group, whether its scheduler has one in the step.
+    int prefill_tokens = 0;
+    Clock::time_point launched;
+  };
 
   // With several ranks, a failure anywhere ends them all, and its cause is thrown here.
   template <typename Action>
   void Guarded(const Action& action);
+  bool MustCompleteFirst() const;
   bool Launch();
   void Resume(const std::vector<Step>& steps);
   void Complete();
@@ -65,7 +69,9 @@ class Driver {
   EngineInfo info_;
   std::deque<AttentionGroup> groups_;
   std::deque<Flight> flights_;
-  int64_t num_steps_ = 0;
+  bool prompts_wait_ = false;  // Launching a step with a prompt takes as long as running it.
+  Clock::time_point completed_;
+  EngineStats totals_;  // Only steps and seconds.
 };
 
 }  // namespace hadal

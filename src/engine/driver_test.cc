@@ -83,6 +83,8 @@ TEST_P(RandomLoad, GivesTheTokensOfRunningEachRequestAloneAndLeaksNoPage) {
              .sampling = {.frequency_penalty = 0.2F, .seed = seed},
              .max_tokens = 70});
   }
+  // Shorter prompts would pass them.
+  while (rig.stats().num_running < 2) rig.harness.Advance();
   RunRandomWorkload(rig.harness, {.seed = 1,
                                   .num_requests = 14,
                                   .vocab_size = 4,

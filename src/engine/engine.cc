@@ -129,7 +129,9 @@ class Engine::Impl {
     const EngineStats stats = driver_.Stats();
     {
       const std::lock_guard lock(mutex_);
-      if (stats.steps != stats_.steps) last_progress_ = Clock::now();
+      // A request that waits for a slow mask is not stalled: its constraint limits that time.
+      if (stats.steps != stats_.steps || driver_.steps_in_flight() == 0)
+        last_progress_ = Clock::now();
       stats_ = stats;
       for (const auto& [id, event] : events) {
         if (event.finish_reason) --num_requests_;

@@ -9,8 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "backend/create.h"
-#include "model/model.h"
+#include "backend/expert_options.h"
+#include "backend/options.h"
+#include "model/options.h"
 
 namespace hadal {
 
@@ -30,7 +31,7 @@ struct ParallelOptions {
   // This program's arguments, with which it starts a process for each further GPU.
   std::vector<std::string> command_line;
   std::filesystem::path program;  // The `hadal` to start, if this program is another.
-  int local_rank = 0;  // Not 0 in such a process.
+  int local_rank = 0;             // Not 0 in such a process.
 
   int ranks_per_node() const { return tp_size / nnodes; }
 };
@@ -50,9 +51,17 @@ struct EngineOptions {
   int max_queued_requests = 4096;           // Waiting beside those that run.
   KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
 
-  // Of the routed experts, in host memory. Default: those that do not fit the GPU.
+  // Of the routed experts. Default: those that do not fit the GPU, and the host's memory.
   std::optional<double> host_expert_share;
-  PlacementOptions placement;  // Its threads come from `backend`.
+  std::optional<double> disk_expert_share;
+  std::optional<int64_t> host_memory_bytes;  // For all ranks of a machine. Default: what is free.
+  PlacementOptions placement;
+  std::optional<std::filesystem::path> cache_folder;  // Default: CacheFolder().
+  bool only_plans = false;  // Nothing will be loaded, so this machine's memory is no limit.
+
+  // For measurements with random weights.
+  std::vector<std::filesystem::path> routing_traces;
+  std::optional<double> simulate_acceptance;  // The mean number of tokens that a step keeps.
 
   // Drafts in each step; 0 turns speculation off. Default: follows acceptance and load.
   std::optional<int> speculative_num_steps;

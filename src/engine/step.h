@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "engine/request.h"
@@ -18,6 +19,7 @@ struct StepLimits {
   int max_prefill_tokens = 0;
   int max_decode_rows = 0;  // At least max_sequences.
   int max_drafts = 0;
+  int ring_slack = 32;  // As in ModelOptions.
 
   // The most sequences that may draw samples in one step of this depth.
   int MaxSampling(int depth) const {
@@ -68,6 +70,7 @@ struct Step {
   std::vector<int32_t> decode_slots;
   std::vector<PrefillChunk> chunks;
   int depth = 0;  // Drafts that each decoding sequence verifies, and that each one then makes.
+  float least_chance = 0;  // A draft that is less likely to be kept is not verified.
   int position_limit = 0;
   std::optional<int> logprobs;  // The most that any sample asks for.
   int prompt_logprobs = 0;
@@ -75,6 +78,11 @@ struct Step {
   std::vector<GroupLoad> groups;  // With data-parallel attention: all of them, its own included.
 
   bool empty() const { return decode_slots.empty() && chunks.empty(); }
+  int num_prefill_tokens() const {
+    int count = 0;
+    for (const PrefillChunk& chunk : chunks) count += chunk.num_tokens;
+    return count;
+  }
 };
 
 // The tokens that a step's samples may be, as SampleArgs takes them.
@@ -92,6 +100,23 @@ struct ScoreTable {
   const float* top_logprobs = nullptr;  // [rows, num_top]
 };
 
+// Some rows of a step have wrong results, through no fault of the engine.
+struct StepFailure {
+  std::string message;
+  std::optional<std::vector<int32_t>> rows;  // Nothing: any of them.
+
+  // Adds another rank's.
+  static void Merge(std::optional<StepFailure>& all, const std::optional<StepFailure>& other) {
+    if (!all || !other) {
+      if (other) all = other;
+    } else if (all->rows && other->rows) {
+      all->rows->insert(all->rows->end(), other->rows->begin(), other->rows->end());
+    } else {
+      all->rows.reset();
+    }
+  }
+};
+
 // Host memory. A decoding sequence has depth + 1 samples, and a last chunk has one, after those.
 struct StepOutput {
   const int32_t* samples = nullptr;
@@ -100,6 +125,9 @@ struct StepOutput {
   ScoreTable prompt_scores;  // The scored rows of all chunks, in order.
   // [slots, kMaxDecodeRows], as in SlotProgress. Only after a constrained step, with a drafter.
   const int32_t* pending = nullptr;
+  const int32_t* num_verified = nullptr;  // Drafts of each decoding sequence; null if all were.
+  std::optional<StepFailure> failure;
+  double seconds = 0;  // For which the device had this step.
 };
 
 }  // namespace hadal

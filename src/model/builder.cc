@@ -14,6 +14,7 @@ Builder::Builder(Backend& backend, const ModelConfig& config, const ModelOptions
       config_(config),
       options_(options),
       weights_(backend, source, memory.weights, memory.host_weights),
+      caches_(options.ring_slack),
       activations_(memory.activations),
       exchange_(*this, communicator) {}
 
@@ -52,6 +53,25 @@ Tensor Builder::Activation(std::string_view name, int cols, DType dtype) {
 
 Tensor Builder::Rows(int64_t rows, int cols, DType dtype) {
   return Tensor::Dense(activations_.Take(rows * cols * ElementBytes(dtype)), dtype, rows, cols);
+}
+
+std::vector<std::span<std::byte>> Builder::ActivationsBeyond(int rows) const {
+  std::vector<std::span<std::byte>> ranges;
+  for (const auto& [key, tensor] : named_activations_) {
+    if (rows >= tensor.rows) continue;
+    const int64_t row_bytes = tensor.cols * ElementBytes(tensor.dtype);
+    ranges.emplace_back(static_cast<std::byte*>(tensor.data) + rows * row_bytes,
+                        (tensor.rows - rows) * row_bytes);
+  }
+  return ranges;
+}
+
+int Builder::StoreExperts(StoredLayer layer, FfnWeights weights) {
+  layer.expert_bytes = ExpertSlotBytes(
+      layer.experts, [this](const MatrixShape& shape) { return backend_.MatrixBytes(shape); });
+  stored_layers_.push_back(std::move(layer));
+  stored_weights_.push_back(std::move(weights));
+  return static_cast<int>(stored_layers_.size()) - 1;
 }
 
 int32_t* Builder::RowValues(std::string_view name) {

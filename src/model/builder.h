@@ -29,6 +29,7 @@ struct Pass {
   const int32_t* tokens = nullptr;  // [batch.num_tokens]
   bool count_experts = false;
   GroupRows groups;
+  RowNotes notes;
 
   // The part of an activation that this batch uses. An absent one stays absent.
   Tensor Rows(const Tensor& activation) const { return activation.Rows(0, batch.num_tokens); }
@@ -70,6 +71,7 @@ class Builder {
   int32_t* RowValues(std::string_view name);
   // Memory that is not shared.
   Tensor Rows(int64_t rows, int cols, DType dtype);
+  std::vector<std::span<std::byte>> ActivationsBeyond(int rows) const;
   int64_t activation_bytes() const { return activations_.used_bytes(); }
 
   // Starts the plan's entry for a layer; its parts fill in layer_plan().
@@ -95,8 +97,15 @@ class Builder {
   // For each layer; null for a dense one.
   const std::vector<int32_t*>& expert_counters() const { return expert_counters_; }
 
-  // The layers that have host experts.
-  std::vector<SplitExperts>& split_experts() { return split_experts_; }
+  // Gives routed experts to the store, and returns their layer's number there.
+  int StoreExperts(StoredLayer layer, FfnWeights weights);
+  const std::vector<StoredLayer>& stored_layers() const { return stored_layers_; }
+  const std::vector<FfnWeights>& stored_weights() const { return stored_weights_; }
+  ExpertStore* store() const { return store_; }  // Null until it is opened.
+  void set_store(ExpertStore* store) { store_ = store; }
+
+  const RoutingTape* tape() const { return tape_; }
+  void set_tape(const RoutingTape* tape) { tape_ = tape; }
 
  private:
   Backend& backend_;
@@ -108,7 +117,10 @@ class Builder {
   std::map<std::tuple<std::string, int, DType>, Tensor> named_activations_;
   std::vector<LayerPlan> layer_plans_;
   std::vector<int32_t*> expert_counters_;
-  std::vector<SplitExperts> split_experts_;
+  std::vector<StoredLayer> stored_layers_;
+  std::vector<FfnWeights> stored_weights_;
+  ExpertStore* store_ = nullptr;
+  const RoutingTape* tape_ = nullptr;
   std::vector<std::string> sharding_notes_;
   Exchange exchange_;  // Last, since it declares activations.
 };

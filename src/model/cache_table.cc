@@ -17,7 +17,7 @@ const PagedCache* CacheTable::Pool(const PoolDeclaration& pool) {
 }
 
 const RingCache* CacheTable::Ring(const RingDeclaration& ring) {
-  const int capacity = ring.history + ring.group + kRingSlack;
+  const int capacity = ring.history + ring.group + (ring.history > 0 ? ring_slack_ : kRingSlack);
   rings_.push_back({.format = ring.format, .width = ring.width, .capacity = capacity});
   ring_plans_.push_back({.name = ring.name,
                          .format = ring.format,

@@ -65,6 +65,7 @@ void Exchange::FeedForward(const Pass& pass, FeedForwardArgs args) const {
   const Place place = PlaceOf(pass);
   if (sharding_.dp_size > 1) {
     args.out = args.x = Gather(backend, place, args.x, rows_);
+    args.idle_rows = nullptr;  // They are not worth another collective.
     if (args.router.hash_table != nullptr) {
       const Tensor own =
           Tensor::Dense(const_cast<int32_t*>(args.tokens), DType::kI32, place.own.count, 1);

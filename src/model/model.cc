@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "model/network.h"
+#include "model/routing_tape.h"
 
 namespace hadal {
 namespace {
@@ -28,7 +29,8 @@ struct Model::State {
   int stored_layers = 0;
   std::unique_ptr<WeightSource> source;
   Buffer weights, host_weights, activations;
-  std::shared_ptr<ExpertPlacement> placement;
+  std::optional<RoutingTape> tape;
+  std::unique_ptr<ExpertStore> store;
   std::optional<Builder> builder;
   Network network;
   ModelPlan plan;  // Apart from the network's, so that references to it outlast Load.
@@ -39,6 +41,7 @@ struct Model::State {
         backend, config, options, *source,
         Builder::Memory{Arena(weights.get()), Arena(host_weights.get()), Arena(activations.get())},
         weights != nullptr ? options.communicator : nullptr);
+    builder->set_tape(tape ? &*tape : nullptr);
     network = BuildNetwork(*builder, stored_layers);
   }
 
@@ -65,6 +68,7 @@ Model::Model(Backend& backend, const ModelOptions& options)
   state_->source = options.load_format == LoadFormat::kDummy
                        ? CreateRandomWeights(config.quantization)
                        : OpenCheckpointWeights(options.path, config.architecture);
+  if (!options.routing_traces.empty()) state_->tape.emplace(options.routing_traces, config);
   state_->Build();
   state_->plan = state_->network.plan;
 }
@@ -75,9 +79,13 @@ const ModelConfig& Model::config() const { return state_->config; }
 
 const ModelPlan& Model::plan() const { return state_->plan; }
 
-void Model::SetHostExpertShare(double share) {
+const ModelOptions& Model::options() const { return state_->options; }
+
+const RoutingTape* Model::tape() const { return state_->tape ? &*state_->tape : nullptr; }
+
+void Model::Replan(const ModelOptions& options) {
   HADAL_CHECK(state_->weights == nullptr, "the model is already loaded");
-  state_->options.host_expert_share = share;
+  state_->options = options;
   state_->Build();
   state_->plan = state_->network.plan;
 }
@@ -92,21 +100,32 @@ void Model::Load(const LoadProgress& progress) {
   }
   state_->Build();
   state_->builder->weights().Load(progress);
-  if (!state_->builder->split_experts().empty()) {
-    state_->placement =
-        state_->backend.PlaceExperts(state_->builder->split_experts(), state_->options.placement);
-  }
 }
 
-ExpertPlacement* Model::placement() const { return state_->placement.get(); }
+std::vector<std::span<std::byte>> Model::ActivationsBeyond(int rows) const {
+  return state_->builder->ActivationsBeyond(rows);
+}
+
+void Model::OpenStore(ExpertStoreSpec spec, const std::filesystem::path& folder) {
+  HADAL_CHECK(state_->weights != nullptr, "the model is not loaded yet");
+  spec.layers = state_->network.plan.stored_layers;
+  spec.max_tokens = state_->options.max_tokens * state_->options.sharding.dp_size;
+  state_->source->LocateExperts(state_->builder->stored_weights(), folder, spec);
+  state_->store = state_->backend.OpenExpertStore(spec);
+  state_->builder->set_store(state_->store.get());
+}
+
+ExpertStore* Model::store() const { return state_->store.get(); }
 
 void Model::BindCache(std::span<void* const> pools, std::span<void* const> rings) {
   HADAL_CHECK(state_->weights != nullptr, "the model is not loaded yet");
   state_->builder->caches().Bind(pools, rings);
 }
 
-void Model::Forward(const Batch& batch, const int32_t* tokens, std::span<const int> group_rows) {
-  const Pass pass = state_->Begin(batch, tokens, group_rows);
+void Model::Forward(const Batch& batch, const int32_t* tokens, std::span<const int> group_rows,
+                    const RowNotes& notes) {
+  Pass pass = state_->Begin(batch, tokens, group_rows);
+  pass.notes = notes;
   const Network& network = state_->network;
   pass.backend.Embed({.table = network.vocabulary.embedding,
                       .tokens = tokens,

@@ -1,9 +1,10 @@
 // A model on one back end: its plan, weights, activations and forward passes. One thread at a time
 // uses it, and the back end must outlive it.
 //
-// The order is: construct, plan the memory, Load, BindCache, then steps. The step functions only
-// enqueue, so they can be captured. Before Load and BindCache they may be called only under
-// Backend::MeasureScratch. Their pointers and tensors are in the back end's memory.
+// The order is: construct, plan the memory, Load, OpenStore if it has one, BindCache, then steps.
+// The step functions only enqueue, so they can be captured. Before Load and BindCache they may be
+// called only under Backend::MeasureScratch. Their pointers and tensors are in the back end's
+// memory.
 #pragma once
 
 #include <cstdint>
@@ -15,23 +16,14 @@
 
 #include "backend/backend.h"
 #include "model/config.h"
+#include "model/options.h"
 #include "model/plan.h"
 #include "model/sharding.h"
 
 namespace hadal {
 
 class Communicator;
-
-enum class LoadFormat {
-  kSafetensors,
-  kDummy,  // Random weights in the shapes and formats that the config announces.
-};
-
-enum class KvCacheDtype {
-  kAuto,  // Packed for V3.2 and V4 if the back end prefers that; otherwise its plain format.
-  kBf16,
-  kFp8E4m3,  // The packed formats. Qwen2 and Llama have none.
-};
+class RoutingTape;
 
 struct ModelOptions {
   std::filesystem::path path;  // A checkpoint's folder; with kDummy, that or a config file.
@@ -40,11 +32,20 @@ struct ModelOptions {
   KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
   bool use_drafter = true;  // If the checkpoint has one.
   bool fuse_shared_experts = true;
-  int max_tokens = 2048;         // The most rows in a batch.
-  double host_expert_share = 0;  // Of the routed experts, in host memory.
-  PlacementOptions placement;
+  int max_tokens = 2048;  // The most rows in a batch.
+  // The routed experts go to an ExpertStore, and a device with memory of its own gives the host the
+  // embedding too.
+  bool stores_experts = false;
+  int ring_slack = kRingSlack;  // Positions that a ring with a history holds beyond it.
+  std::vector<std::filesystem::path> routing_traces;  // See RoutingTape.
   Sharding sharding;
   Communicator* communicator = nullptr;  // Borrowed. Several ranks need one from Load on.
+};
+
+// Optional facts about a batch's rows, each [batch.num_tokens].
+struct RowNotes {
+  const int32_t* tape_rows = nullptr;  // With a tape, the row of it that each token follows.
+  const int32_t* idle_rows = nullptr;  // As in FeedForwardArgs.
 };
 
 struct DraftArgs {
@@ -53,8 +54,9 @@ struct DraftArgs {
   // [num_sequences]: the row of the latest batch that is at position lengths[slot] - 1.
   const int32_t* last_rows = nullptr;
   int num_drafts = 0;  // 1 to DrafterPlan::max_drafts.
-  SlotProgress
-      progress;       // Reads lengths and pending[slot][0]; writes pending[slot][1..num_drafts].
+  // Reads lengths and pending[slot][0]. Writes pending[slot][1..num_drafts], and their confidences
+  // if it has room for those and the drafter rates its drafts.
+  SlotProgress progress;
   Tensor page_table;  // These two are as in Batch.
   int position_limit = 0;
   // [num_sequences * num_drafts, vocab_size], f32. Row s * num_drafts + i receives the logits whose
@@ -62,8 +64,6 @@ struct DraftArgs {
   Tensor logits;
   std::span<const int> group_sequences;  // `num_sequences` of each group, as GroupRows::counts.
 };
-
-using LoadProgress = std::function<void(int64_t loaded_bytes, int64_t total_bytes)>;
 
 class Model {
  public:
@@ -76,14 +76,23 @@ class Model {
   const ModelConfig& config() const;
   const ModelPlan& plan() const;
 
-  // Plans again with another ModelOptions::host_expert_share. Only before Load.
-  void SetHostExpertShare(double share);
+  const ModelOptions& options() const;
+  // Null unless routing is replayed.
+  const RoutingTape* tape() const;
+
+  // Plans again, for the same checkpoint, layers and traces. Only before Load.
+  void Replan(const ModelOptions& options);
 
   // Allocates the plan's weights and activations, and reads or makes up the weights. `progress`
   // may throw to give up.
   void Load(const LoadProgress& progress = {});
-  // Null unless the back end has taken charge of host experts.
-  ExpertPlacement* placement() const;
+  // The parts of the activations that a batch of at most `rows` rows leaves alone.
+  std::vector<std::span<std::byte>> ActivationsBeyond(int rows) const;
+
+  // Fills in the spec's layers, files and rows, and loads the routed experts. Random ones that are
+  // to be on the disk get a file in `folder`.
+  void OpenStore(ExpertStoreSpec spec, const std::filesystem::path& folder);
+  ExpertStore* store() const;  // Null until then.
 
   // Borrows one address for each of the plan's pools, [pages, page_bytes], and for each of its
   // rings, [slots, slot_bytes]. They are aligned to kBufferAlignment.
@@ -91,7 +100,8 @@ class Model {
 
   // Runs the layers on `tokens`, [batch.num_tokens], and keeps each row's hidden state.
   // `group_rows` is as GroupRows::counts.
-  void Forward(const Batch& batch, const int32_t* tokens, std::span<const int> group_rows = {});
+  void Forward(const Batch& batch, const int32_t* tokens, std::span<const int> group_rows = {},
+               const RowNotes& notes = {});
 
   // The logits of some rows of the latest Forward; not valid after ExtendDrafter. `out` is
   // [count <= max_tokens, vocab_size], f32, and `rows` is [count].

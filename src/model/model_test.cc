@@ -81,21 +81,6 @@ TEST_P(EveryArchitecture, DecodeBesidePrefillAndAfterARollbackEqualsAlone) {
   EXPECT_LE(MaxDifference(Slice(mixed, 4, 9), b_alone), kReorderTolerance);
 }
 
-TEST(HostExperts, LeaveTheLogitsAsTheyAre) {
-  ModelOptions options = {.path = "examples/toy-v4", .max_tokens = 256};
-  const Tokens tokens = RandomTokens(20, 1);
-  ModelRunner whole(options);
-  const LogitRows expected = whole.Score(tokens, 256);
-  for (const double share : {0.3, 1.0}) {
-    options.host_expert_share = share;
-    ModelRunner split(options);
-    const ModelPlan& plan = split.model().plan();
-    EXPECT_GT(plan.host_weight_bytes, 0);
-    EXPECT_LT(plan.weight_bytes, whole.model().plan().weight_bytes);
-    EXPECT_LE(MaxDifference(split.Score(tokens, 256), expected), kReorderTolerance);
-  }
-}
-
 TEST_P(EveryDrafter, DraftsDependOnNeitherTheBatchNorRejectedRowsNorTheDepth) {
   const Tokens a = RandomTokens(24, 1), b = RandomTokens(8, 2);
   ModelRunner runner(Options(GetParam()));

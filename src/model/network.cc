@@ -42,11 +42,12 @@ Vocabulary DeclareVocabulary(Builder& builder) {
   const TensorNames& names = builder.family().names;
   WeightTable& weights = builder.weights();
   // A token reads one row of it, so it is the first thing to leave a device that is full.
-  const bool on_host = builder.options().host_expert_share > 0 && !config.tie_word_embeddings;
-  const auto [kept, moved] = weights.StackedAndSplit(
-      {{names.embedding, config.vocab_size, config.hidden_size}}, config.vocab_size,
-      config.hidden_size, MatrixRole::kLookup, 0, on_host ? 1 : 0);
-  const Matrix embedding = on_host ? moved : kept;
+  const bool on_host = builder.options().stores_experts && !config.tie_word_embeddings &&
+                       !builder.backend().info().shares_host_memory;
+  const MatrixPart table = {names.embedding, config.vocab_size, config.hidden_size};
+  const Matrix embedding = on_host ? weights.LookupOnHost(table)
+                                   : weights.Linear(table.module, config.vocab_size,
+                                                    config.hidden_size, MatrixRole::kLookup);
   if (config.tie_word_embeddings) {
     weights.source().Skip(fmt::format("{}.", names.head));
     return {embedding, embedding, &builder.exchange()};
@@ -96,7 +97,7 @@ std::vector<LayerSpec> DraftLayers(Builder& builder, int stored_layers) {
 int64_t StepWeightBytes(Builder& builder, const Vocabulary& vocabulary) {
   int64_t bytes = builder.weights().streamed_bytes();
   for (const LayerPlan& layer : builder.layer_plans()) {
-    bytes -= layer.held_experts * layer.expert_bytes;
+    if (!builder.options().stores_experts) bytes -= layer.held_experts * layer.expert_bytes;
   }
   if (builder.config().tie_word_embeddings) {
     bytes += builder.backend().MatrixBytes(vocabulary.head.shape);
@@ -133,6 +134,7 @@ Network BuildNetwork(Builder& builder, int stored_layers) {
   plan.pools = builder.caches().pool_plans();
   plan.rings = builder.caches().ring_plans();
   plan.layers = builder.layer_plans();
+  plan.stored_layers = builder.stored_layers();
   plan.sharding_notes = builder.sharding_notes();
   return network;
 }

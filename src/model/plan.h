@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/batch.h"
+#include "backend/expert_store.h"
 #include "checkpoint/stored_matrix.h"
 #include "model/layer_spec.h"
 
@@ -23,7 +24,7 @@ struct PoolPlan {
   bool drafter = false;
 };
 
-// Positions that a ring holds beyond those that a token reads.
+// The fewest positions that a ring holds beyond those that a token reads.
 inline constexpr int kRingSlack = 32;
 
 // One layer's RingCache: [slots, capacity, entry_bytes], with position p at index p % capacity.
@@ -56,6 +57,7 @@ struct DrafterPlan {
   // `position_limit` must be at least length + max(num_drafts, rows_per_sequence). MTP stores
   // entries below position length + num_drafts - 1, and DSpark stores none.
   int rows_per_sequence = 0;
+  bool rates_drafts = false;  // It writes SlotProgress::confidences.
 };
 
 struct LayerPlan {
@@ -68,19 +70,19 @@ struct LayerPlan {
   std::vector<WeightFormat> shared_formats;
   int n_routed_experts = 0;
   int held_experts = 0;      // Of those, the ones that this rank has all or a slice of.
-  int num_host_experts = 0;  // Of those, in host memory.
   int64_t expert_bytes = 0;  // Of one routed expert, or of this rank's slice.
   bool fused = false;        // The shared experts run among the routed ones.
   std::string unfused_reason;
 };
 
 struct ModelPlan {
-  int64_t weight_bytes = 0;  // On the device.
+  int64_t weight_bytes = 0;  // On the device. These two leave out the experts of a store.
   int64_t host_weight_bytes = 0;
   int64_t activation_bytes = 0;
   std::vector<PoolPlan> pools;
   std::vector<RingPlan> rings;
-  std::vector<LayerPlan> layers;  // The drafter's come last.
+  std::vector<LayerPlan> layers;           // The drafter's come last.
+  std::vector<StoredLayer> stored_layers;  // Without their sources.
   DrafterPlan drafter;
   std::vector<std::string> sharding_notes;  // Where ranks divide the model otherwise than asked.
 

@@ -4,7 +4,8 @@
 
 #include "backend/cpu/ops.h"
 #include "backend/host/host_backend.h"
-#include "backend/host/machine.h"
+#include "backend/host/host_store.h"
+#include "base/machine.h"
 
 namespace hadal {
 namespace {
@@ -29,6 +30,13 @@ class CpuBackend final : public HostBackend {
       host.LoadPanel(group, row, stored,
                      applied_transposed ? PanelOrder::kByRow : PanelOrder::kByColumn);
     });
+  }
+
+  std::unique_ptr<ExpertStore> OpenExpertStore(const ExpertStoreSpec& spec) override {
+    return std::make_unique<HostStore>(
+        *this, spec, [](const Matrix& target, int first_row, const StoredMatrix& rows) {
+          HostMatrix(target).LoadRows(first_row, rows, PanelOrder::kByColumn);
+        });
   }
 
   void Embed(const EmbedArgs& args) override {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backend/cpu/matmul.h"
+#include "backend/host/host_store.h"
 #include "backend/reference/dense.h"
 
 namespace hadal::cpu {
@@ -15,9 +16,7 @@ class Experts {
  public:
   Experts(Context& context, const Ffn& ffn, int64_t max_visits)
       : kernels_(context.kernels),
-        gate_(ffn.gate),
-        up_(ffn.up),
-        down_(ffn.down),
+        ffn_(ffn),
         hidden_(context, max_visits, ffn.gate.shape.rows, IsMxfp4(ffn.down)),
         rows_(context.scratch.Take<int32_t>(max_visits)),
         weights_(context.scratch.Take<float>(max_visits)),
@@ -30,13 +29,15 @@ class Experts {
     AddJobs(0, 0, num_rows);
   }
 
-  void Assign(std::span<const reference::Routing> routings) {
+  // `stored`, unless it is empty, has each FFN in place of its group.
+  void Assign(std::span<const reference::Routing> routings, std::span<const Ffn> stored) {
+    stored_ = stored;
     std::array<int, kMaxRoutedExperts + kMaxExpertsPerToken> next = {};
     for (const reference::Routing& routing : routings) {
       for (int i = 0; i < routing.count; ++i) ++next[routing.experts[i]];
     }
     num_jobs_ = 0;
-    for (int expert = 0, first = 0; expert < gate_.shape().groups; ++expert) {
+    for (int expert = 0, first = 0; expert < ffn_.gate.shape.groups; ++expert) {
       AddJobs(expert, first, next[expert]);
       first += std::exchange(next[expert], first);
     }
@@ -49,16 +50,17 @@ class Experts {
     }
   }
 
-  int num_hidden_tasks() const { return num_jobs_ * NumPanels(gate_.shape()); }
+  int num_hidden_tasks() const { return num_jobs_ * NumPanels(ffn_.gate.shape); }
 
   void ComputeHidden(const Activations& x, int task, float swiglu_limit) const {
-    const Job& job = jobs_[task / NumPanels(gate_.shape())];
-    const int col = task % NumPanels(gate_.shape()) * kPanelRows;
+    const Job& job = jobs_[task / NumPanels(ffn_.gate.shape)];
+    const int col = task % NumPanels(ffn_.gate.shape) * kPanelRows;
     const TokenBlock tokens(x, std::span(rows_ + job.first_visit, job.count));
     Tile gate;
     Tile up;
-    tokens.Multiply(kernels_, gate_, job.expert, col, gate);
-    tokens.Multiply(kernels_, up_, job.expert, col, up);
+    const auto [ffn, group] = Locate(job.expert);
+    tokens.Multiply(kernels_, HostMatrix(ffn->gate), group, col, gate);
+    tokens.Multiply(kernels_, HostMatrix(ffn->up), group, col, up);
     kernels_.swiglu(gate[0], up[0], job.count * kPanelRows, swiglu_limit);
     for (int i = 0; i < job.count; ++i) {
       std::copy_n(gate[i], kPanelRows, hidden_.Row(job.first_visit + i) + col);
@@ -70,9 +72,11 @@ class Experts {
   void AddOutputs(int first_col, const Tensor& out) const {
     for (const Job& job : std::span(jobs_, num_jobs_)) {
       const TokenBlock tokens(hidden_, job.first_visit, job.count);
+      const std::pair<const Ffn*, int> found = Locate(job.expert);
+      const HostMatrix down(found.first->down);
       ForEachChunk(out.cols, kPanelRows, [&](int col, int width) {
         Tile tile;
-        tokens.Multiply(kernels_, down_, job.expert, first_col + col, tile);
+        tokens.Multiply(kernels_, down, found.second, first_col + col, tile);
         for (int i = 0; i < job.count; ++i) {
           float* sums = out.Row<float>(rows_[job.first_visit + i]) + col;
           const float weight = weights_[job.first_visit + i];
@@ -90,6 +94,10 @@ class Experts {
     int count;
   };
 
+  std::pair<const Ffn*, int> Locate(int expert) const {
+    return stored_.empty() ? std::pair(&ffn_, expert) : std::pair(&stored_[expert], 0);
+  }
+
   void AddJobs(int expert, int first_visit, int count) {
     ForEachChunk(count, kTokenBlock, [&](int first, int size) {
       jobs_[num_jobs_++] = {expert, first_visit + first, size};
@@ -97,9 +105,8 @@ class Experts {
   }
 
   const Kernels& kernels_;
-  HostMatrix gate_;
-  HostMatrix up_;
-  HostMatrix down_;
+  Ffn ffn_;
+  std::span<const Ffn> stored_;
   Activations hidden_;  // A row for each visit, like the next two.
   int32_t* rows_;
   float* weights_;
@@ -116,8 +123,30 @@ void RouteRows(const Context& context, const FeedForwardArgs& args, const Activa
   });
   for (size_t row = 0; row < routings.size(); ++row) {
     reference::ReportRouting(args, first_row + row, routings[row]);
-    reference::KeepHeldExperts(args, routings[row]);
+    reference::KeepHeldExperts(args, first_row + row, routings[row]);
   }
+}
+
+// In a short step, the next layer's router guesses from this layer's input what the disk must
+// bring.
+std::span<const Ffn> FetchStored(const Context& context, const FeedForwardArgs& args,
+                                 const Activations& x, int first_row, const Tensor& logits,
+                                 std::span<reference::Routing> routings) {
+  constexpr int kMostGuessedRows = 8;
+  if (!args.stored()) return {};
+  auto& store = static_cast<HostStore&>(*args.store);
+  return store.Fetch(args.store_layer, first_row, routings, [&](const Router& next) {
+    if (args.x.rows > kMostGuessedRows || IsMxfp4(next.gate)) return;
+    const Projection gate = {next.gate, logits};
+    Project(context, x, {&gate, 1}, 0, args.x.rows);
+    const FeedForwardArgs guessed = {.router = next,
+                                     .experts = {.gate = {{.groups = next.gate.shape.rows}}}};
+    for (int row = 0; row < args.x.rows; ++row) {
+      const reference::Routing routing =
+          reference::Route(guessed, row, reference::RowOf(logits, row));
+      store.Prefetch(args.store_layer + 1, std::span(routing.experts).first(routing.count));
+    }
+  });
 }
 
 // Wide tasks read longer runs of weights and use each hidden row more often, but every thread
@@ -146,7 +175,8 @@ void FeedForward(Context context, const FeedForwardArgs& args) {
     x.SetToNormalized(context.pool, args.norm, args.x.Rows(first_row, count));
     if (!args.experts.absent()) {
       RouteRows(context, args, x, first_row, logits, std::span(routings, count));
-      routed.Assign(std::span(routings, count));
+      routed.Assign(std::span(routings, count),
+                    FetchStored(context, args, x, first_row, logits, std::span(routings, count)));
     }
     if (!args.shared.absent()) shared.AssignAll(count);
 

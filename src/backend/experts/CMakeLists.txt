@@ -1,6 +1,9 @@
-# The host's side of experts in host memory. It needs no GPU, so it is tested everywhere.
-hadal_library(experts PUBLIC hadal_checkpoint)
+# The host's side of the expert store. It needs no GPU, so it is tested everywhere.
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(URING REQUIRED IMPORTED_TARGET GLOBAL liburing)
+pkg_check_modules(NUMA REQUIRED IMPORTED_TARGET GLOBAL numa)
+
+hadal_library(experts PUBLIC hadal_checkpoint PRIVATE PkgConfig::URING PkgConfig::NUMA)
 target_sources(hadal_experts PRIVATE ../packed_layout.cc)
-target_compile_options(hadal_experts PRIVATE $<$<CONFIG:Release>:-O3>)
 # Wide vectors are passed only within products.cc.
-set_source_files_properties(products.cc PROPERTIES COMPILE_OPTIONS -Wno-psabi)
+target_compile_options(hadal_experts PRIVATE $<$<CONFIG:Release>:-O3> -Wno-psabi)

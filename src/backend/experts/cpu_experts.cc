@@ -32,12 +32,12 @@ int PaddedCols(const PackedMatrix& matrix) {
 int NumUnits(const PackedMatrix& matrix) { return CeilDiv(matrix.cols, UnitCols(matrix.element)); }
 
 int64_t GroupBytes(const PackedMatrix& matrix) {
-  return int64_t{matrix.group_strips} * matrix.units_per_strip * UnitBytes(matrix.element);
+  return int64_t{matrix.strips()} * matrix.units_per_strip * UnitBytes(matrix.element);
 }
 
 // Null after an expert's last.
 const std::byte* StripAfter(const PackedMatrix& matrix, int expert, int index) {
-  return index + 1 < matrix.strips() ? matrix.Units(matrix.Strip(expert, index + 1)) : nullptr;
+  return index + 1 < matrix.strips() ? matrix.Units(expert, index + 1) : nullptr;
 }
 
 float SwiGlu(float gate, float up, float limit) {
@@ -48,16 +48,21 @@ float SwiGlu(float gate, float up, float limit) {
 
 }  // namespace
 
+PackedFfn PackedFfn::OfSlots(const Ffn& at_zero, int64_t far_bytes) {
+  PackedFfn ffn = {Packed(at_zero.gate), Packed(at_zero.up), Packed(at_zero.down)};
+  for (PackedMatrix* matrix : {&ffn.gate, &ffn.up, &ffn.down}) {
+    matrix->group_bytes = kBufferAlignment;
+    matrix->far_bytes = far_bytes;
+  }
+  return ffn;
+}
+
 int64_t PackedFfn::ExpertBytes() const {
   return GroupBytes(gate) + GroupBytes(up) + GroupBytes(down);
 }
 
 PackedFfn PackedFfn::Channels(int first, int count) const {
-  PackedFfn part = *this;
-  for (PackedMatrix* matrix : {&part.gate, &part.up}) {
-    matrix->first_strip += first / kStripRows;
-    matrix->rows = count;
-  }
+  PackedFfn part = {gate.Rows(first, count), up.Rows(first, count), down};
   const int first_unit = first / UnitCols(down.element);
   part.down.values += first_unit * UnitBytes(down.element);
   if (down.block_scales != nullptr) part.down.block_scales += first_unit;
@@ -126,7 +131,7 @@ std::span<const std::byte> CpuExperts::FirstBytes(int phase, int task) const {
   const int index = phase == kDown ? part * kDownStrips : part;
   const int strips = NumUnits(matrix) == matrix.units_per_strip ? matrix.strips() - index : 1;
   const int64_t bytes = int64_t{strips} * NumUnits(matrix) * UnitBytes(matrix.element);
-  return {matrix.Units(matrix.Strip(blocks_[item].expert, index)),
+  return {matrix.Units(blocks_[item].expert, index),
           static_cast<size_t>(std::min(kMaxBytes, bytes))};
 }
 
@@ -138,7 +143,7 @@ void CpuExperts::CutIntoBlocks() {
   blocks_.clear();
   for (const Tile& tile : job_.tiles) {
     for (int done = 0; done < tile.rows; done += kMaxStripTokens) {
-      Block block = {tile.expert, tile.first_row + done,
+      Block block = {tile.place, tile.first_row + done,
                      std::min(kMaxStripTokens, tile.rows - done)};
       if (block.rows >= job_.matrix_unit_rows && TakesMatrixUnit(*job_.ffn) &&
           units_taken + units <= num_tile_units_) {
@@ -181,15 +186,15 @@ void CpuExperts::Multiply(const PackedMatrix& matrix, int strip, const std::byte
   const auto multiply = block.tokens != nullptr ? products_.multiply_tiles : products_.multiply;
   multiply({.element = matrix.element,
             .num_units = NumUnits(matrix),
-            .units = matrix.Units(strip),
-            .block_scales = matrix.block_scales ? matrix.BlockScales(strip) : nullptr,
+            .units = matrix.Units(block.expert, strip),
+            .block_scales = matrix.block_scales ? matrix.BlockScales(block.expert, strip) : nullptr,
             .next = next,
             .inputs = inputs.data(),
             .num_tokens = block.rows,
             .sums = sums});
   if (matrix.row_scales == nullptr) return;
   for (int i = 0; i < block.rows * kStripRows; ++i) {
-    sums[i] *= matrix.row_scales[int64_t{strip} * kStripRows + i % kStripRows];
+    sums[i] *= matrix.RowScales(block.expert)[strip * kStripRows + i % kStripRows];
   }
 }
 
@@ -199,11 +204,10 @@ void CpuExperts::GateAndUp(const Block& block, int strip) {
   for (int i = 0; i < block.rows && block.tokens == nullptr; ++i) {
     inputs[i] = tokens_.Row(job_.row_tokens[block.first_row + i]);
   }
-  const int up_strip = up.Strip(block.expert, strip);
   StripSums gates;
   StripSums ups;
-  Multiply(gate, gate.Strip(block.expert, strip), up.Units(up_strip), block, inputs, gates.data());
-  Multiply(up, up_strip, StripAfter(gate, block.expert, strip), block, inputs, ups.data());
+  Multiply(gate, strip, up.Units(block.expert, strip), block, inputs, gates.data());
+  Multiply(up, strip, StripAfter(gate, block.expert, strip), block, inputs, ups.data());
 
   const int first_col = strip * kStripRows;
   const int width = std::min(kStripRows, gate.rows - first_col);
@@ -233,9 +237,8 @@ void CpuExperts::Down(const Block& block, int first_strip) {
   }
   const int end_strip = std::min(first_strip + kDownStrips, down.strips());
   for (int index = first_strip; index < end_strip; ++index) {
-    const int strip = down.Strip(block.expert, index);
     StripSums sums;
-    Multiply(down, strip, StripAfter(down, block.expert, index), block, inputs, sums.data());
+    Multiply(down, index, StripAfter(down, block.expert, index), block, inputs, sums.data());
     const int width = std::min(kStripRows, down.rows - index * kStripRows);
     for (int i = 0; i < block.rows; ++i) {
       const float* row = &sums[i * kStripRows];
@@ -245,20 +248,14 @@ void CpuExperts::Down(const Block& block, int first_strip) {
   }
 }
 
-double MeasureReadBandwidth(std::span<const PackedFfn> layers, int num_threads) {
+double MeasureReadBandwidth(std::span<const std::byte> memory, int num_threads) {
   constexpr int64_t kMaxBytes = int64_t{4} << 30;
   constexpr int64_t kChunkBytes = 2 << 20;
   constexpr int kPasses = 4;  // The first may share the cores with threads that still spin.
   std::vector<std::span<const std::byte>> chunks;
-  int64_t total = 0;
-  for (const PackedFfn& ffn : layers) {
-    for (const PackedMatrix* matrix : {&ffn.gate, &ffn.up, &ffn.down}) {
-      const int64_t bytes = matrix->groups * GroupBytes(*matrix);
-      for (int64_t done = 0; done < bytes && total < kMaxBytes; done += kChunkBytes) {
-        chunks.emplace_back(matrix->values + done, std::min(kChunkBytes, bytes - done));
-        total += std::ssize(chunks.back());
-      }
-    }
+  const int64_t total = std::min<int64_t>(std::ssize(memory), kMaxBytes);
+  for (int64_t done = 0; done < total; done += kChunkBytes) {
+    chunks.push_back(memory.subspan(done, std::min(kChunkBytes, total - done)));
   }
   const Products& products = *SupportedProducts().front();
   ThreadPool pool(num_threads);

@@ -10,17 +10,21 @@
 #include <string_view>
 #include <vector>
 
+#include "backend/dense_ops.h"
 #include "backend/experts/mailbox.h"
 #include "backend/experts/phases.h"
 #include "backend/experts/products.h"
 
 namespace hadal::experts {
 
-// One group for each expert.
+// A group is the place of an expert.
 struct PackedFfn {
   PackedMatrix gate;
   PackedMatrix up;
   PackedMatrix down;
+
+  // The slots of a store, given the matrices that an expert at place 0 would have.
+  static PackedFfn OfSlots(const Ffn& at_zero, int64_t far_bytes);
 
   int64_t ExpertBytes() const;  // Without FP8's few scales.
   // A view of some hidden channels. The outputs of such parts add up to the whole's. `first` is a
@@ -106,7 +110,7 @@ class CpuExperts final : private Phases::Work {
   Phases phases_;
 };
 
-// Bytes per second at which these threads read the layers' weights, or up to 4 GiB of them.
-double MeasureReadBandwidth(std::span<const PackedFfn> layers, int num_threads);
+// Bytes per second at which these threads read the memory, or up to 4 GiB of it.
+double MeasureReadBandwidth(std::span<const std::byte> memory, int num_threads);
 
 }  // namespace hadal::experts

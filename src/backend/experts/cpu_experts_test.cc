@@ -5,13 +5,10 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <numeric>
-#include <thread>
 
-#include "backend/experts/expert_service.h"
 #include "backend/suite/compare.h"
 #include "backend/suite/random.h"
 #include "base/numeric.h"
@@ -28,25 +25,31 @@ constexpr int kRows = 24;
 constexpr std::array<Tile, 3> kTiles = {{{2, 0, 19}, {0, 20, 3}, {1, 23, 1}}};  // Not row 19.
 constexpr uint16_t kUntouched = 0x1234;
 
-// Random weights of about 1 / sqrt(cols), packed as layout.h says. Padding is random too.
+WeightFormat FormatOf(Element element, bool row_scales) {
+  using enum WeightFormat;
+  const std::array formats = {kBf16, kF16, kF32, row_scales ? kFp8Channel : kFp8Block, kMxfp4};
+  return formats.at(static_cast<int>(element));
+}
+
+// Random weights of about 1 / sqrt(cols), packed as packed_layout.h says. Padding is random too.
 class TestMatrix {
  public:
-  TestMatrix(Element element, bool row_scales, int rows, int cols, Random& random)
-      : packed_{element, kExperts, rows, cols, CeilDiv(cols, UnitCols(element))} {
-    packed_.group_strips = RoundUp(packed_.strips(), kStripsPerScale);
-    const int strips = kExperts * packed_.group_strips;
-    bytes_.resize(strips * packed_.units_per_strip * UnitBytes(element));
-    packed_.values = bytes_.data();
-    for (int i = 0; i < strips * kStripRows; ++i) {
-      scales_.push_back(0.02F + 0.01F * random.Below(8));
-    }
-    if (element == Element::kE4m3) packed_.block_scales = scales_.data();
-    if (row_scales) packed_.row_scales = scales_.data();
-    for (int strip = 0; strip < strips; ++strip) {
-      if (strip % packed_.group_strips >= packed_.strips()) continue;
-      for (int row = 0; row < kStripRows; ++row) {
-        for (int col = 0; col < packed_.units_per_strip * UnitCols(element); ++col) {
-          values_.push_back(Store(strip, row, col, random));
+  TestMatrix(Element element, bool row_scales, int rows, int cols, Random& random) {
+    const MatrixShape shape = {FormatOf(element, row_scales), kExperts, rows, cols};
+    bytes_.resize(PackedBytes(shape));
+    packed_ = Packed({shape, bytes_.data()});
+    const auto scale = [&] { return 0.02F + 0.01F * random.Below(8); };
+    for (int group = 0; group < kExperts; ++group) {
+      if (row_scales)
+        std::generate_n(packed_.RowScales(group), packed_.strips() * kStripRows, scale);
+      for (int strip = 0; strip < packed_.strips(); ++strip) {
+        if (element == Element::kE4m3 && strip % kStripsPerScale == 0) {
+          std::generate_n(packed_.BlockScales(group, strip), packed_.units_per_strip, scale);
+        }
+        for (int row = 0; row < kStripRows; ++row) {
+          for (int col = 0; col < packed_.units_per_strip * UnitCols(element); ++col) {
+            values_.push_back(Store(group, strip, row, col, random));
+          }
         }
       }
     }
@@ -65,10 +68,10 @@ class TestMatrix {
   }
 
  private:
-  float Store(int strip, int row, int col, Random& random) {
+  float Store(int group, int strip, int row, int col, Random& random) {
     const Element element = packed_.element;
     const int unit_cols = UnitCols(element);
-    std::byte* unit = packed_.Units(strip) + col / unit_cols * UnitBytes(element);
+    std::byte* unit = packed_.Units(group, strip) + col / unit_cols * UnitBytes(element);
     const int stored = StoredRow(row);
     if (element == Element::kE2m1) return StoreE2m1(unit, stored, col % unit_cols, random);
     const int size = kRowBytes / unit_cols;
@@ -81,8 +84,9 @@ class TestMatrix {
       // Some are subnormal.
       const uint8_t code = FloatToE4m3(value * (col % 3 == 0 ? 0.25F : 32));
       put(code);
-      const float row_scale = packed_.row_scales ? scales_[strip * kStripRows + row] : 1;
-      return E4m3ToFloat(code) * packed_.BlockScales(strip)[col / unit_cols] * row_scale;
+      const float row_scale =
+          packed_.row_scales ? packed_.RowScales(group)[strip * kStripRows + row] : 1;
+      return E4m3ToFloat(code) * packed_.BlockScales(group, strip)[col / unit_cols] * row_scale;
     }
     if (element == Element::kF16) {
       put(FloatToF16(value));
@@ -110,7 +114,6 @@ class TestMatrix {
 
   PackedMatrix packed_;
   std::vector<std::byte> bytes_;
-  std::vector<float> scales_;
   std::vector<float> values_;
 };
 
@@ -129,7 +132,7 @@ class TestLayer {
     for (int i = 0; i < kTokens * d; ++i) x_.push_back(FloatToBf16(random_.Normal()));
     for (const Tile& tile : kTiles) {
       for (int row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
-        expected_[row] = Ffn(tile.expert, row_tokens_[row]);
+        expected_[row] = Ffn(tile.place, row_tokens_[row]);
       }
     }
   }
@@ -227,37 +230,7 @@ TEST(CpuExperts, AddUpFromPartsOfTheirChannels) {
   }
 }
 
-// The test plays the GPU.
-TEST(ExpertService, AnswersEachRequestAndLeavesTheLinksTilesAlone) {
-  constexpr MailboxShape kShape = {kTokens, kRows, 160};
-  const std::array<TestLayer, 2> layers = {
-      {{Element::kE2m1, false, kShape.d}, {Element::kBf16, false, kShape.d}}};
-  std::vector<MailboxHeader> memory(CeilDiv(kShape.bytes(), sizeof(MailboxHeader)));
-  const Mailbox mailbox = kShape.Place(reinterpret_cast<std::byte*>(memory.data()));
-  const ExpertService service({layers[0].ffn(), layers[1].ffn()}, kShape, mailbox, 2);
-  EXPECT_GT(service.costs().Cpu(1, 1), 0);
-
-  HostExpertStats expected;
-  for (uint32_t number = 1; number <= 4; ++number) {
-    const int index = number % 2;
-    const int num_link_tiles = number / 2;
-    const TestLayer& layer = layers[index];
-    std::fill_n(mailbox.out, kRows * kShape.d, kUntouched);
-    std::ranges::copy(kTiles, mailbox.tiles);
-    std::ranges::copy(layer.row_tokens(), mailbox.row_tokens);
-    std::ranges::copy(layer.x(), mailbox.x);
-    mailbox.header->request = {index, kTokens, TestLayer::kLimit, kTiles.size(), num_link_tiles};
-    std::atomic_ref(mailbox.header->posted) = number;
-    while (std::atomic_ref(mailbox.header->answered) != number) std::this_thread::yield();
-    layer.Expect(mailbox.out, kTiles[num_link_tiles].first_row);
-    expected.cpu_bytes += (std::ssize(kTiles) - num_link_tiles) * layer.ffn().ExpertBytes();
-    expected.link_bytes += num_link_tiles * layer.ffn().ExpertBytes();
-  }
-  EXPECT_EQ(service.Stats().cpu_bytes, expected.cpu_bytes);
-  EXPECT_EQ(service.Stats().link_bytes, expected.link_bytes);
-}
-
-TEST(RankTile, GivesTheLinkTheFullestTilesUntilTheLaterSideEndsSoonest) {
+TEST(TakesLink, GivesTheLinkTheFullestTilesUntilTheLaterSideEndsSoonest) {
   constexpr int kCapacity = 8;
   Random random(2);
   for (int trial = 0; trial < 200; ++trial) {
@@ -265,19 +238,16 @@ TEST(RankTile, GivesTheLinkTheFullestTilesUntilTheLaterSideEndsSoonest) {
                              1.0F * random.Below(4)};
     const std::vector<int32_t> rows = random.Integers(1 + random.Below(20), kCapacity + 1);
     const int count = static_cast<int>(rows.size());
-    std::vector<int32_t> ranked(count - std::ranges::count(rows, 0));
-    int num_link = 0;
-    int last_link_rank = -1;
+    std::vector<int32_t> ranked, by_cpu;
     for (int i = 0; i < count; ++i) {
-      if (rows[i] == 0) continue;
-      const auto [rank, takes_link] = RankTile(rows.data(), count, i, costs);
-      ranked.at(rank) = rows[i];
-      num_link += takes_link;
-      if (takes_link) last_link_rank = std::max(last_link_rank, rank);
+      if (rows[i] > 0)
+        (TakesLink(rows.data(), count, i, costs) ? ranked : by_cpu).push_back(rows[i]);
     }
-    ASSERT_TRUE(std::ranges::is_sorted(ranked, std::greater()) && !std::ranges::count(ranked, 0));
-    ASSERT_EQ(last_link_rank, num_link - 1);
-    ASSERT_LE(num_link, MaxLinkTiles(count, kCapacity, costs));
+    const int num_link = static_cast<int>(ranked.size());
+    std::ranges::sort(ranked, std::greater());
+    std::ranges::sort(by_cpu, std::greater());
+    ranked.insert(ranked.end(), by_cpu.begin(), by_cpu.end());
+    ASSERT_TRUE(std::ranges::is_sorted(ranked, std::greater()));
     const auto seconds = [&](int link) {
       const int rows_left = std::accumulate(ranked.begin() + link, ranked.end(), 0);
       return std::max(link * costs.link, costs.Cpu(std::ssize(ranked) - link, rows_left));

@@ -16,7 +16,7 @@ using Clock = std::chrono::steady_clock;
 
 // A GPU cannot wake a thread, so this one spins between requests and naps when they stop coming.
 constexpr std::chrono::milliseconds kSpinTime{50};
-constexpr std::chrono::microseconds kNapTime{1000};
+constexpr std::chrono::microseconds kNapTime{500};
 
 constexpr size_t kAlignment = 128;
 
@@ -31,13 +31,13 @@ std::array<size_t, 5> OffsetsOf(const MailboxShape& shape) {
   return offsets;
 }
 
-// Polls for some tens of microseconds.
-bool Changes(std::atomic_ref<uint32_t> word, uint32_t from) {
-  for (int i = 0; i < 1024; ++i) {
-    if (word.load(std::memory_order_acquire) != from) return true;
-    PauseInSpin();
+std::vector<PackedFfn> HostSlotsOf(const Tiers& tiers) {
+  std::vector<PackedFfn> layers;
+  layers.reserve(tiers.num_layers());
+  for (int layer = 0; layer < tiers.num_layers(); ++layer) {
+    layers.push_back(PackedFfn::OfSlots(tiers.ExpertAt(layer, tiers.host_end()), 0));
   }
-  return false;
+  return layers;
 }
 
 }  // namespace
@@ -53,12 +53,13 @@ Mailbox MailboxShape::Place(std::byte* memory) const {
           .out = reinterpret_cast<uint16_t*>(memory + offsets[3])};
 }
 
-ExpertService::ExpertService(std::vector<PackedFfn> layers, const MailboxShape& shape,
-                             const Mailbox& mailbox, int num_threads)
-    : layers_(std::move(layers)),
+ExpertService::ExpertService(Tiers& tiers, const MailboxShape& shape, const Mailbox& mailbox,
+                             int num_threads, std::span<const int32_t> timed_places)
+    : tiers_(tiers),
+      layers_(HostSlotsOf(tiers)),
       mailbox_(mailbox),
       cpu_(layers_, shape.max_tokens, shape.max_rows, num_threads, *SupportedProducts().front()) {
-  MeasureCosts(shape);
+  MeasureCosts(shape, timed_places);
   thread_ = std::thread([this] { Serve(); });
 }
 
@@ -67,14 +68,14 @@ ExpertService::~ExpertService() {
   thread_.join();
 }
 
-HostExpertStats ExpertService::Stats() const {
+ExpertStats ExpertService::Stats() const {
   return {.cpu_bytes = cpu_bytes_,
           .cpu_seconds = 1e-9 * static_cast<double>(cpu_nanoseconds_),
           .link_bytes = link_bytes_};
 }
 
 // Each trial takes other experts, so that they come from memory and not from a cache.
-void ExpertService::MeasureCosts(const MailboxShape& shape) {
+void ExpertService::MeasureCosts(const MailboxShape& shape, std::span<const int32_t> places) {
   constexpr int kTrials = 9;
   constexpr int kTiles = 2;
   const int many_rows = std::min(8, shape.max_rows / kTiles);
@@ -83,19 +84,13 @@ void ExpertService::MeasureCosts(const MailboxShape& shape) {
   const auto median_seconds = [&](int rows, int matrix_unit_rows = kNoMatrixUnit) {
     std::array<float, kTrials> seconds;
     for (float& trial : seconds) {
-      const PackedFfn& ffn = layers_[turn % layers_.size()];
+      const PackedFfn& ffn = layers_.front();
       std::array<Tile, kTiles> tiles;
-      for (int i = 0; i < kTiles; ++i) {
-        const auto expert =
-            static_cast<int>((turn / layers_.size() * kTiles + i) % ffn.gate.groups);
-        tiles[i] = {expert, i * rows, rows};
-      }
-      ++turn;
+      for (int i = 0; i < kTiles; ++i) tiles[i] = {places[turn++ % places.size()], i * rows, rows};
       const Clock::time_point start = Clock::now();
       cpu_.Run(
           {&ffn, 0, tiles, mailbox_.row_tokens, 1, mailbox_.x, mailbox_.out, matrix_unit_rows});
-      trial = std::chrono::duration<float>(Clock::now() - start).count() / kTiles *
-              layers_.front().ExpertBytes() / ffn.ExpertBytes();
+      trial = std::chrono::duration<float>(Clock::now() - start).count() / kTiles;
     }
     std::ranges::sort(seconds);
     return seconds[kTrials / 2];
@@ -116,15 +111,23 @@ void ExpertService::Serve() {
   const std::atomic_ref gave_up(mailbox_.header->gave_up);
   uint32_t answered = 0;
   Clock::time_point spin_until;
+  const auto has_work = [&] {
+    return posted.load(std::memory_order_acquire) != answered || host_waits_;
+  };
   while (!stopping_) {
-    if (Changes(posted, answered)) {
+    // Some tens of microseconds.
+    for (int i = 0; i < 1024 && !has_work(); ++i) PauseInSpin();
+    if (host_waits_) {
+      Compute(host_request_, {mailbox_.tiles, static_cast<size_t>(host_request_.num_tiles)}, 0);
+      host_waits_ = false;
+      spin_until = Clock::now() + kSpinTime;
+    } else if (has_work()) {
       answered = posted;
-      Answer();
+      AnswerGpu();
       std::atomic_ref(mailbox_.header->answered).store(answered, std::memory_order_release);
       spin_until = Clock::now() + kSpinTime;
     } else if (Clock::now() > spin_until) {
-      while (posted == answered && gave_up == 0 && !stopping_)
-        std::this_thread::sleep_for(kNapTime);
+      while (!has_work() && gave_up == 0 && !stopping_) std::this_thread::sleep_for(kNapTime);
     }
     if (gave_up != 0) {
       Log(LogLevel::kError,
@@ -136,13 +139,58 @@ void ExpertService::Serve() {
   }
 }
 
-void ExpertService::Answer() {
+void ExpertService::Post(const Request& request) {
+  host_request_ = request;
+  host_waits_ = true;
+}
+
+void ExpertService::AwaitAnswer() const {
+  while (host_waits_) PauseInSpin();
+}
+
+// The disk reads while the CPU computes the experts that are in memory.
+void ExpertService::AnswerGpu() {
   const Clock::time_point start = Clock::now();
   const Request request = mailbox_.header->request;
+  const std::span all(mailbox_.tiles, request.num_tiles);
+  const std::span<Tile> unlisted = std::ranges::partition(all, IsOnHost, &Tile::place);
+  const std::span listed = all.first(all.size() - unlisted.size());
+  std::vector<Tiers::Need> needs;
+  for (const Tile& tile : unlisted) needs.push_back({tile.group, tile.rows});
+  if (!needs.empty()) tiers_.Claim(request.layer, needs, false);
+
+  Compute(request, listed, request.link_width);
+  cpu_nanoseconds_ += std::chrono::nanoseconds(Clock::now() - start).count();
   const PackedFfn& ffn = layers_[request.layer];
-  const std::span<const Tile> tiles(mailbox_.tiles + request.num_link_tiles,
-                                    mailbox_.tiles + request.num_tiles);
-  const PackedFfn part = ffn.Channels(request.link_width, ffn.gate.rows - request.link_width);
+  const int64_t bytes = std::ssize(listed) * ffn.ExpertBytes();
+  link_bytes_ += bytes * request.link_width / ffn.gate.rows;
+  cpu_bytes_ += bytes - bytes * request.link_width / ffn.gate.rows;
+  AnswerUnlisted(request, unlisted, needs);
+}
+
+// A few at a time, so that the first are computed while the last are read.
+void ExpertService::AnswerUnlisted(const Request& request, std::span<Tile> tiles,
+                                   std::span<Tiers::Need> needs) {
+  constexpr size_t kReadTilesAtOnce = 4;
+  std::vector<Tile> ready;
+  for (const bool reading : {false, true}) {
+    for (size_t i = 0; i < tiles.size(); ++i) {
+      if (needs[i].reading != reading) continue;
+      const std::span tokens(mailbox_.row_tokens + tiles[i].first_row, tiles[i].rows);
+      if (tiers_.Await(request.layer, needs[i], request.step, tokens)) {
+        ready.push_back({needs[i].place, tiles[i].first_row, tiles[i].rows});
+      }
+      if (reading && ready.size() == kReadTilesAtOnce)
+        Compute(request, std::exchange(ready, {}), 0);
+    }
+    Compute(request, std::exchange(ready, {}), 0);
+  }
+}
+
+void ExpertService::Compute(const Request& request, std::span<const Tile> tiles,
+                            int first_channel) {
+  const PackedFfn& ffn = layers_[request.layer];
+  const PackedFfn part = ffn.Channels(first_channel, ffn.gate.rows - first_channel);
   cpu_.Run({.ffn = &part,
             .swiglu_limit = request.swiglu_limit,
             .tiles = tiles,
@@ -151,10 +199,6 @@ void ExpertService::Answer() {
             .x = mailbox_.x,
             .out = mailbox_.out,
             .matrix_unit_rows = costs_.matrix_unit_rows});
-  cpu_nanoseconds_ += std::chrono::nanoseconds(Clock::now() - start).count();
-  const int64_t cpu_bytes = std::ssize(tiles) * ffn.ExpertBytes() * part.gate.rows / ffn.gate.rows;
-  cpu_bytes_ += cpu_bytes;
-  link_bytes_ += request.num_tiles * ffn.ExpertBytes() - cpu_bytes;
 }
 
 }  // namespace hadal::experts

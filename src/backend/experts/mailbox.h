@@ -7,24 +7,32 @@
 
 #include <cstdint>
 
+#include "backend/expert_options.h"
 #include "base/portable.h"
 
 namespace hadal::experts {
 
-// Adjacent rows that one host expert multiplies.
+// A place says where an expert's slot is: on the device from 0 up, and in host memory below. For
+// this one, the CPU must be asked.
+inline constexpr int32_t kUnlisted = INT32_MIN;
+
+HADAL_HOST_DEVICE inline bool IsOnHost(int32_t place) { return place < 0 && place != kUnlisted; }
+
+// Adjacent rows that the CPU multiplies by one expert.
 struct alignas(16) Tile {
-  int32_t expert;  // A group of the layer's host matrices.
+  int32_t place;
   int32_t first_row;
   int32_t rows;
+  int32_t group;  // The expert, among those of its layer.
 };
 
 struct Request {
+  uint32_t step;
   int32_t layer;
   int32_t num_tokens;
   float swiglu_limit;
   int32_t num_tiles;
-  int32_t num_link_tiles;  // The first tiles, which the GPU computes itself.
-  int32_t link_width;      // Of every other tile, the GPU computes this many hidden channels.
+  int32_t link_width;  // Of each tile that has a place, the GPU computes this many hidden channels.
 };
 
 struct MailboxHeader {
@@ -45,7 +53,7 @@ struct Mailbox {
 inline constexpr int kNoMatrixUnit = INT32_MAX;
 
 // Seconds. The link's time does not depend on the rows, and the CPU's does.
-struct TileCosts {
+struct alignas(16) TileCosts {
   float link = 0;
   float cpu_base = 0;
   float cpu_row = 0;
@@ -61,15 +69,10 @@ struct TileCosts {
   }
 };
 
-struct TileRank {
-  int rank;  // Among the host's tiles: those with more rows come first.
-  bool takes_link;
-};
-
 // The link takes the fullest tiles for as long as that lets the slower side end sooner. `rows` has
 // `count` weighed entries, 0 for a tile that is not the host's.
-HADAL_HOST_DEVICE inline TileRank RankTile(const int32_t* rows, int count, int index,
-                                           const TileCosts& costs) {
+HADAL_HOST_DEVICE inline bool TakesLink(const int32_t* rows, int count, int index,
+                                        const TileCosts& costs) {
   int rank = 0;
   int tiles_left = 0;
   int rows_left = 0;
@@ -79,24 +82,17 @@ HADAL_HOST_DEVICE inline TileRank RankTile(const int32_t* rows, int count, int i
     tiles_left += !ahead && rows[other] > 0;
     rows_left += ahead ? 0 : rows[other];
   }
-  return {rank, costs.link * static_cast<float>(rank + 1) < costs.Cpu(tiles_left, rows_left)};
+  return costs.link * static_cast<float>(rank + 1) < costs.Cpu(tiles_left, rows_left);
 }
 
-// With a token or two, whole tiles divide badly, so the link takes the first hidden channels of
-// each instead. 0 if an expert is too narrow to be cut between scale blocks.
-inline int LinkWidth(int width, const TileCosts& costs) {
+// The hidden channels of each expert that the link takes, where whole experts would divide badly.
+// 0 if an expert is too narrow to be cut between scale blocks.
+HADAL_HOST_DEVICE inline int LinkWidth(int width, const TileCosts& costs) {
   constexpr int kBlock = 128;
-  if (width <= kBlock) return 0;
+  const int most = (width - 1) / kBlock;
   const float share = costs.Cpu(1, 1) / (costs.Cpu(1, 1) + costs.link);
-  const int blocks = static_cast<int>(share * static_cast<float>(width - 1) / kBlock);
-  return (blocks > 0 ? blocks : 1) * kBlock;
-}
-
-// The most that RankTile gives the link, of `count` tiles of up to `capacity` rows.
-inline int MaxLinkTiles(int count, int capacity, const TileCosts& costs) {
-  const float cpu = costs.Cpu(1, costs.Weigh(capacity));
-  const auto bound = static_cast<int>(static_cast<float>(count + 1) * cpu / (cpu + costs.link));
-  return bound < count ? bound : count;
+  const int blocks = static_cast<int>(share * static_cast<float>(width) / kBlock + 0.5F);
+  return (blocks >= most ? most : blocks > 0 ? blocks : 1) * kBlock;
 }
 
 }  // namespace hadal::experts

@@ -1,18 +1,21 @@
 #include "backend/gpu/gpu_backend.h"
 
 #include <algorithm>
+#include <fstream>
 #include <utility>
 
 #include "backend/communicator.h"
 #include "backend/gpu/core/cublas.h"
+#include "backend/gpu/core/event.h"
 #include "backend/gpu/core/probe.h"
 #include "backend/gpu/gemm/weights.h"
-#include "backend/gpu/offload/host_experts.h"
+#include "backend/gpu/offload/gpu_store.h"
 #include "backend/gpu/offload/mapped_memory.h"
 #include "backend/gpu/ops.h"
 #include "backend/packed_layout.h"
 #include "base/ascii.h"
 #include "base/error.h"
+#include "base/machine.h"
 
 namespace hadal {
 namespace {
@@ -24,19 +27,26 @@ const gpu::ChipKernels& ChooseKernels(const cudaDeviceProp& device, KernelSet wa
   return gpu::KernelsForChip(10 * device.major + device.minor);
 }
 
+// The NUMA node that the GPU hangs on, if the system says.
+std::optional<int> NodeOf(const cudaDeviceProp& device) {
+  int node = -1;
+  std::ifstream(fmt::format("/sys/bus/pci/devices/{:04x}:{:02x}:{:02x}.0/numa_node",
+                            device.pciDomainID, device.pciBusID, device.pciDeviceID)) >>
+      node;
+  return node >= 0 ? std::optional(node) : std::nullopt;
+}
+
 class GpuEvent : public Event {
  public:
-  explicit GpuEvent(cudaStream_t stream) : stream_(stream) {
-    CheckCuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming));
-  }
-  ~GpuEvent() override { cudaEventDestroy(event_); }
+  explicit GpuEvent(cudaStream_t stream) : stream_(stream) {}
 
-  void Record() override { CheckCuda(cudaEventRecord(event_, stream_)); }
-  void Wait() override { CheckCuda(cudaEventSynchronize(event_)); }
+  void Record() override { event_.Record(stream_); }
+  void Wait() override { event_.Wait(); }
+  bool Poll() override { return event_.Done(); }
 
  private:
   cudaStream_t stream_;
-  cudaEvent_t event_ = nullptr;
+  gpu::CudaEvent event_;
 };
 
 class GpuGraph : public Graph {
@@ -74,7 +84,9 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
               .plain_cache_format = CacheFormat::kBf16,
               .prefers_packed_cache = true,
               .asynchronous = true,
-              .takes_host_experts = true} {}
+              .shares_host_memory = device.integrated != 0,
+              .addresses_host_memory = gpu::AddressesHostMemory(device)},
+        node_(NodeOf(device)) {}
 
   void Open() {
     stream_.Open();
@@ -85,7 +97,9 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
 
   const BackendInfo& info() const override { return info_; }
 
+  // Where the memory is the host's, the driver counts cached files as used.
   size_t FreeBytes() const override {
+    if (info_.shares_host_memory) return AvailableMemoryBytes();
     size_t free = 0;
     size_t total = 0;
     CheckCuda(cudaMemGetInfo(&free, &total));
@@ -94,7 +108,7 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
 
   Buffer Allocate(size_t bytes, MemoryKind kind) override {
     if (kind == MemoryKind::kDevice) return AllocateOnDevice(bytes);
-    if (kind == MemoryKind::kMapped) return gpu::AllocateMapped(bytes);
+    if (kind == MemoryKind::kMapped) return gpu::AllocateMapped({{static_cast<int64_t>(bytes)}});
     void* memory = nullptr;
     CheckCuda(cudaMallocHost(&memory, std::max<size_t>(bytes, 1)));
     std::fill_n(static_cast<std::byte*>(memory), bytes, std::byte{0});
@@ -123,18 +137,17 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
   void FillMatrix(const Matrix& matrix, uint64_t seed, float deviation) override {
     gpu::FillMatrix(stream_, matrix, seed, deviation);
   }
-  std::shared_ptr<ExpertPlacement> PlaceExperts(std::span<const SplitExperts> layers,
-                                                const PlacementOptions& options) override {
-    HADAL_CHECK(host_experts_.expired(), "another model's experts are still placed");
-    auto placement = std::make_shared<gpu::HostExperts>(*this, stream_, layers, options);
-    host_experts_ = placement;
-    return placement;
+  // A rank that has the machine to itself uses every node's memory channels and cores.
+  std::unique_ptr<ExpertStore> OpenExpertStore(const ExpertStoreSpec& spec) override {
+    return std::make_unique<gpu::GpuStore>(*this, stream_, spec,
+                                           spec.shares_machine ? node_ : std::nullopt);
   }
 
   size_t MeasureScratch(const std::function<void()>& step) override {
     return stream_.MeasureScratch(step);
   }
   void ReserveScratch(size_t bytes) override { stream_.ReserveScratch(bytes); }
+  std::span<std::byte> ScratchBeyond(size_t bytes) override { return stream_.ScratchBeyond(bytes); }
 
   void Synchronize() override { CheckCuda(cudaStreamSynchronize(stream_.handle())); }
   std::unique_ptr<Event> CreateEvent() override {
@@ -159,11 +172,9 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
   void AddBlocks(const AddBlocksArgs& args) override { gpu::AddBlocks(stream_, args); }
   void Linear(const LinearArgs& args) override { gpu::Linear(stream_, args); }
   void FeedForward(const FeedForwardArgs& args) override {
-    if (args.host_experts.absent() || args.x.rows == 0) return gpu::FeedForward(stream_, args);
-    if (stream_.measuring()) return gpu::HostExperts::Measure(stream_, args);
-    const std::shared_ptr<gpu::HostExperts> placement = host_experts_.lock();
-    HADAL_CHECK(placement != nullptr, "host experts need PlaceExperts");
-    placement->FeedForward(args);
+    if (!args.stored() || args.x.rows == 0 || stream_.measuring())
+      return gpu::FeedForward(stream_, args);
+    static_cast<gpu::GpuStore*>(args.store)->FeedForward(args);
   }
   void HyperConnect(const HyperConnectArgs& args) override { gpu::HyperConnect(stream_, args); }
 
@@ -209,8 +220,8 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
 
   gpu::Stream stream_;
   BackendInfo info_;
+  std::optional<int> node_;
   Buffer transit_;
-  std::weak_ptr<gpu::HostExperts> host_experts_;
 };
 
 // A GPU that is not there. It is never opened.

@@ -1,6 +1,7 @@
 #include "backend/host/host_backend.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <atomic>
@@ -8,11 +9,11 @@
 #include <cstring>
 
 #include "backend/host/host_matrix.h"
-#include "backend/host/machine.h"
 #include "backend/reference/attention.h"
 #include "backend/reference/dense.h"
 #include "backend/reference/sampling.h"
 #include "base/error.h"
+#include "base/machine.h"
 #include "base/scoped_flag.h"
 
 namespace hadal {
@@ -61,8 +62,13 @@ Buffer HostBackend::Allocate(size_t bytes, MemoryKind /*kind*/) {
   bytes = std::max<size_t>(bytes, 1);
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) {
-    Fail(ErrorCode::kOutOfMemory, "cannot allocate {} MiB of host memory; {} MiB are available",
-         bytes / kMebibyte, FreeBytes() / kMebibyte);
+    rlimit limit = {};
+    const bool limited = getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+    Fail(ErrorCode::kOutOfMemory, "cannot allocate {} MiB of host memory; {} MiB are available{}",
+         bytes / kMebibyte, FreeBytes() / kMebibyte,
+         limited ? fmt::format(", but ulimit -v holds this process to {} MiB of addresses",
+                               limit.rlim_cur / kMebibyte)
+                 : "");
   }
   if (bytes >= kMinBytesForHugePages) madvise(data, bytes, MADV_HUGEPAGE);
   return {static_cast<std::byte*>(data), [bytes](std::byte* start) { munmap(start, bytes); }};

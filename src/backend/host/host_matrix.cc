@@ -134,13 +134,25 @@ void HostMatrix::LoadPanel(int group, int first_row, const StoredMatrix& stored,
                   stored.rows == shape_.rows && stored.cols == shape_.cols,
               "[{}, {}] as group {} of {} x [{}, {}]", stored.rows, stored.cols, group,
               shape_.groups, shape_.rows, shape_.cols);
+  CopyIn(group, first_row, stored, 0, order);
+}
+
+void HostMatrix::LoadRows(int first_row, const StoredMatrix& rows, PanelOrder order) const {
+  for (int row = first_row; row < first_row + rows.rows; row += kPanelRows) {
+    CopyIn(0, row, rows, first_row, order);
+  }
+}
+
+void HostMatrix::CopyIn(int group, int first_row, const StoredMatrix& stored, int stored_first,
+                        PanelOrder order) const {
+  const int64_t from = first_row - stored_first;
   const int num_rows = std::min(kPanelRows, shape_.rows - first_row);
   const bool mxfp4 = shape_.format == WeightFormat::kMxfp4;
-  CopyPanel({stored.values + first_row * stored.row_stride_bytes, stored.row_stride_bytes, num_rows,
+  CopyPanel({stored.values + from * stored.row_stride_bytes, stored.row_stride_bytes, num_rows,
              row_bytes_},
             order, mxfp4 ? 4 : row_bytes_ / shape_.cols, Values(group, first_row));
   if (mxfp4) {
-    CopyPanel({stored.scales + first_row * stored.scale_stride, stored.scale_stride, num_rows,
+    CopyPanel({stored.scales + from * stored.scale_stride, stored.scale_stride, num_rows,
                scales_per_row_},
               order, 1, Scales(group, first_row));
     return;
@@ -148,7 +160,8 @@ void HostMatrix::LoadPanel(int group, int first_row, const StoredMatrix& stored,
   for (int row = RoundUp(first_row, rows_per_scale_); row < first_row + num_rows;
        row += rows_per_scale_) {
     auto* scales = reinterpret_cast<float*>(Scales(group, row));
-    for (int i = 0; i < scales_per_row_; ++i) scales[i] = stored.ScaleAt(row, i * kFp8BlockSize);
+    for (int i = 0; i < scales_per_row_; ++i)
+      scales[i] = stored.ScaleAt(row - stored_first, i * kFp8BlockSize);
   }
 }
 

@@ -36,10 +36,17 @@ class HostMatrix {
   // Copies one panel from a matrix of one group's shape.
   void LoadPanel(int group, int first_row, const StoredMatrix& stored, PanelOrder order) const;
 
+  // Copies whole panels, from `first_row` on, to group 0.
+  void LoadRows(int first_row, const StoredMatrix& rows, PanelOrder order) const;
+
   // See Backend::FillMatrix. The result is valid in either PanelOrder.
   void Fill(uint64_t seed, float deviation, ThreadPool& pool) const;
 
  private:
+  // `stored` starts at row `stored_first`.
+  void CopyIn(int group, int first_row, const StoredMatrix& stored, int stored_first,
+              PanelOrder order) const;
+
   MatrixShape shape_;
   std::byte* data_;
   int64_t padded_rows_;

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "backend/create.h"
-#include "backend/host/machine.h"
+#include "base/machine.h"
 #include "base/testing/errors.h"
 #include "base/testing/temp_folder.h"
 

@@ -40,7 +40,7 @@ Routing Route(const FeedForwardArgs& args, int64_t row, ConstVector logits);
 void ReportRouting(const FeedForwardArgs& args, int64_t row, const Routing& routing);
 
 // Replaces each expert with its group of args.experts, and drops those that are elsewhere.
-void KeepHeldExperts(const FeedForwardArgs& args, Routing& routing);
+void KeepHeldExperts(const FeedForwardArgs& args, int64_t row, Routing& routing);
 
 // The two halves of HyperConnect for one row. `products` are those of its streams with `fn`.
 inline constexpr int kMaxFnRows = kStreams * (2 + kStreams);

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/host/host_store.h"
 #include "backend/reference/dense.h"
 
 namespace hadal::reference {
@@ -67,14 +68,6 @@ Rows ApplyFfn(const Ffn& ffn, int group, const Tensor& x, float limit) {
   return Multiply(hidden.tensor(), ffn.down, group);
 }
 
-// `index` counts the routed groups, of which the host's are the last, and then the fused ones.
-std::pair<Ffn, int> Locate(const FeedForwardArgs& args, int index) {
-  const int first_on_host = args.num_routed_groups() - args.num_host_experts();
-  if (index < first_on_host) return {args.experts, index};
-  if (index < args.num_routed_groups()) return {args.host_experts, index - first_on_host};
-  return {args.experts, index - args.num_host_experts()};
-}
-
 void AddExperts(const FeedForwardArgs& args, const Rows& x, const Rows& sum) {
   struct Visit {
     int64_t row;
@@ -82,10 +75,17 @@ void AddExperts(const FeedForwardArgs& args, const Rows& x, const Rows& sum) {
   };
   std::vector<std::vector<Visit>> visits_by_expert(args.num_routed_groups() + args.num_fused());
   const Rows logits = Multiply(x.tensor(), args.router.gate);
+  std::vector<Routing> routings(x.size());
   for (int64_t row = 0; row < x.size(); ++row) {
-    Routing routing = Route(args, row, logits[row]);
-    ReportRouting(args, row, routing);
-    KeepHeldExperts(args, routing);
+    routings[row] = Route(args, row, logits[row]);
+    ReportRouting(args, row, routings[row]);
+    KeepHeldExperts(args, row, routings[row]);
+  }
+  std::span<const Ffn> stored;
+  if (args.stored() && x.size() > 0)
+    stored = static_cast<HostStore*>(args.store)->Fetch(args.store_layer, 0, routings);
+  for (int64_t row = 0; row < x.size(); ++row) {
+    const Routing& routing = routings[row];
     for (int i = 0; i < routing.count; ++i) {
       visits_by_expert[routing.experts[i]].push_back({row, routing.weights[i]});
     }
@@ -96,7 +96,8 @@ void AddExperts(const FeedForwardArgs& args, const Rows& x, const Rows& sum) {
     const Rows input(visits.size(), args.x.cols);
     for (size_t i = 0; i < visits.size(); ++i)
       std::ranges::copy(x[visits[i].row], input[i].begin());
-    const auto [ffn, group] = Locate(args, expert);
+    const auto [ffn, group] =
+        args.stored() ? std::pair(stored[expert], size_t{0}) : std::pair(args.experts, expert);
     const Rows y = ApplyFfn(ffn, group, input.tensor(), args.swiglu_limit);
     for (size_t i = 0; i < visits.size(); ++i)
       AddScaled(visits[i].weight, y[i], sum[visits[i].row]);
@@ -142,12 +143,12 @@ void ReportRouting(const FeedForwardArgs& args, int64_t row, const Routing& rout
   }
 }
 
-void KeepHeldExperts(const FeedForwardArgs& args, Routing& routing) {
-  if (args.expert_groups == nullptr) return;
+void KeepHeldExperts(const FeedForwardArgs& args, int64_t row, Routing& routing) {
   const Routing all = std::exchange(routing, {});
   for (int i = 0; i < all.count; ++i) {
-    const bool is_fused = i >= args.router.top_k;
-    const int32_t group = is_fused ? all.experts[i] : args.expert_groups[all.experts[i]];
+    int32_t group = all.experts[i];
+    if (i < args.router.top_k && args.expert_groups != nullptr) group = args.expert_groups[group];
+    if (i < args.router.top_k && args.IsIdle(row)) group = kElsewhere;
     if (group == kElsewhere) continue;
     routing.experts[routing.count] = group;
     routing.weights[routing.count++] = all.weights[i];

@@ -60,7 +60,7 @@ void HyperPre(const HyperConnectArgs& args, int64_t row, ConstVector products) {
   for (int i = 0; i < kStreams; ++i) {
     AddScaled(Sigmoid(logit(i)) + args.hc_eps, Block(streams, i, out.size()), out);
   }
-  Normalize(args.norm, out, out);
+  if (args.normalizes) Normalize(args.norm, out, out);
   if (args.fn_rows == kStreams) return;
 
   const Vector mix = RowOf(args.mix, row);

@@ -4,6 +4,7 @@
 
 #include "backend/host/host_backend.h"
 #include "backend/host/host_matrix.h"
+#include "backend/host/host_store.h"
 #include "backend/reference/attention.h"
 #include "backend/reference/dense.h"
 #include "backend/reference/sampling.h"
@@ -14,16 +15,20 @@ namespace {
 class ReferenceBackend final : public HostBackend {
  public:
   ReferenceBackend()
-      : HostBackend({.name = "reference",
-                     .description = "plain float32 on one thread",
-                     .takes_host_experts = true},
-                    1) {}
+      : HostBackend({.name = "reference", .description = "plain float32 on one thread"}, 1) {}
 
   void LoadMatrix(const Matrix& matrix, int group, const StoredMatrix& stored) override {
     const HostMatrix host(matrix);
     for (int row = 0; row < matrix.shape.rows; row += kPanelRows) {
       host.LoadPanel(group, row, stored, PanelOrder::kByRow);
     }
+  }
+
+  std::unique_ptr<ExpertStore> OpenExpertStore(const ExpertStoreSpec& spec) override {
+    return std::make_unique<HostStore>(
+        *this, spec, [](const Matrix& target, int first_row, const StoredMatrix& rows) {
+          HostMatrix(target).LoadRows(first_row, rows, PanelOrder::kByRow);
+        });
   }
 
   void Embed(const EmbedArgs& args) override {

@@ -161,28 +161,23 @@ void BuildRows(const BuildRowsArgs& args) {
     args.slots[row] = slot;
     args.positions[row] = std::max(args.progress.lengths[slot] + ahead + args.position_shift, 0);
     args.offsets[row] = offset;
+    if (args.idle_rows != nullptr) args.idle_rows[row] = args.IsIdle(slot, offset) ? 1 : 0;
+    if (args.tape_rows == nullptr) continue;
+    args.tape_rows[row] = (args.tape_starts[slot] + args.positions[row]) % args.tape_length;
   }
 }
 
 void Accept(const AcceptArgs& args) {
   for (int sequence = 0; sequence < args.num_sequences; ++sequence) {
     const int slot = args.sequence_slots[sequence];
-    const int first_row = sequence * args.rows_per_sequence;
-    int num_kept = 1;
-    if (slot != kIdleSlot) {
-      const int32_t* samples = args.sampled + first_row;
-      auto* pending = args.progress.pending.Row<int32_t>(slot);
-      while (num_kept < args.rows_per_sequence && samples[num_kept - 1] == pending[num_kept]) {
-        ++num_kept;
-      }
-      for (int i = 0; i < num_kept; ++i) {
-        args.token_counts.Row<int32_t>(slot)[samples[i]] += kSeenInOutput;
-      }
-      args.progress.lengths[slot] += num_kept;
-      pending[0] = samples[num_kept - 1];
+    const int num_kept = args.Keep(sequence);
+    if (slot == kIdleSlot) continue;
+    const int32_t* samples = args.sampled + sequence * args.rows_per_sequence;
+    for (int i = 0; i < num_kept; ++i) {
+      args.token_counts.Row<int32_t>(slot)[samples[i]] += kSeenInOutput;
     }
-    args.num_kept[sequence] = num_kept;
-    args.last_rows[sequence] = first_row + num_kept - 1;
+    args.progress.lengths[slot] += num_kept;
+    args.progress.pending.Row<int32_t>(slot)[0] = samples[num_kept - 1];
   }
 }
 

@@ -3,8 +3,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
+#include <thread>
 #include <utility>
 
+#include "backend/experts/expert_file.h"
 #include "backend/reference/dense.h"
 #include "backend/suite/suite.h"
 
@@ -81,8 +84,9 @@ struct FeedForwardCase {
   std::vector<int> token_counts = {kAwkwardTokens.begin(), kAwkwardTokens.end()};
   int distinct_rows = kDistinctRows;
   int num_elsewhere = 0;
-  int num_on_host = 0;  // On a subject that takes host experts.
-  PlacementOptions placement = {.num_threads = 3, .swap_interval = 0};
+  int num_on_host = 0;  // With any, or any on the disk, the subject has the experts in a store.
+  int num_on_disk = 0;
+  PlacementOptions placement = {.swap_interval = 0};
 
   std::string Description() const {
     return fmt::format(
@@ -91,11 +95,12 @@ struct FeedForwardCase {
         Describe({shared_format, 1, shared_width, d}), static_cast<int>(router.score), router.top_k,
         router.topk_group, router.n_group, hash ? ", hash" : "", swiglu_limit,
         residual ? ", norm, in place" : "",
-        num_on_host == 0 ? ""
-                         : fmt::format(", {} on the host, workers {}", num_on_host,
-                                       static_cast<int>(placement.workers)));
+        stored() ? fmt::format(", {} on the host, {} on the disk, workers {}", num_on_host,
+                               num_on_disk, static_cast<int>(placement.workers))
+                 : "");
   }
 
+  bool stored() const { return num_on_host + num_on_disk > 0; }
   int num_groups() const { return n_routed_experts - num_elsewhere + num_fused; }
 
   // Scatters the held experts, and puts them out of order.
@@ -114,38 +119,41 @@ struct FeedForwardCase {
             rig.RandomMatrix({ffn_format, groups, d, ffn_width}, 4)};
   }
 
-  // Draws the same weights as NewFfn. The host's matrices borrow `memory`.
-  SplitExperts NewExperts(Rig& rig, std::vector<Buffer>& memory) const {
-    SplitExperts split = {n_routed_experts, router.top_k};
-    if (num_on_host == 0 || rig.is_reference() || !rig.subject_info().takes_host_experts) {
-      split.experts = NewFfn(rig, format, num_groups(), width);
-      return split;
-    }
-    const int first = n_routed_experts - num_on_host;
-    for (Matrix Ffn::* const member : {&Ffn::gate, &Ffn::up, &Ffn::down}) {
-      const bool down = member == &Ffn::down;
-      MatrixShape shape = {format, num_groups(), down ? d : width, down ? width : d};
+  // Draws the same weights as NewFfn, and writes them to a file. The store has them as two layers,
+  // so that one can push out the other.
+  ExpertStoreSpec NewStoredExperts(Rig& rig, experts::ExpertFile& file) const {
+    StoredLayer layer = {.sources = std::vector<std::array<FileMatrix, 3>>(num_groups())};
+    for (size_t part = 0; part < kFfnMembers.size(); ++part) {
+      const bool down = kFfnMembers[part] == &Ffn::down;
+      const MatrixShape shape = {format, num_groups(), down ? d : width, down ? width : d};
       const RandomWeights weights(shape, (down ? 4 : 1) / std::sqrt(static_cast<float>(shape.cols)),
                                   rig.random());
-      shape.groups -= num_on_host;
-      const Matrix kept = split.experts.*member = rig.EmptyMatrix(shape);
-      shape.groups = num_on_host;
-      memory.push_back(rig->Allocate(rig->MatrixBytes(shape), MemoryKind::kMapped));
-      const Matrix moved = split.host_experts.*member = {shape, memory.back().get()};
+      (layer.experts.*kFfnMembers[part]).shape = shape;
       for (int group = 0; group < num_groups(); ++group) {
-        if (group >= first && group < n_routed_experts) {
-          rig->LoadMatrix(moved, group - first, weights.Group(group));
-        } else {
-          rig->LoadMatrix(kept, group < first ? group : group - num_on_host, weights.Group(group));
-        }
+        layer.sources[group][part] = file.Append(weights.Group(group));
       }
     }
-    return split;
+    layer.expert_bytes = ExpertSlotBytes(
+        layer.experts, [&](const MatrixShape& shape) { return rig->MatrixBytes(shape); });
+    ExpertStoreSpec spec = {.layers = {layer, layer},
+                            .files = {file.Finish()},
+                            .placement = placement,
+                            .num_threads = 3,
+                            .max_tokens = std::ranges::max(token_counts)};
+    const int64_t both_bytes = 2 * layer.expert_bytes;
+    spec.tiers = PlanTiers(spec.layers,
+                           {.device_bytes = (num_groups() - num_on_host - num_on_disk) * both_bytes,
+                            .host_bytes = num_on_host * both_bytes,
+                            .may_use_disk = num_on_disk > 0});
+    spec.tiers.staging_bytes = kStagingSections * both_bytes;
+    return spec;
   }
 
   // A case must have taken the paths that it is there for.
-  void CheckPathsTaken(const Rig& rig, const HostExpertStats& stats) const {
-    if (placement.swap_interval > 0 && stats.swaps == 0) rig.Report("placement", {"nothing moved"});
+  void CheckPathsTaken(const Rig& rig, const ExpertStats& stats) const {
+    if (num_on_disk > 0 && stats.disk_hits == 0) rig.Report("placement", {"nothing was read"});
+    if (!rig.subject_info().asynchronous) return;
+    if (placement.churn && stats.moves == 0) rig.Report("placement", {"nothing moved"});
     if (placement.workers == HostExpertWorkers::kCpu && stats.cpu_bytes == 0) {
       rig.Report("placement", {"the CPU computed nothing"});
     }
@@ -185,16 +193,15 @@ struct FeedForwardCase {
     constexpr int kVocabulary = 50;
     rig.RepeatRowsAfter(distinct_rows);
     const Norm norm = residual ? rig.RandomNorm(d) : Norm();
-    std::vector<Buffer> host_memory;
-    const SplitExperts split = NewExperts(rig, host_memory);
-    const std::shared_ptr<ExpertPlacement> placed =
-        host_memory.empty() ? nullptr : rig->PlaceExperts({&split, 1}, placement);
-    FeedForwardArgs args = {.norm = norm,
-                            .experts = split.experts,
-                            .host_experts = split.host_experts,
-                            .shared = NewFfn(rig, shared_format, 1, shared_width),
-                            .swiglu_limit = swiglu_limit,
-                            .accumulate = residual};
+    std::optional<experts::ExpertFile> file;
+    if (stored() && !rig.is_reference()) file.emplace(std::filesystem::temp_directory_path());
+    ExpertStoreSpec spec = file ? NewStoredExperts(rig, *file) : ExpertStoreSpec();
+    FeedForwardArgs args = {
+        .norm = norm,
+        .experts = file ? spec.layers.front().experts : NewFfn(rig, format, num_groups(), width),
+        .shared = NewFfn(rig, shared_format, 1, shared_width),
+        .swiglu_limit = swiglu_limit,
+        .accumulate = residual};
     if (n_routed_experts > 0) {
       args.router = router;
       args.router.gate = rig.RandomMatrix({format == kF32 ? kF32 : kBf16, 1, n_routed_experts, d});
@@ -207,11 +214,20 @@ struct FeedForwardCase {
         args.router.bias = rig.Floats(n_routed_experts, -1, 0.1F);  // Most keys are negative.
       }
     }
+    for (StoredLayer& layer : spec.layers) layer.router = args.router;
+    const std::unique_ptr<ExpertStore> store = file ? rig->OpenExpertStore(spec) : nullptr;
+    args.store = store.get();
     for (const int tokens : token_counts) {
+      if (store != nullptr) args.store_layer = (args.store_layer + 1) % 2;
+      // An op that waits cannot be captured.
+      args.may_wait = stored() && (tokens % 2 == 1 || tokens > kMaxPostedRows) && tokens > 1;
       const int rows = rig.Rows(tokens);
       std::vector<int32_t> token_ids(rows);
       for (int row = 0; row < rows; ++row) token_ids[row] = row % distinct_rows * 7 % kVocabulary;
       args.tokens = rig.Upload(token_ids);
+      std::vector<int32_t> idle(rows);
+      for (int row = 0; row < rows; ++row) idle[row] = row % distinct_rows % 3 == 1 ? 1 : 0;
+      args.idle_rows = tokens % 3 == 0 ? rig.Upload(idle) : nullptr;
       // The judge needs the input after the op, so the reference does not work in place.
       const Values x = rig.Read(rig.Input(rows, d));
       const Tensor kept_x = rig.Input(x);
@@ -223,15 +239,19 @@ struct FeedForwardCase {
         args.expert_ids = ids.Row<int32_t>(0);
         args.expert_counts = counts.Row<int32_t>(0);
       }
-      if (placed != nullptr) placed->Rebalance();
-      const size_t scratch_bytes =
-          rig.Run(fmt::format("{} tokens", tokens), [&] { rig->FeedForward(args); });
+      const size_t scratch_bytes = rig.Run(
+          fmt::format("{} tokens", tokens), [&] { rig->FeedForward(args); },
+          args.may_wait ? Rig::Launch::kDirect : Rig::Launch::kSometimesAsGraph);
+      for (int round = 0; store != nullptr && round < 4; ++round) {
+        store->Poll();
+        std::this_thread::sleep_for(std::chrono::microseconds(100));
+      }
       if (std::ranges::is_sorted(token_counts)) rig.ExpectScratchGrows(scratch_bytes);
 
       // An error of the input reaches the output through gate and up, 1.7 times as large, and the
       // hidden values add theirs. Weights, partial outputs and router logits may be rounded too.
       const bool int8_on_cpu =
-          num_on_host > 0 && format == kMxfp4 && placement.workers != HostExpertWorkers::kDevice;
+          stored() && format == kMxfp4 && placement.workers != HostExpertWorkers::kDevice;
       const double input_error =
           std::max({n_routed_experts > 0 ? rig.InputError(format, tokens) : 0,
                     shared_width > 0 ? rig.InputError(shared_format, tokens) : 0,
@@ -239,7 +259,7 @@ struct FeedForwardCase {
       rig.Expect("out", args.out, std::hypot(rig.Roundings(14), 2 * input_error),
                  CheckRouting(rig, args, ids, counts.Cols(0, n_routed_experts)));
     }
-    if (placed != nullptr) CheckPathsTaken(rig, placed->Stats());
+    if (store != nullptr) CheckPathsTaken(rig, store->Stats());
   }
 };
 
@@ -287,8 +307,7 @@ void LeavesOutExpertsThatAreElsewhere(Checker& checker) {
   }
 }
 
-// With 12 experts the CPU takes part up to 128 tokens. More are staged, or read in place in a
-// graph.
+// An odd number of tokens above 32 is staged, and the others are posted.
 void RunsHostExpertsInEveryFormat(Checker& checker) {
   for (const WeightFormat format : kWeightFormats) {
     for (const auto workers : {HostExpertWorkers::kCpu, HostExpertWorkers::kDevice}) {
@@ -303,8 +322,8 @@ void RunsHostExpertsInEveryFormat(Checker& checker) {
 
 void SharesHostExpertsBetweenCpuAndLink(Checker& checker) {
   for (const FeedForwardCase& test : std::vector<FeedForwardCase>{
-           {.num_fused = 2, .residual = true, .num_on_host = 12},
-           {.format = kFp8Block, .num_fused = 1, .num_on_host = 5},
+           {.shared_width = 256, .residual = true, .num_on_host = 12},
+           {.format = kFp8Block, .num_elsewhere = 3, .num_on_host = 5},
            {.format = kMxfp4, .hash = true, .shared_width = 128, .num_on_host = 12},
            {.format = kMxfp4, .num_on_host = 1},
            // Wide enough for the two to share each expert.
@@ -316,7 +335,7 @@ void SharesHostExpertsBetweenCpuAndLink(Checker& checker) {
             .n_routed_experts = 256,
             .width = 32,
             .router = kV4Router,
-            .token_counts = {1, 9, 65, 1024, 1100},
+            .token_counts = {1, 9, 65, 512, 1100, 1100, 1100},
             .distinct_rows = 211,
             .num_on_host = 140},
        }) {
@@ -324,16 +343,28 @@ void SharesHostExpertsBetweenCpuAndLink(Checker& checker) {
   }
 }
 
-// Two distinct rows keep choosing the same experts, which then move to the device.
-void ExchangesHostExperts(Checker& checker) {
+void MovesExpertsBetweenOps(Checker& checker) {
   for (const WeightFormat format : {kBf16, kFp8Block, kFp8Channel, kMxfp4}) {
-    FeedForwardCase test = {.format = format,
-                            .n_routed_experts = 32,
-                            .num_fused = 1,
-                            .distinct_rows = 2,
-                            .num_on_host = 24};
-    test.token_counts = {301, 7, 1, 301, 9, 301, 2};
-    test.placement.swap_interval = 1;
+    for (const int num_on_disk : {0, 6}) {
+      FeedForwardCase test = {.format = format,
+                              .n_routed_experts = 32,
+                              .num_on_host = 26 - num_on_disk,
+                              .num_on_disk = num_on_disk};
+      test.token_counts = {301, 7, 1, 301, 9, 40, 2, 301, 301, 1, 1, 8, 4, 35, 2, 16};
+      test.placement = {.swap_interval = 1, .churn = true};
+      checker.Check(test.Description(), test);
+    }
+  }
+}
+
+void ReadsExpertsFromTheDiskInEveryFormat(Checker& checker) {
+  for (const WeightFormat format : kWeightFormats) {
+    const FeedForwardCase test = {.d = 160,
+                                  .format = format,
+                                  .width = 416,
+                                  .token_counts = {1, 1, 4, 9, 33, 40, 301, 2},
+                                  .num_on_host = 1,
+                                  .num_on_disk = 8};
     checker.Check(test.Description(), test);
   }
 }
@@ -404,7 +435,8 @@ std::vector<OpCheck> FeedForwardChecks() {
       {"FeedForward", "RealShapes", RealShapes},
       {"HostExperts", "RunInEveryFormat", RunsHostExpertsInEveryFormat},
       {"HostExperts", "AreSharedBetweenCpuAndLink", SharesHostExpertsBetweenCpuAndLink},
-      {"HostExperts", "ChangePlaces", ExchangesHostExperts},
+      {"HostExperts", "ChangePlaces", MovesExpertsBetweenOps},
+      {"HostExperts", "AreReadFromTheDisk", ReadsExpertsFromTheDiskInEveryFormat},
       {"HostExperts", "RealShapes", HostExpertsOfRealShapes},
   };
 }

@@ -37,6 +37,7 @@ void RunHyperConnections(Rig& rig, int d, int tokens) {
       args.hc_eps = 1e-6F;
       args.sinkhorn_iters = tokens % 2 == 0 ? 2 : 20;
       args.norm = rig.RandomNorm(d);
+      args.normalizes = post || fn_rows == 24;
       args.out = post && fn_rows == 24 ? args.y : rig.Output(rows, d);
     }
     rig.Run(name, [&] { rig->HyperConnect(args); });

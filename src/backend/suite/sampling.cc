@@ -244,13 +244,16 @@ void CarriesSequencesFromStepToStep(Checker& checker) {
       const Tensor lengths = rig.Ints(1, random.Integers(kNumSlots, 5));
       const SlotProgress progress = {
           lengths.Row<int32_t>(0),
-          rig.Ints(kMaxDecodeRows, random.Integers(kNumSlots * kMaxDecodeRows, kVocabulary))};
+          rig.Ints(kMaxDecodeRows, random.Integers(kNumSlots * kMaxDecodeRows, kVocabulary)),
+          Tensor::Dense(const_cast<float*>(rig.Floats(kNumSlots * kMaxDecodeRows, 1, 2)),
+                        DType::kF32, kNumSlots, kMaxDecodeRows)};
       const Tensor counts = rig.Ints(kVocabulary, random.Integers(kNumSlots * kVocabulary, 4));
       for (const int count : {0, 1, 9, 300}) {
         std::vector<int32_t> slots = random.Permutation(kNumSlots);
         if (count > 2) slots[count - 1] = slots[count - 2] = kIdleSlot;
         const int32_t* sequence_slots = rig.Upload(slots);
-        const Tensor rows = rig.IntOutput(4, count * rows_per_sequence + 1);
+        const Tensor rows = rig.IntOutput(6, count * rows_per_sequence + 1);
+        int32_t* const idle_rows = count == 1 ? nullptr : rows.Row<int32_t>(5);
         const BuildRowsArgs build = {count,
                                      sequence_slots,
                                      rows_per_sequence,
@@ -260,8 +263,13 @@ void CarriesSequencesFromStepToStep(Checker& checker) {
                                      rows.Row<int32_t>(0),
                                      rows.Row<int32_t>(1),
                                      rows.Row<int32_t>(2),
-                                     rows.Row<int32_t>(3)};
-        const Tensor kept = rig.IntOutput(2, count + 1);
+                                     rows.Row<int32_t>(3),
+                                     rows.Row<int32_t>(4),
+                                     rig.Upload(random.Integers(kNumSlots, 7)),
+                                     7,
+                                     idle_rows,
+                                     rig.Upload(std::vector{0.3F})};
+        const Tensor kept = rig.IntOutput(3, count + 1);
         const AcceptArgs accept = {
             count,
             sequence_slots,
@@ -270,13 +278,16 @@ void CarriesSequencesFromStepToStep(Checker& checker) {
             progress,
             counts,
             kept.Row<int32_t>(0),
-            kept.Row<int32_t>(1)};
+            kept.Row<int32_t>(1),
+            idle_rows,
+            kept.Row<int32_t>(2),
+            count == 9 ? 0.7F : -1};
         rig.Run(fmt::format("{} sequences", count), [&] {
           rig->BuildRows(build);
           rig->Accept(accept);
         });
-        rig.Expect("tokens, slots, positions, offsets", rows, 0);
-        rig.Expect("num_kept, last_rows", kept, 0);
+        rig.Expect("tokens, slots, positions, offsets, tape rows, idle rows", rows, 0);
+        rig.Expect("num_kept, last_rows, num_verified", kept, 0);
         rig.Expect("lengths", lengths, 0);
         rig.Expect("next tokens", progress.pending, 0);
         rig.Expect("token_counts", counts, 0);

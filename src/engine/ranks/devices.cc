@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "backend/create.h"
-#include "backend/host/machine.h"
 #include "backend/host/socket_communicator.h"
 #include "backend/nccl_communicator.h"
+#include "base/machine.h"
 #include "engine/ranks/links.h"
 #include "engine/ranks/wire.h"
 

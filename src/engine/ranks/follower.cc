@@ -49,6 +49,7 @@ void ObeyOrders(Rank& rank, const RankLinks& links, bool leads_group) {
       case OrderKind::kWait: {
         const StepOutput output = rank.Wait();
         WireWriter reply;
+        WriteFailure(output.failure, reply);
         if (leads_group) {
           WriteOutput(output, in_flight.front(), rank.plan().limits.max_sequences + 1, reply);
         } else {

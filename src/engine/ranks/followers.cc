@@ -90,6 +90,7 @@ void Followers::AppendOutputs(std::vector<StepOutput>& outputs) {
   std::string first_of_group = own.bytes();
   for (int rank = 1; rank < parallel_.tp_size; ++rank) {
     std::string reply = links_->Receive(rank);
+    StepFailure::Merge(outputs.front().failure, TakeFailure(reply));
     if (rank % group_size() == 0) {
       outputs.push_back(outputs_.emplace_back(reply).View());
       first_of_group = std::move(reply);
@@ -99,6 +100,7 @@ void Followers::AppendOutputs(std::vector<StepOutput>& outputs) {
            rank - rank % group_size(), rank);
     }
   }
+  for (StepOutput& output : outputs) output.failure = outputs.front().failure;
   if (in_flight_.empty()) step_limit_.reset();
 }
 

@@ -70,12 +70,14 @@ void MoveRecorder::Replay(WireReader& order, CacheMover& mover) {
 }
 
 void WriteStep(const Step& step, WireWriter& order) {
-  order.Put(step.depth, step.position_limit, step.logprobs, step.prompt_logprobs, step.constrained);
+  order.Put(step.depth, step.least_chance, step.position_limit, step.logprobs, step.prompt_logprobs,
+            step.constrained);
   order.PutArray(step.decode_slots);
   order.PutArray(step.groups);
   order.Put(step.starts.size(), step.page_updates.size(), step.chunks.size());
   for (const auto& [slot, request, tokens] : step.starts) {
-    order.Put(slot, request->sampling, request->min_tokens, request->prompt.size());
+    order.Put(slot, request->sampling, request->min_tokens, request->max_tokens,
+              request->prompt.size());
     order.PutArray(request->logit_bias);
     order.PutArray(request->stop_token_ids);
     order.PutArray(tokens);
@@ -94,7 +96,8 @@ Step StepReader::Read(WireReader& order) {
   requests_.clear();
   pages_.clear();
   Step step;
-  order.Get(step.depth, step.position_limit, step.logprobs, step.prompt_logprobs, step.constrained);
+  order.Get(step.depth, step.least_chance, step.position_limit, step.logprobs, step.prompt_logprobs,
+            step.constrained);
   order.GetArray(step.decode_slots);
   order.GetArray(step.groups);
   step.starts.resize(order.Next<size_t>());
@@ -103,7 +106,7 @@ Step StepReader::Read(WireReader& order) {
   for (SlotStart& start : step.starts) {
     Request& request = requests_.emplace_back();
     size_t prompt_length = 0;
-    order.Get(start.slot, request.sampling, request.min_tokens, prompt_length);
+    order.Get(start.slot, request.sampling, request.min_tokens, request.max_tokens, prompt_length);
     order.GetArray(request.logit_bias);
     order.GetArray(request.stop_token_ids);
     std::vector<int32_t>& tokens = tokens_by_slot_[start.slot];
@@ -152,6 +155,28 @@ OutputSizes OutputSizes::Of(const Step& step) {
     sizes.num_scored += chunk.num_scored;
   }
   return sizes;
+}
+
+void WriteFailure(const std::optional<StepFailure>& failure, WireWriter& reply) {
+  WireWriter part;
+  if (failure) {
+    part.PutArray(failure->message);
+    part.Put(failure->rows.has_value());
+    if (failure->rows) part.PutArray(*failure->rows);
+  }
+  reply.PutArray(part.bytes());
+}
+
+std::optional<StepFailure> TakeFailure(std::string& reply) {
+  std::string part;
+  WireReader(reply).GetArray(part);
+  reply.erase(0, sizeof(uint64_t) + part.size());
+  if (part.empty()) return std::nullopt;
+  StepFailure failure;
+  WireReader reader(part);
+  reader.GetArray(failure.message);
+  if (reader.Next<bool>()) reader.GetArray(failure.rows.emplace());
+  return failure;
 }
 
 void WriteSamples(const StepOutput& output, const OutputSizes& sizes, WireWriter& reply) {

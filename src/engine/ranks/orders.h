@@ -69,6 +69,11 @@ struct OutputSizes {
   static OutputSizes Of(const Step& step);
 };
 
+// A reply opens with this.
+void WriteFailure(const std::optional<StepFailure>& failure, WireWriter& reply);
+// Takes that off the front.
+std::optional<StepFailure> TakeFailure(std::string& reply);
+
 // The part of an output on which the ranks of a group must agree. It opens the whole.
 void WriteSamples(const StepOutput& output, const OutputSizes& sizes, WireWriter& reply);
 void WriteOutput(const StepOutput& output, const OutputSizes& sizes, int num_slots,

@@ -18,12 +18,14 @@ std::string DescribeFlags(const EngineOptions& options, const BackendInfo& backe
   return fmt::format(
       "version {}\n--device {}\n--dp {}\n--ep {}\n--load-format {}\n--chunked-prefill-size {}\n"
       "--max-running-requests {}\n--speculative-num-steps {}\n--cuda-graph-max-bs {}\n"
-      "CUDA graphs {}\nshared-expert fusion {}\nprefix cache {}",
+      "CUDA graphs {}\nshared-expert fusion {}\nprefix cache {}\n--simulate-acceptance {}\n{} "
+      "routing traces",
       HADAL_VERSION, backend.name, options.parallel.dp_size, options.parallel.ep_size,
       options.load_format == LoadFormat::kDummy ? "dummy" : "auto",
       OrDefault(options.chunked_prefill_size), OrDefault(options.max_running_requests),
       OrDefault(options.speculative_num_steps), OrDefault(options.cuda_graph_max_bs),
-      options.cuda_graph, options.shared_experts_fusion, options.radix_cache);
+      options.cuda_graph, options.shared_experts_fusion, options.radix_cache,
+      OrDefault(options.simulate_acceptance), options.routing_traces.size());
 }
 
 std::string DescribeModel(const Model& model) {

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/create.h"
 #include "base/testing/errors.h"
 #include "engine/driver.h"
 #include "engine/ranks/links.h"
@@ -230,6 +231,8 @@ TEST_P(RandomLoadOnRanks, GivesTheTokensOfRunningEachRequestAloneOnOneRank) {
            .sampling = {.seed = 2},
            .max_tokens = 40,
            .constraint = std::make_shared<HashConstraint>()});
+  // Shorter prompts would pass them.
+  while (rig.driver->Stats().num_running < 2) rig.harness.Advance();
   RunRandomWorkload(rig.harness, {.seed = 1,
                                   .num_requests = 10,
                                   .vocab_size = 4,
@@ -284,15 +287,15 @@ TEST(Ranks, SpreadRequestsOverGroupsAndSendARepeatToTheGroupThatHasIt) {
 }
 
 TEST(Ranks, SettleOnTheLimitsOfTheOneWithLeastMemory) {
-  const TinyModel model("deepseek_v3");
+  const TinyModel model("deepseek_v3", R"({"max_position_embeddings": 65536})");
   EngineOptions options = model.options();
   options.parallel = {.tp_size = 2};
   options.max_running_requests = 2;
   options.chunked_prefill_size = 16;
   const auto devices = std::make_shared<DeferredDevices>();
-  devices->free_bytes = [](int rank) { return size_t{rank == 1 ? 16U : 1024U} << 20; };
-  EXPECT_EQ(RanksRig(options).driver->info().context_length, 4096);
-  EXPECT_LT(RanksRig(options, devices).driver->info().context_length, 4096);
+  devices->free_bytes = [](int rank) { return size_t{rank == 1 ? 256U : 1024U} << 20; };
+  EXPECT_EQ(RanksRig(options).driver->info().context_length, 65536);
+  EXPECT_LT(RanksRig(options, devices).driver->info().context_length, 65536);
 
   devices->free_bytes = [](int rank) { return size_t{rank == 1 ? 1U : 1024U} << 20; };
   EXPECT_TRUE(FailsWith("rank 1: the model needs", [&] { Driver(options, devices); }));

@@ -56,9 +56,10 @@ class WireReader {
     return value;
   }
 
-  template <typename T>
-  void GetArray(std::vector<T>& values) {
-    values.resize(Require<T>(Next<uint64_t>()));
+  // Into a vector or a string.
+  template <typename Container>
+  void GetArray(Container& values) {
+    values.resize(Require<typename Container::value_type>(Next<uint64_t>()));
     Take(values.data(), values.size());
   }
 

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <string>
 
 #include "backend/backend.h"
 #include "cache/cache_store.h"
 #include "cache/page_cache.h"
 #include "engine/options.h"
+#include "engine/run/step_limits.h"
 #include "engine/step.h"
 #include "model/model.h"
 
@@ -16,7 +18,14 @@ namespace hadal {
 // What is left over holds graphs, kernels and the vendor libraries' own memory.
 inline constexpr double kDefaultMemoryFraction = 0.9;
 
+// Beyond this, positions would not fit their 32-bit indices.
+inline constexpr int64_t kMaxPages = std::numeric_limits<int32_t>::max() / kPageTokens;
+
+// A step with no more prompt tokens than this leaves most scratch and activations to experts.
+inline constexpr int kTokensOfSmallStep = 1024;
+
 struct MemoryPlan {
+  Economy economy;
   StepLimits limits;
   PageCacheOptions cache;
   CacheLayout layout;
@@ -24,31 +33,37 @@ struct MemoryPlan {
   // Of the device.
   int64_t free_bytes = 0;
   int64_t budget_bytes = 0;
-  int64_t weight_bytes = 0;
+  int64_t weight_bytes = 0;      // Without a store's experts.
   int64_t activation_bytes = 0;  // With logits and the other buffers of a step.
   int64_t scratch_bytes = 0;
   int64_t ring_bytes = 0;
   int64_t page_bytes = 0;
-  int64_t staging_bytes = 0;  // For one layer's host experts, in prefill.
+  int64_t expert_bytes = 0;  // A store's slots. On the CPU, these are the host's.
 
-  // Of the routed experts that are in host memory.
-  int64_t host_weight_bytes = 0;
-  double host_expert_share = 0;
+  // Of a store.
+  TierPlan tiers;
+  bool lends = false;               // Idle memory of the device holds experts too.
+  int64_t small_scratch_bytes = 0;  // What a small step needs.
+  int64_t lent_bytes = 0;           // About what is then idle, without the cache.
+
+  // Of the host, for this rank.
+  int64_t host_free_bytes = 0;
+  int64_t host_weight_bytes = 0;  // Unless they are among the device's.
 
   int64_t FixedBytes() const {
-    return weight_bytes + activation_bytes + scratch_bytes + staging_bytes + ring_bytes;
+    return weight_bytes + expert_bytes + activation_bytes + scratch_bytes + tiers.staging_bytes +
+           ring_bytes;
   }
   int64_t TotalBytes() const { return FixedBytes() + page_bytes; }
   // The most that spilled pages and snapshots take, as they come.
   int64_t HostBytes() const;
 };
 
-// Checks the options, and throws kInvalidArgument naming the flag.
-ModelOptions ModelOptionsFor(const EngineOptions& options, const BackendInfo& backend);
-
-// `model` was made with ModelOptionsFor(options), and is not loaded. Routed experts that do not fit
-// are assigned to host memory. Throws kOutOfMemory, with the sizes, if it still cannot fit.
-MemoryPlan PlanMemory(const EngineOptions& options, Backend& backend, Model& model);
+// `model` is not loaded, and is planned anew where that helps. Routed experts that do not fit go to
+// host memory, and then stay on the disk. The plan is at least as thrifty as `least`. Throws
+// kOutOfMemory, with the sizes, if it still cannot fit.
+MemoryPlan PlanMemory(const EngineOptions& options, Backend& backend, Model& model,
+                      const Economy& least = {});
 
 // Such as "weights 29.3 GiB, activations 1.2 GiB, scratch 640.0 MiB, cache 40.1 GiB".
 std::string DescribeMemory(const MemoryPlan& plan);

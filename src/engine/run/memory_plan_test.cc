@@ -1,7 +1,9 @@
 #include "engine/run/memory_plan.h"
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <memory>
 #include <string>
 
@@ -25,6 +27,9 @@ TEST(MemoryPlan, AdvertisesTheLongestContextThatFits) {
   const TinyModel model("deepseek_v32", R"({"max_position_embeddings": 1000000})");
   EngineOptions options = model.options();
   options.host_expert_share = 0;
+  options.chunked_prefill_size = 128;
+  options.max_running_requests = 1;
+  options.speculative_num_steps = 0;
   const MemoryPlan plan = Plan(options, kFreeBytes);
   EXPECT_LE(plan.TotalBytes(), kFreeBytes * kDefaultMemoryFraction);
   EXPECT_GE(plan.cache.num_pages * kPageTokens, MaxPositions(plan.limits));
@@ -46,29 +51,71 @@ TEST(MemoryPlan, MovesOnlyTheExpertsThatDoNotFitToTheHost) {
       "n_routed_experts": 256, "num_hidden_layers": 20})");
   EngineOptions options = model.options();
   options.max_total_tokens = 4096;
-  options.backend.planned_gpu_bytes = 1;  // This machine's memory does not count.
+  options.only_plans = true;
+  options.host_memory_bytes = 1000 * kGib;
   const MemoryPlan roomy = Plan(options, 100 * kGib);
   EXPECT_EQ(roomy.host_weight_bytes, 0);
 
   const MemoryPlan plan = Plan(options, roomy.weight_bytes / 2);
   EXPECT_EQ(plan.limits.context_length, roomy.limits.context_length);
-  EXPECT_NEAR(plan.weight_bytes + plan.host_weight_bytes, roomy.weight_bytes, 1 << 20);
+  // The host also has room for some experts that are on their way.
+  EXPECT_NEAR(plan.weight_bytes + plan.expert_bytes + plan.host_weight_bytes, roomy.weight_bytes,
+              roomy.weight_bytes / 100);
   EXPECT_LE(plan.TotalBytes(), plan.budget_bytes);
   EXPECT_LT(plan.budget_bytes - plan.TotalBytes(), plan.host_weight_bytes / 200);
+  EXPECT_FALSE(plan.tiers.UsesDisk());
 
   options.host_expert_share = 0;
   EXPECT_TRUE(FailsWith(
       "weights", [&] { Plan(options, roomy.weight_bytes / 2); }, ErrorCode::kOutOfMemory));
   options.host_expert_share = 0.5;
-  EXPECT_EQ(Plan(options, 100 * kGib).host_expert_share, 0.5);
+  const TierPlan halves = Plan(options, 100 * kGib).tiers;
+  EXPECT_EQ(halves.DeviceBytes(), halves.ExpertBytes() / 2);
 }
 
-TEST(MemoryPlan, RefusesExpertsThatTheHostCannotHold) {
-  const TinyModel model("deepseek_v2", R"({"hidden_size": 8192, "moe_intermediate_size": 65536,
-      "n_routed_experts": 512, "num_hidden_layers": 40})");
+TEST(MemoryPlan, LeavesOnTheDiskWhatTheHostCannotHoldUnlessThatIsForbidden) {
+  constexpr int64_t kGib = int64_t{1} << 30;
+  const TinyModel model("deepseek_v2", R"({"hidden_size": 1024, "moe_intermediate_size": 1024,
+      "n_routed_experts": 256, "num_hidden_layers": 20})");
+  EngineOptions options = model.options();
+  options.only_plans = true;
+  options.host_memory_bytes = 12 * kGib;
+  const MemoryPlan plan = Plan(options, 8 * kGib);
+  EXPECT_TRUE(plan.tiers.UsesDisk());
+  EXPECT_LE(plan.host_weight_bytes + plan.HostBytes(), 12 * kGib);
+  EXPECT_GT(plan.host_weight_bytes, 9 * kGib);
+
+  options.disk_expert_share = 0;
   EXPECT_TRUE(FailsWith(
-      "must go to host memory", [&] { Plan(model.options(), size_t{8} << 40); },
-      ErrorCode::kOutOfMemory));
+      "--disk-expert-share 0", [&] { Plan(options, 8 * kGib); }, ErrorCode::kOutOfMemory));
+  options.disk_expert_share.reset();
+  options.host_memory_bytes = kGib;
+  EXPECT_TRUE(FailsWith("one layer's", [&] { Plan(options, 8 * kGib); }, ErrorCode::kOutOfMemory));
+}
+
+TEST(MemoryPlan, ShrinksStepsBeforeTheContextAndCallsNoShortContextAFit) {
+  const TinyModel model("llama", R"({"max_position_embeddings": 131072, "hidden_size": 4096,
+      "head_dim": 32})");
+  EngineOptions options = model.options();
+  int fits = 0;
+  int context_of_small_steps = 0;
+  size_t free_bytes = size_t{8} << 30;
+  for (; fits < 100; free_bytes = free_bytes / 8 * 7, ++fits) {
+    try {
+      const StepLimits limits = Plan(options, free_bytes).limits;
+      EXPECT_GE(limits.context_length, 16384);
+      if (limits.max_prefill_tokens == 8192) {
+        EXPECT_EQ(limits.context_length, 131072);
+      } else {
+        context_of_small_steps = std::max(context_of_small_steps, limits.context_length);
+      }
+    } catch (const Error& error) {
+      EXPECT_THAT(error.what(), testing::HasSubstr("16384 tokens"));
+      break;
+    }
+  }
+  EXPECT_LT(fits, 100);
+  EXPECT_EQ(context_of_small_steps, 131072);
 }
 
 TEST(MemoryPlan, KeepsATinyModelsCacheModestUnlessAsked) {

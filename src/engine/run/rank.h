@@ -8,6 +8,7 @@
 
 #include "backend/communicator.h"
 #include "cache/cache_store.h"
+#include "engine/run/loans.h"
 #include "engine/run/memory_plan.h"
 #include "engine/run/step_runner.h"
 
@@ -46,7 +47,12 @@ class Rank final : public CacheMover {
   void Launch(const Step& step);
   SampleMasks BlankMasks() const { return runner_->BlankMasks(); }
   void Resume(const SampleMasks& masks) { runner_->Resume(masks); }
-  StepOutput Wait() { return runner_->Wait(); }
+  StepOutput Wait();
+
+  ExpertStats expert_stats() const;
+  // What a further row of a decode step lately costs in misses, in bytes that the device could
+  // read.
+  double MissBytesPerRow() const;
 
   // As in Model.
   void CountExperts(bool enabled);
@@ -59,13 +65,17 @@ class Rank final : public CacheMover {
  private:
   void Plan(const EngineOptions& options, Peers* peers);
   void Load(const EngineOptions& options, Peers* peers);
+  void OpenStore(const EngineOptions& options, std::function<void(int64_t loaded_bytes)> progress);
 
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Communicator> communicator_;  // Outlives the graphs that use it.
   std::optional<CacheStore> cache_;
   std::optional<Model> model_;
   MemoryPlan plan_;
+  std::optional<Loans> loans_;
   std::optional<StepRunner> runner_;
+  double read_bytes_per_second_ = 0;  // Measured only for a store.
+  uint32_t num_waited_ = 0;
 };
 
 }  // namespace hadal

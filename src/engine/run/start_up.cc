@@ -1,6 +1,7 @@
 #include "engine/run/start_up.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/log.h"
 
@@ -20,26 +21,37 @@ EngineInfo InfoOf(const EngineOptions& options, const Backend& backend, const Mo
           .num_pages = int64_t{groups} * plan.cache.num_pages,
           .num_host_pages = int64_t{groups} * plan.cache.num_host_pages,
           .tp_size = options.parallel.tp_size,
-          .dp_size = groups};
+          .dp_size = groups,
+          .simulations = SimulationsOf(options)};
+}
+
+std::vector<std::string> SimulationsOf(const EngineOptions& options) {
+  std::vector<std::string> simulations;
+  if (options.load_format == LoadFormat::kDummy) simulations.emplace_back("random weights");
+  if (options.num_layers) simulations.push_back(fmt::format("only {} layers", *options.num_layers));
+  if (!options.routing_traces.empty()) simulations.emplace_back("replayed routing");
+  if (options.simulate_acceptance)
+    simulations.push_back(
+        fmt::format("simulated acceptance of {} tokens a step", *options.simulate_acceptance));
+  return simulations;
 }
 
 StepCost StepCostOf(const Model& model, const BackendInfo& backend) {
   // A GPU's arithmetic is about 300 times its bandwidth at best, and a CPU's about 10 times.
   constexpr double kGpuBalanceRows = 128;
   constexpr double kCpuBalanceRows = 8;
-  constexpr double kHostExpertCost = 20;  // Host memory is about this much slower than a GPU's.
 
   const ModelConfig& config = model.config();
   const ModelPlan& plan = model.plan();
   StepCost cost{.dense_bytes = static_cast<double>(plan.step_weight_bytes),
-                .balance_rows = backend.asynchronous ? kGpuBalanceRows : kCpuBalanceRows};
+                .balance_rows = backend.asynchronous ? kGpuBalanceRows : kCpuBalanceRows,
+                .rated = plan.drafter.rates_drafts};
   int drafter_layers = 0;
   for (const LayerPlan& layer : plan.layers) {
     if (layer.drafter) {
       ++drafter_layers;
     } else {
-      cost.expert_bytes += layer.expert_bytes *
-                           (layer.held_experts + (kHostExpertCost - 1) * layer.num_host_experts);
+      cost.expert_bytes += static_cast<double>(layer.expert_bytes) * layer.held_experts;
     }
   }
   cost.expert_share = static_cast<double>(config.moe.num_experts_per_tok) /
@@ -57,12 +69,28 @@ StepCost StepCostOf(const Model& model, const BackendInfo& backend) {
 }
 
 int MaxGraphSequences(const EngineOptions& options, const BackendInfo& backend,
-                      const StepLimits& limits) {
+                      const MemoryPlan& plan) {
   if (!backend.asynchronous || !options.cuda_graph) return 0;
-  return options.cuda_graph_max_bs.value_or(limits.max_sequences);
+  const int wanted = options.cuda_graph_max_bs.value_or(plan.limits.max_sequences);
+  if (!plan.economy.stores_experts) return wanted;
+  // A power of two, since padding does not pass one.
+  const unsigned most =
+      kMaxPostedRows / options.parallel.dp_size / (plan.limits.max_drafts > 0 ? kMaxDecodeRows : 1);
+  return std::min<int>(wanted, std::bit_floor(most));
 }
 
 void LogPlan(const EngineOptions& options, const Model& model, const MemoryPlan& plan) {
+  if (plan.limits.max_drafts < options.speculative_num_steps.value_or(0)) {
+    Log(LogLevel::kInfo,
+        "--speculative-num-steps is lowered to {}, the most that this drafter makes",
+        plan.limits.max_drafts);
+  }
+  if (plan.economy.level > 0) {
+    Log(LogLevel::kInfo, "to make room for the context, a step takes {} prompt tokens{}",
+        plan.limits.max_prefill_tokens,
+        plan.economy.level == Economy::kLastLevel && plan.limits.max_drafts == 0 ? " and no drafts"
+                                                                                 : "");
+  }
   const int ranks = options.parallel.tp_size;
   const int groups = options.parallel.dp_size;
   const std::string limits = fmt::format(

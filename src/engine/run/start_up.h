@@ -10,10 +10,13 @@ namespace hadal {
 EngineInfo InfoOf(const EngineOptions& options, const Backend& backend, const ModelConfig& config,
                   const MemoryPlan& plan);
 
+// What is made up in a run with these options, for every output to say.
+std::vector<std::string> SimulationsOf(const EngineOptions& options);
+
 StepCost StepCostOf(const Model& model, const BackendInfo& backend);
 
 int MaxGraphSequences(const EngineOptions& options, const BackendInfo& backend,
-                      const StepLimits& limits);
+                      const MemoryPlan& plan);
 
 void LogPlan(const EngineOptions& options, const Model& model, const MemoryPlan& plan);
 

@@ -81,6 +81,8 @@ StepInputs::StepInputs(std::byte* base, const StepShape& shape) {
   positions = carver.Take<int32_t>(num_rows);
   offsets = carver.Take<int32_t>(num_rows);
   next_tokens = carver.Take<int32_t>(num_rows);
+  tape_rows = carver.Take<int32_t>(num_rows);
+  idle_rows = carver.Take<int32_t>(num_rows);
   sample_rows = carver.Take<int32_t>(shape.num_samples());
   last_positions = carver.Take<int32_t>(shape.num_last_chunks);
   unused = carver.Take<int32_t>(2 * shape.num_last_chunks);
@@ -91,13 +93,14 @@ StepResults::StepResults(std::byte* base, const StepShape& shape) {
   Carver carver(base, kArrayAlignment);
   samples = carver.Take<int32_t>(shape.num_samples());
   num_kept = carver.Take<int32_t>(shape.num_decoding);
+  num_verified = carver.Take<int32_t>(shape.num_decoding);
   if (shape.logprobs) sample_scores = TakeScores(carver, shape.num_samples(), *shape.logprobs);
   prompt_scores = TakeScores(carver, shape.num_scored(), shape.prompt_logprobs);
   bytes = carver.bytes();
 }
 
 StepOutput StepResults::View() const {
-  return {samples, num_kept, ViewOf(sample_scores), ViewOf(prompt_scores)};
+  return {samples, num_kept, ViewOf(sample_scores), ViewOf(prompt_scores), nullptr, num_verified};
 }
 
 StepMemory::StepMemory(std::byte* base, const StepLimits& limits, int vocab_size) {
@@ -110,7 +113,10 @@ StepMemory::StepMemory(std::byte* base, const StepLimits& limits, int vocab_size
   Carver carver(base, kBufferAlignment);
   progress.lengths = carver.Take<int32_t>(num_slots);
   progress.pending = carver.TakeTensor(DType::kI32, num_slots, kMaxDecodeRows);
+  progress.confidences = carver.TakeTensor(DType::kF32, num_slots, kMaxDecodeRows);
   settings = carver.Take<SlotSampling>(num_slots);
+  tape_starts = carver.Take<int32_t>(num_slots);
+  least_chance = carver.Take<float>(1);
   biases = carver.Take<LogitBias>(num_slots * kMaxLogitBiases);
   token_counts = carver.TakeTensor(DType::kI32, num_slots, vocab_size);
   page_table = carver.TakeTensor(DType::kI32, num_slots, MaxPositions(limits) / kPageTokens);

@@ -28,6 +28,7 @@ struct StepShape {
   std::optional<int> logprobs;
   int prompt_logprobs = 0;
   bool constrained = false;
+  float simulated_chance = -1;  // As in AcceptArgs.
   // num_rows() and num_sampling() of each attention group. Empty if all have this shape.
   std::vector<int> group_rows;
   std::vector<int> group_sequences;
@@ -45,11 +46,13 @@ struct StepInputs {
 
   int32_t* sequence_slots;  // [num_sampling], all from the host. The only input of pure decode.
   int32_t* last_rows;       // [num_sampling]
-  int32_t* tokens;          // This and the next four: [num_rows]
+  int32_t* tokens;          // This and the next six: [num_rows]
   int32_t* slots;
   int32_t* positions;
   int32_t* offsets;
   int32_t* next_tokens;
+  int32_t* tape_rows;
+  int32_t* idle_rows;
   int32_t* sample_rows;     // [num_samples], all from the host
   int32_t* last_positions;  // [num_last_chunks]
   int32_t* unused;          // [2 * num_last_chunks], for results that the host knows already
@@ -68,7 +71,8 @@ struct StepResults {
   StepOutput View() const;
 
   int32_t* samples;   // [num_samples]
-  int32_t* num_kept;  // [num_decoding]
+  int32_t* num_kept;  // This and the next: [num_decoding]
+  int32_t* num_verified;
   Scores sample_scores;
   Scores prompt_scores;
   size_t bytes;
@@ -80,12 +84,14 @@ struct StepMemory {
 
   SlotProgress progress;
   SlotSampling* settings;  // [slots]
-  LogitBias* biases;       // [slots, kMaxLogitBiases]
-  Tensor token_counts;     // [slots, vocab_size], i32
-  Tensor page_table;       // [slots, pages of the longest sequence], i32
-  Tensor logits;           // [rows, vocab_size], f32: of samples, drafts or a tile of the prompt
-  Tensor masks;            // [samples, words of the vocabulary], i32
-  int32_t* mask_indices;   // [samples]
+  int32_t* tape_starts;    // These two are as in BuildRowsArgs.
+  float* least_chance;
+  LogitBias* biases;      // [slots, kMaxLogitBiases]
+  Tensor token_counts;    // [slots, vocab_size], i32
+  Tensor page_table;      // [slots, pages of the longest sequence], i32
+  Tensor logits;          // [rows, vocab_size], f32: of samples, drafts or a tile of the prompt
+  Tensor masks;           // [samples, words of the vocabulary], i32
+  int32_t* mask_indices;  // [samples]
   std::byte* inputs;
   std::byte* results;
   size_t input_bytes;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "model/routing_tape.h"
+
 namespace hadal {
 namespace {
 
@@ -27,7 +29,8 @@ class StepProgram {
 
   void EnqueueLogits() {
     if (shape_.num_decoding > 0) BuildDecodeRows();
-    model_.Forward(batch_, in_.tokens, shape_.group_rows);
+    model_.Forward(batch_, in_.tokens, shape_.group_rows,
+                   {in_.tape_rows, MayIdle() ? in_.idle_rows : nullptr});
     ScorePrompts();
     if (shape_.num_samples() > 0) ComputeLogits();
   }
@@ -41,7 +44,11 @@ class StepProgram {
   }
 
  private:
+  // A lone row is never idle, which spares each layer a load.
+  bool MayIdle() const { return shape_.num_decode_rows() > 1; }
+
   void BuildDecodeRows() {
+    const RoutingTape* tape = model_.tape();
     backend_.BuildRows({.num_sequences = shape_.num_decoding,
                         .sequence_slots = in_.sequence_slots,
                         .rows_per_sequence = batch_.rows_per_decode,
@@ -49,7 +56,12 @@ class StepProgram {
                         .tokens = in_.tokens,
                         .slots = in_.slots,
                         .positions = in_.positions,
-                        .offsets = in_.offsets});
+                        .offsets = in_.offsets,
+                        .tape_rows = tape != nullptr ? in_.tape_rows : nullptr,
+                        .tape_starts = memory_.tape_starts,
+                        .tape_length = tape != nullptr ? tape->decode_rows() : 0,
+                        .idle_rows = in_.idle_rows,
+                        .least_chance = memory_.least_chance});
   }
 
   void ScorePrompts() {
@@ -92,7 +104,9 @@ class StepProgram {
                      .sequence_slots = in_.sequence_slots,
                      .rows_per_sequence = batch_.rows_per_decode,
                      .num_kept = out_.num_kept,
-                     .last_rows = in_.last_rows},
+                     .last_rows = in_.last_rows,
+                     .idle_rows = in_.idle_rows,
+                     .num_verified = out_.num_verified},
                     0, in_.slots, in_.positions);
     // A slot starts with its length one short of its prompt, so a last chunk ends as a decode does.
     const int32_t* last_slots = in_.sequence_slots + shape_.num_decoding;
@@ -122,6 +136,7 @@ class StepProgram {
     accept.sampled = out_.samples + first_sample;
     accept.progress = memory_.progress;
     accept.token_counts = memory_.token_counts;
+    accept.simulated_chance = shape_.simulated_chance;
     backend_.Accept(accept);
   }
 

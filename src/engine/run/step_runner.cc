@@ -6,8 +6,10 @@
 #include <functional>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "base/error.h"
+#include "model/routing_tape.h"
 
 namespace hadal {
 namespace {
@@ -74,6 +76,7 @@ void WritePrefillInputs(const Step& step, const StepShape& shape, const StepInpu
       inputs.slots[row] = chunk.slot;
       inputs.positions[row] = position;
       inputs.offsets[row] = i;
+      inputs.idle_rows[row] = 0;
       // The device puts the sample after the last token.
       inputs.next_tokens[row] =
           position + 1 < std::ssize(chunk.tokens) ? chunk.tokens[position + 1] : 0;
@@ -90,17 +93,21 @@ void WritePrefillInputs(const Step& step, const StepShape& shape, const StepInpu
 }  // namespace
 
 StepRunner::StepRunner(Backend& backend, Model& model, const StepLimits& limits,
-                       int max_graph_sequences)
+                       const Options& options)
     : backend_(backend),
       model_(model),
       limits_(limits),
-      max_graph_sequences_(max_graph_sequences),
+      options_(options),
       device_buffer_(backend.Allocate(
           StepMemory(PlaceholderAddress(), limits, model.config().vocab_size).bytes,
           MemoryKind::kDevice)),
       memory_(device_buffer_.get(), limits, model.config().vocab_size),
       upload_capacity_bytes_(memory_.input_bytes + kSmallUploadBytes),
-      mask_staging_(backend.Allocate(BytesOf(memory_.masks), MemoryKind::kStaging)) {
+      mask_staging_(backend.Allocate(BytesOf(memory_.masks), MemoryKind::kStaging)),
+      prompt_numbers_(limits.max_sequences + 1) {
+  if (const RoutingTape* tape = model.tape()) {
+    tape_cursor_ = int64_t{model.options().sharding.group()} * tape->lap_tokens();
+  }
   for (Frame& frame : frames_) {
     frame.uploads = backend.Allocate(upload_capacity_bytes_, MemoryKind::kStaging);
     frame.results = backend.Allocate(memory_.result_bytes, MemoryKind::kStaging);
@@ -119,6 +126,7 @@ void StepRunner::Launch(const Step& step) {
   HADAL_CHECK(shape.num_sampling() <= limits_.MaxSampling(shape.depth) &&
               shape.position_limit <= MaxPositions(limits_));
 
+  for (const SlotStart& start : step.starts) prompt_numbers_[start.slot] = num_prompts_++;
   if (step.chunks.empty()) {
     UploadDecodeSlots(step, shape);
   } else {
@@ -129,6 +137,9 @@ void StepRunner::Launch(const Step& step) {
     Upload(memory_.page_table.Row<int32_t>(slot) + first, pages);
   }
   for (const SlotStart& start : step.starts) StartSlot(start);
+  if (std::exchange(uploaded_least_chance_, step.least_chance) != step.least_chance) {
+    Upload<float>(memory_.least_chance, {&step.least_chance, 1});
+  }
 
   step_graphs_ = UsesGraph(step) ? GraphsFor(shape) : nullptr;
   if (step_graphs_ != nullptr) {
@@ -186,7 +197,13 @@ void StepRunner::ReadBack() {
 StepOutput StepRunner::Wait() {
   HADAL_CHECK(num_waited_ < num_launched_);
   const Frame& frame = frames_[num_waited_++ % frames_.size()];
-  frame.done->Wait();
+  if (ExpertStore* store = model_.store()) {
+    do {
+      store->Poll();
+    } while (!frame.done->Poll());
+  } else {
+    frame.done->Wait();
+  }
   return frame.output;
 }
 
@@ -196,7 +213,7 @@ void StepRunner::DropGraphs() {
 }
 
 bool StepRunner::UsesGraph(const Step& step) const {
-  return step.chunks.empty() && MostDecoding(step) <= max_graph_sequences_ &&
+  return step.chunks.empty() && MostDecoding(step) <= options_.max_graph_sequences &&
          std::ranges::all_of(step.groups, std::logical_not(), &GroupLoad::num_prefill_tokens);
 }
 
@@ -206,7 +223,8 @@ StepShape StepRunner::ShapeOf(const Step& step) const {
                   .position_limit = step.position_limit,
                   .logprobs = step.logprobs,
                   .prompt_logprobs = step.prompt_logprobs,
-                  .constrained = step.constrained};
+                  .constrained = step.constrained,
+                  .simulated_chance = options_.simulated_chance};
   if (UsesGraph(step)) {
     shape.num_decoding =
         std::min(PaddedSequences(MostDecoding(step)), limits_.MaxSampling(step.depth));
@@ -247,6 +265,12 @@ void StepRunner::UploadInputs(const Step& step, const StepShape& shape) {
   const StepInputs inputs(frame.uploads.get(), shape);
   HADAL_CHECK(frame.uploaded_bytes == 0 && inputs.bytes <= memory_.input_bytes);
   WritePrefillInputs(step, shape, inputs);
+  if (const RoutingTape* tape = model_.tape()) {
+    for (int row = shape.num_decode_rows(); row < shape.num_rows(); ++row) {
+      inputs.tape_rows[row] =
+          tape->PromptRow(prompt_numbers_[inputs.slots[row]], inputs.positions[row]);
+    }
+  }
   backend_.Copy(memory_.inputs, frame.uploads.get(), inputs.bytes);
   frame.uploaded_bytes = inputs.bytes;
   uploaded_slots_.clear();
@@ -282,6 +306,16 @@ void StepRunner::StartSlot(const SlotStart& start) {
     Upload<int32_t>(memory_.token_counts.Row<int32_t>(start.slot),
                     TokenCountsOf(start, memory_.token_counts.cols));
   }
+  if (const RoutingTape* tape = model_.tape()) StartTape(*tape, start);
+}
+
+// A reply gets the next stretch of the tape, as long as it may become.
+void StepRunner::StartTape(const RoutingTape& tape, const SlotStart& start) {
+  const int64_t rows = tape.decode_rows();
+  const auto first =
+      static_cast<int32_t>(((tape_cursor_ - std::ssize(start.tokens)) % rows + rows) % rows);
+  Upload<int32_t>(memory_.tape_starts + start.slot, {&first, 1});
+  tape_cursor_ += std::clamp(*start.request->max_tokens - 1, 0, tape.lap_tokens());
 }
 
 // A shape runs as plain ops the first time. That loads its kernels outside a capture, and spares

@@ -25,15 +25,20 @@ namespace hadal {
 
 class StepRunner {
  public:
-  // Pure decode steps of up to `max_graph_sequences` run as graphs.
-  StepRunner(Backend& backend, Model& model, const StepLimits& limits, int max_graph_sequences);
+  struct Options {
+    int max_graph_sequences = 0;  // Pure decode steps of up to this many run as graphs.
+    float simulated_chance = -1;  // As in AcceptArgs.
+  };
+
+  StepRunner(Backend& backend, Model& model, const StepLimits& limits, const Options& options);
 
   void Launch(const Step& step);
   // These two need every earlier step to have been waited for.
   SampleMasks BlankMasks() const;
   void Resume(const SampleMasks& masks);
 
-  // Waits for the oldest step in flight. Its output lasts until the next Launch.
+  // Waits for the oldest step in flight, and meanwhile lets the model's store move experts. Its
+  // output lasts until the next Launch.
   StepOutput Wait();
 
   // For when the model will enqueue other ops than it did.
@@ -67,6 +72,7 @@ class StepRunner {
   void UploadInputs(const Step& step, const StepShape& shape);
   void UploadDecodeSlots(const Step& step, const StepShape& shape);
   void StartSlot(const SlotStart& start);
+  void StartTape(const RoutingTape& tape, const SlotStart& start);
   const StepGraphs* GraphsFor(const StepShape& shape);
   void Enqueue(const StepShape& shape, StepPart part);
   void ReadBack();
@@ -74,7 +80,7 @@ class StepRunner {
   Backend& backend_;
   Model& model_;
   StepLimits limits_;
-  int max_graph_sequences_;
+  Options options_;
   Buffer device_buffer_;
   StepMemory memory_;
   size_t upload_capacity_bytes_;
@@ -84,7 +90,12 @@ class StepRunner {
   std::vector<int32_t> uploaded_slots_;  // The device's sequence_slots, after a pure decode step.
   std::map<GraphKey, StepGraphs> graphs_;
   Buffer mask_staging_;
+  float uploaded_least_chance_ = 0;
   std::vector<int32_t> uploaded_mask_indices_;
+  // With a tape: the tokens that replies have been given, and the number of each slot's prompt.
+  int64_t tape_cursor_ = 0;
+  int64_t num_prompts_ = 0;
+  std::vector<int64_t> prompt_numbers_;
   // Of the step that is being launched.
   StepShape shape_;
   const StepGraphs* step_graphs_ = nullptr;

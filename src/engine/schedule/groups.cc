@@ -78,6 +78,7 @@ void AlignSteps(std::vector<Step>& steps) {
   }
   for (Step& step : steps) {
     step.groups = widest.groups;
+    step.least_chance = 0;  // Pooled rows all take their experts.
     step.constrained = widest.constrained;
     if (!only_decodes) continue;
     // NCCL needs all ranks to capture or replay a collective together, so they choose one graph.
@@ -96,7 +97,8 @@ EngineStats SumOfStats(const std::deque<AttentionGroup>& groups) {
          {&EngineStats::used_pages, &EngineStats::cached_pages, &EngineStats::host_pages,
           &EngineStats::prompt_tokens, &EngineStats::cached_tokens, &EngineStats::generated_tokens,
           &EngineStats::preemptions, &EngineStats::drafts, &EngineStats::draft_tokens,
-          &EngineStats::accepted_tokens}) {
+          &EngineStats::accepted_tokens, &EngineStats::pending_prompt_tokens,
+          &EngineStats::prefill_tokens}) {
       sum.*field += stats.*field;
     }
   }

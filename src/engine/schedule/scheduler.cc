@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backend/batch.h"
+#include "engine/schedule/prompt_order.h"
 #include "model/plan.h"
 
 namespace hadal {
@@ -12,6 +13,12 @@ namespace {
 // A decode step's end is seen while the next is in flight, and each may verify a full set of drafts
 // and make more. The rings must still hold the positions before a page edge that the first crossed.
 static_assert(3 * kMaxDecodeRows <= kRingSlack && 3 * kMaxDecodeRows <= kOvershootTokens);
+
+// After a step that took longer than this, those who are reading get a share of its time alone.
+constexpr double kSlowStepSeconds = 0.25;
+constexpr double kReadersShare = 0.1;
+// Trying a prompt takes time in proportion to its length.
+constexpr int kMostRefusalsInAStep = 2;
 
 int PagesFor(int num_tokens) { return CeilDiv(num_tokens, kPageTokens); }
 
@@ -35,22 +42,44 @@ Scheduler::Scheduler(const StepLimits& limits, PageCache& cache, const DraftPoli
 }
 
 void Scheduler::Add(RequestId id, Request request, Clock::time_point arrival) {
-  waiting_.push_back(std::make_unique<Sequence>(id, std::move(request), arrival));
+  auto sequence = std::make_unique<Sequence>(id, std::move(request), arrival);
+  sequence->turn.number = num_added_++;
+  Wait(std::move(sequence));
+}
+
+void Scheduler::Wait(std::unique_ptr<Sequence> sequence) {
+  sequence->turn.uncached_tokens = sequence->length() - cache_.MatchedTokens(sequence->tokens());
+  waiting_.push_back(std::move(sequence));
 }
 
 void Scheduler::Cancel(RequestId id) {
-  std::unique_ptr<Sequence> sequence;
-  if (const auto found = std::ranges::find(running_, id, &Sequence::id); found != running_.end()) {
-    sequence = Vacate(**found);
-  } else if (const auto queued = std::ranges::find(waiting_, id, &Sequence::id);
-             queued != waiting_.end()) {
-    sequence = std::move(*queued);
-    waiting_.erase(queued);
+  const auto cancel_in = [&](auto& sequences) {
+    const auto found = std::ranges::find(sequences, id, &Sequence::id);
+    if (found == sequences.end()) return;
+    (*found)->Finish(FinishReason::kCancelled);
+    Retire(**found);
+  };
+  cancel_in(running_);
+  cancel_in(waiting_);
+}
+
+void Scheduler::Retire(Sequence& sequence) {
+  events_.push_back({sequence.id(), sequence.TakeEvent()});
+  if (sequence.is_running()) {
+    Vacate(sequence);
   } else {
-    return;
+    waiting_.erase(std::ranges::find(waiting_, &sequence, &std::unique_ptr<Sequence>::get));
   }
-  sequence->Finish(FinishReason::kCancelled);
-  events_.push_back({id, sequence->TakeEvent()});
+}
+
+void Scheduler::Preempt(Sequence& sequence) {
+  Wait(Vacate(sequence));
+  ++totals_.preemptions;
+}
+
+bool Scheduler::HasPrompts() const {
+  return (!waiting_.empty() && slots_.num_free() > 0) ||
+         std::ranges::any_of(running_, &RunningState::prefilling, &Sequence::running);
 }
 
 std::optional<int> Scheduler::ChooseDepth() {
@@ -61,24 +90,25 @@ std::optional<int> Scheduler::ChooseDepth() {
 }
 
 Step Scheduler::Schedule(int depth) {
-  Step step{.depth = depth};
+  Step step{.depth = depth,
+            .least_chance = draft_policy_.LeastChance(std::max<int>(running_.size(), 1), depth)};
   Flight flight{.depth = step.depth};
 
   const int64_t preemptions = totals_.preemptions;
   MakeRoomToDecode(step.depth);
   const bool may_admit = totals_.preemptions == preemptions;
 
-  int budget = limits_.max_prefill_tokens;
+  std::vector<Sequence*> failed;
   for (const auto& sequence : running_) {
-    if (WillDecode(*sequence)) {
+    if (!WillDecode(*sequence)) continue;
+    if (sequence->MasksAreReady(step.depth)) {
       AddDecode(*sequence, step, flight);
-    } else if (sequence->running.prefilling() && budget > 0) {
-      budget -= AddChunk(*sequence, budget, step, flight);
+    } else if (sequence->finished()) {
+      failed.push_back(sequence.get());
     }
   }
-  while (may_admit && budget > 0 && Admit(step)) {
-    budget -= AddChunk(*running_.back(), budget, step, flight);
-  }
+  for (Sequence* sequence : failed) Retire(*sequence);
+  AddChunks(may_admit, step, flight);
   if (step.empty()) return step;
 
   for (const auto& sequence : running_) {
@@ -92,7 +122,7 @@ Step Scheduler::Schedule(int depth) {
   return step;
 }
 
-// The youngest sequences give way, so the oldest always gets on.
+// The youngest of the lowest priority give way, so the oldest of the highest always gets on.
 void Scheduler::MakeRoomToDecode(int depth) {
   for (size_t i = 0; i < running_.size();) {
     RunningState& running = running_[i]->running;
@@ -100,16 +130,52 @@ void Scheduler::MakeRoomToDecode(int depth) {
     if (!WillDecode(*running_[i]) || cache_.Grow(running.lease, PagesFor(written))) {
       ++i;
     } else {
-      waiting_.push_front(Vacate(*running_.back()));
-      ++totals_.preemptions;
+      Preempt(**std::ranges::max_element(running_, {}, [](const auto& sequence) {
+        return std::pair(sequence->request().priority, sequence->turn.number);
+      }));
+      i = 0;
     }
   }
 }
 
+// Short prompts get a step without the long ones, which would hold back their first tokens.
+void Scheduler::AddChunks(bool may_admit, Step& step, Flight& flight) {
+  std::vector<Sequence*> prompts, served, failed;
+  for (const auto& sequence : running_) {
+    if (sequence->running.prefilling()) prompts.push_back(sequence.get());
+  }
+  if (slots_.num_free() > 0) {
+    for (const auto& sequence : waiting_) prompts.push_back(sequence.get());
+  }
+  PromptOrder order(std::move(prompts));
+  const int whole = limits_.max_prefill_tokens;
+  const bool readers_turn = readers_seconds_ > 0 && !step.decode_slots.empty();
+  int taken = 0;
+  int refusals = 0;
+  for (Sequence* sequence : order.sequences()) {
+    if (taken == whole) break;
+    const bool is_long = sequence->TokensToCompute() > whole / 4;
+    if (is_long && (readers_turn || (taken > 0 && taken <= whole / 8))) continue;
+    if (!sequence->is_running()) {
+      if (!may_admit || slots_.num_free() == 0) continue;
+      if (!sequence->MasksAreReady(0)) {
+        if (sequence->finished()) failed.push_back(sequence);
+        continue;
+      }
+      if (!Admit(*sequence, step)) {
+        may_admit = !order.IsOverdue(*sequence) && ++refusals < kMostRefusalsInAStep;
+        continue;
+      }
+    }
+    taken += AddChunk(*sequence, whole - taken, step, flight);
+    served.push_back(sequence);
+  }
+  order.Served(served);
+  for (Sequence* sequence : failed) Retire(*sequence);
+}
+
 // A sequence gets the pages for its whole prompt at once, so that no prefill stalls half done.
-bool Scheduler::Admit(Step& step) {
-  if (waiting_.empty() || slots_.num_free() == 0) return false;
-  Sequence& sequence = *waiting_.front();
+bool Scheduler::Admit(Sequence& sequence, Step& step) {
   RunningState& running = sequence.running;
   const auto [first_unscored, end_unscored] = sequence.UnscoredPositions();
 
@@ -136,8 +202,9 @@ bool Scheduler::Admit(Step& step) {
     totals_.cached_tokens += hit->reused_tokens;
   }
   step.starts.push_back({slot, &sequence.request(), sequence.tokens()});
-  running_.push_back(std::move(waiting_.front()));
-  waiting_.pop_front();
+  const auto found = std::ranges::find(waiting_, &sequence, &std::unique_ptr<Sequence>::get);
+  running_.push_back(std::move(*found));
+  waiting_.erase(found);
   return true;
 }
 
@@ -179,11 +246,11 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, Step& step, Flight& flig
   }
   step.position_limit = std::max(step.position_limit, end);
   step.chunks.push_back(chunk);
-  flight.prefills.push_back({&sequence, chunk.num_scored, chunk.is_last()});
+  flight.prefills.push_back({&sequence, chunk.num_tokens, chunk.num_scored, chunk.is_last()});
   return chunk.num_tokens;
 }
 
-// Rings hold only their latest positions, so a chunk must end where a snapshot is wanted.
+// Rings hold only their latest positions, so a chunk must end soon after a wanted snapshot.
 int Scheduler::ChunkEnd(const Sequence& sequence, int budget) const {
   const RunningState& running = sequence.running;
   const int begin = running.num_computed;
@@ -191,9 +258,13 @@ int Scheduler::ChunkEnd(const Sequence& sequence, int budget) const {
   if (cache_.options().num_snapshots == 0) return end;
 
   for (const int wanted : SnapshotPositions(running)) {
-    if (wanted > begin) end = std::min(end, wanted);
+    if (wanted > begin && !RingsReach(wanted, end)) end = std::min(end, wanted);
   }
   return end;
+}
+
+bool Scheduler::RingsReach(int edge, int length) const {
+  return length + kMaxDecodeRows <= edge + limits_.ring_slack;
 }
 
 // The snapshots that stay: where two prompts part, at the end of the prompt, and at intervals.
@@ -208,25 +279,72 @@ void Scheduler::MaskSamples(SampleMasks& masks) {
   HADAL_CHECK(flights_.size() == 1);
   const Flight& flight = flights_.front();
   int row = 0;
-  for (const Flight::Decode& decode : flight.decodes) {
-    if (decode.sequence != nullptr) decode.sequence->MaskSamples(row, flight.depth, masks);
-    row += flight.depth + 1;
-  }
+  const auto mask = [&](Sequence* sequence, int depth) {
+    if (sequence != nullptr && !sequence->MaskSamples(row, depth, masks)) Preempt(*sequence);
+    row += depth + 1;
+  };
+  for (const Flight::Decode& decode : flight.decodes) mask(decode.sequence, flight.depth);
   for (const Flight::Prefill& prefill : flight.prefills) {
-    if (prefill.is_last) prefill.sequence->MaskSamples(row++, 0, masks);
+    if (prefill.is_last) mask(prefill.sequence, 0);
   }
 }
 
 // What a chunk writes is final once it is launched. Publishing it now lets the very next step
 // reuse it, and keeps it if the request is cancelled.
 void Scheduler::Launched() {
-  for (const Flight::Prefill& prefill : flights_.back().prefills) Publish(*prefill.sequence);
+  for (const Flight::Prefill& prefill : flights_.back().prefills) {
+    if (prefill.sequence != nullptr) PublishChunk(*prefill.sequence, prefill.num_tokens);
+  }
+}
+
+// A snapshot is of the end of what is published, so those that the chunk has passed come first.
+void Scheduler::PublishChunk(Sequence& sequence, int num_tokens) {
+  const int end = sequence.running.num_computed;
+  std::array wanted = SnapshotPositions(sequence.running);
+  std::ranges::sort(wanted);
+  for (const int edge : wanted) {
+    if (edge > end - num_tokens && edge < end) Publish(sequence, edge);
+  }
+  Publish(sequence, end);
+}
+
+// What a failed chunk wrote has been published, and others may have taken it up. So then everyone
+// starts again, from an empty cache.
+void Scheduler::EndFailedRows(const StepFailure& failure) {
+  const Flight& flight = flights_.front();
+  int row = 0;
+  const auto end_if_failed = [&](Sequence* sequence, int num_rows) {
+    const int first = std::exchange(row, row + num_rows);
+    const bool failed = !failure.rows || std::ranges::any_of(*failure.rows, [&](int one) {
+      return one >= first && one < row;
+    });
+    if (failed && sequence != nullptr) {
+      sequence->Abort(Error(ErrorCode::kUnavailable, failure.message));
+      Retire(*sequence);
+    }
+    return failed;
+  };
+  for (const Flight::Decode& decode : flight.decodes)
+    end_if_failed(decode.sequence, flight.depth + 1);
+  bool spoils_cache = false;
+  for (const Flight::Prefill& prefill : flight.prefills) {
+    spoils_cache |= end_if_failed(prefill.sequence, prefill.num_tokens);
+  }
+  if (!spoils_cache) return;
+  while (!running_.empty()) Preempt(*running_.back());
+  cache_.Flush();
 }
 
 void Scheduler::Complete(const StepOutput& output) {
+  if (output.failure) EndFailedRows(*output.failure);
   const Flight flight = std::move(flights_.front());
   flights_.pop_front();
   ++totals_.steps;
+  if (flight.prefills.empty()) {
+    readers_seconds_ -= output.seconds;
+  } else if (output.seconds > kSlowStepSeconds && HasPrompts()) {
+    readers_seconds_ = kReadersShare * output.seconds;
+  }
 
   const int num_decodes = static_cast<int>(flight.decodes.size());
   for (int i = 0; i < num_decodes; ++i) {
@@ -236,7 +354,8 @@ void Scheduler::Complete(const StepOutput& output) {
   }
   int sample_row = num_decodes * (flight.depth + 1);
   int score_row = 0;
-  for (const auto& [sequence, num_scored, is_last] : flight.prefills) {
+  for (const auto& [sequence, num_tokens, num_scored, is_last] : flight.prefills) {
+    totals_.prefill_tokens += num_tokens;
     if (sequence != nullptr) {
       sequence->AddPromptScores(output.prompt_scores, score_row, num_scored);
       if (is_last) {
@@ -264,7 +383,8 @@ void Scheduler::CompleteDecode(const Flight::Decode& decode, const StepOutput& o
 
   if (decode.num_drafts > 0) {
     const int num_accepted = std::min(num_kept - 1, decode.num_drafts);
-    draft_policy_.Observe(decode.num_drafts, num_accepted);
+    const int num_verified = output.num_verified != nullptr ? output.num_verified[index] : depth;
+    draft_policy_.Observe(decode.num_drafts, num_verified, num_accepted);
     ++totals_.drafts;
     totals_.draft_tokens += decode.num_drafts;
     totals_.accepted_tokens += num_accepted;
@@ -276,16 +396,16 @@ void Scheduler::CompleteDecode(const Flight::Decode& decode, const StepOutput& o
 void Scheduler::Report(Sequence& sequence, const StepOutput& output) {
   sequence.KeepDrafts(output);
   --sequence.running.samples_in_flight;
-  Publish(sequence);
+  Publish(sequence, sequence.running.num_computed);
   events_.push_back({sequence.id(), sequence.TakeEvent()});
   totals_.generated_tokens += std::ssize(events_.back().event.tokens);
   if (sequence.finished()) Vacate(sequence);
 }
 
-void Scheduler::Publish(Sequence& sequence) {
+void Scheduler::Publish(Sequence& sequence, int num_computed) {
   RunningState& running = sequence.running;
   const int num_shared = running.lease.num_shared();
-  cache_.Publish(running.lease, sequence.tokens(), running.num_computed);
+  cache_.Publish(running.lease, sequence.tokens(), num_computed);
   if (cache_.options().num_snapshots > 0 && running.lease.num_shared() > num_shared) {
     TakeSnapshot(sequence);
   }
@@ -296,8 +416,7 @@ void Scheduler::Publish(Sequence& sequence) {
 void Scheduler::TakeSnapshot(Sequence& sequence) {
   RunningState& running = sequence.running;
   const int edge = running.lease.num_shared() * kPageTokens;
-  const bool still_in_rings = running.length_bound() + kMaxDecodeRows <= edge + kRingSlack;
-  if (!still_in_rings) return;
+  if (!RingsReach(edge, running.length_bound())) return;
 
   if (const int previous = std::exchange(running.moving_snapshot, 0); previous > 0) {
     cache_.DropSnapshot(running.lease, previous / kPageTokens);
@@ -336,6 +455,8 @@ EngineStats Scheduler::Stats() const {
   EngineStats stats = totals_;
   stats.num_running = static_cast<int>(running_.size());
   stats.num_waiting = static_cast<int>(waiting_.size());
+  for (const auto& sequence : running_)
+    stats.pending_prompt_tokens += std::max(sequence->TokensToCompute(), 0);
   stats.used_pages = cache_.num_leased();
   stats.cached_pages = cache_.num_cached();
   stats.host_pages = cache_.num_spilled();

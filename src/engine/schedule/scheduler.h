@@ -39,6 +39,10 @@ class Scheduler {
   void Add(RequestId id, Request request, Clock::time_point arrival = Clock::now());
   void Cancel(RequestId id);
 
+  DraftPolicy& draft_policy() { return draft_policy_; }
+  // Whether the next step may have a chunk.
+  bool HasPrompts() const;
+
   // A step that is not empty must be launched next.
   Step Schedule() { return Schedule(ChooseDepth().value_or(0)); }
   // The two halves of that, for schedulers that must agree on a depth. It may be lower than the one
@@ -66,6 +70,7 @@ class Scheduler {
     };
     struct Prefill {
       Sequence* sequence = nullptr;
+      int num_tokens = 0;
       int num_scored = 0;
       bool is_last = false;
     };
@@ -76,7 +81,8 @@ class Scheduler {
   };
 
   void MakeRoomToDecode(int depth);
-  bool Admit(Step& step);
+  void AddChunks(bool may_admit, Step& step, Flight& flight);
+  bool Admit(Sequence& sequence, Step& step);
   void AddDecode(Sequence& sequence, Step& step, Flight& flight);
   int AddChunk(Sequence& sequence, int budget, Step& step, Flight& flight);
   int ChunkEnd(const Sequence& sequence, int budget) const;
@@ -84,8 +90,15 @@ class Scheduler {
 
   void CompleteDecode(const Flight::Decode& decode, const StepOutput& output, int index, int depth);
   void Report(Sequence& sequence, const StepOutput& output);
-  void Publish(Sequence& sequence);
+  void EndFailedRows(const StepFailure& failure);
+  void PublishChunk(Sequence& sequence, int num_tokens);
+  void Publish(Sequence& sequence, int num_computed);
   void TakeSnapshot(Sequence& sequence);
+  bool RingsReach(int edge, int length) const;
+  void Wait(std::unique_ptr<Sequence> sequence);
+  void Preempt(Sequence& sequence);
+  // Reports the end of a finished sequence, running or not, and forgets it.
+  void Retire(Sequence& sequence);
   std::unique_ptr<Sequence> Vacate(Sequence& sequence);
 
   StepLimits limits_;
@@ -93,10 +106,12 @@ class Scheduler {
   DraftPolicy draft_policy_;
   IndexPool slots_;
   std::deque<std::unique_ptr<Sequence>> waiting_;
-  std::vector<std::unique_ptr<Sequence>> running_;  // Oldest first.
+  std::vector<std::unique_ptr<Sequence>> running_;
   std::deque<Flight> flights_;
   std::vector<AddressedEvent> events_;
   EngineStats totals_;
+  int64_t num_added_ = 0;
+  double readers_seconds_ = 0;  // For which long prompts now rest, if others are decoding.
 };
 
 }  // namespace hadal

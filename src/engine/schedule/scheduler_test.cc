@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 #include <random>
 #include <vector>
@@ -52,7 +53,9 @@ struct Rig {
             on_step(step);
           }
           if (scheduler.steps_in_flight() > (options.overlapped && !step.empty() ? 1 : 0)) {
-            scheduler.Complete(device.Wait());
+            StepOutput output = device.Wait();
+            output.seconds = step_seconds;
+            scheduler.Complete(output);
           }
         }) {}
 
@@ -77,6 +80,7 @@ struct Rig {
   Scheduler scheduler;
   Harness harness;
   std::function<void(const Step&)> on_step = [](const Step&) {};
+  double step_seconds = 0;
   std::mt19937_64 random;
 };
 
@@ -246,32 +250,65 @@ TEST(PrefixCache, KeepsNothingWhenTurnedOff) {
   EXPECT_EQ(rig.Run(prompt).cached_tokens, 0);
 }
 
-// The mean depth over many steps, once the policy has settled.
-double SettledDepth(DraftPolicy& policy, int num_sequences, double acceptance) {
-  std::mt19937_64 random;
-  std::geometric_distribution<int> right_drafts(1 - acceptance);
-  double sum = 0;
-  for (int step = -500; step < 500; ++step) {
-    const int depth = policy.ChooseDepth(num_sequences, 5);
-    for (int i = 0; i < num_sequences; ++i) {
-      policy.Observe(depth, std::min(depth, right_drafts(random)));
-    }
-    if (step >= 0) sum += depth;
+// The number of steps until the request has ended, at most `most`.
+int StepsUntilItEnds(Rig& rig, int index, int most, const std::function<void()>& before_step = [] {}) {
+  int steps = 0;
+  for (; steps < most && !rig.harness.outcome(index).finish_reason; ++steps) {
+    before_step();
+    rig.harness.Advance();
   }
-  return sum / 500;
+  return steps;
 }
 
-TEST(DraftPolicy, DepthFollowsAcceptanceDownToNoneAndBack) {
-  DraftPolicy policy(kCost, std::nullopt);
-  EXPECT_GT(SettledDepth(policy, 1, 0.95), 2);
-  EXPECT_LT(SettledDepth(policy, 1, 0.05), 0.2);
-  EXPECT_GT(SettledDepth(policy, 1, 0.95), 2);
+TEST(Fairness, AShortPromptPassesALongOneAndGetsAStepToItself) {
+  Rig rig({.limits = {2048, 4, 200, 4}, .overlapped = false});
+  const int document = rig.Add(rig.Tokens(2000), 1);
+  rig.harness.Advance();
+  const int question = rig.Add(rig.Tokens(20), 1);
+  rig.on_step = [](const Step& step) { EXPECT_EQ(step.chunks.size(), 1); };
+  EXPECT_EQ(StepsUntilItEnds(rig, question, 100), 1);
+  EXPECT_EQ(StepsUntilItEnds(rig, document, 100), 9);
 }
 
-TEST(DraftPolicy, StopsDraftingWhenArithmeticIsTheLimit) {
-  DraftPolicy policy({.balance_rows = 8, .first_draft = 0.1, .further_draft = 0.1}, std::nullopt);
-  EXPECT_GT(SettledDepth(policy, 1, 0.8), 1);
-  EXPECT_LT(SettledDepth(policy, 64, 0.8), 0.1);
+TEST(Fairness, NoStreamOfShortOrUrgentPromptsStarvesALongOne) {
+  for (const auto& [priority, most_steps] : {std::pair(0, 16), {-1, 170}}) {
+    Rig rig({.limits = {2048, 3, 200, 3}, .overlapped = false});
+    const int document = rig.Add(rig.Tokens(1000), 1);
+    const auto add_more = [&, urgency = priority] {
+      for (int i = 0; i < 5; ++i) {
+        rig.harness.Add({.prompt = rig.Tokens(10), .sampling = {.seed = 1}, .max_tokens = 1, .priority = urgency});
+      }
+    };
+    EXPECT_LT(StepsUntilItEnds(rig, document, 1000, add_more), most_steps);
+  }
+}
+
+TEST(Fairness, PriorityOutranksArrivalAndLength) {
+  Rig rig({.limits = {2048, 1, 512, 1}, .overlapped = false});
+  for (const auto& [length, priority] : {std::pair(10, 5), {20, 0}, {400, -3}}) {
+    rig.harness.Add({.prompt = rig.Tokens(length), .sampling = {.seed = 1}, .max_tokens = 3, .priority = priority});
+  }
+  for (const int index : {2, 1, 0}) EXPECT_EQ(StepsUntilItEnds(rig, index, 100), 3);
+}
+
+TEST(Fairness, TheLowestPriorityGivesWayWhenPagesRunOut) {
+  Rig rig({.limits = {1024, 2, 512, 2}, .cache = {.num_pages = 9}, .overlapped = false});
+  for (const int priority : {1, 0}) {
+    rig.harness.Add({.prompt = rig.Tokens(100), .sampling = {.seed = 1}, .max_tokens = 800, .priority = priority});
+    rig.harness.Advance();
+  }
+  EXPECT_EQ(StepsUntilItEnds(rig, 1, 5000), 799);
+  EXPECT_GT(rig.scheduler.Stats().preemptions, 0);
+}
+
+TEST(Fairness, ReadersGetSeveralTokensBetweenSlowChunks) {
+  Rig rig({.limits = {2048, 2, 400, 2}, .overlapped = false});
+  const int reader = rig.Add(rig.Tokens(10), 1000);
+  rig.harness.Advance();
+  rig.on_step = [&](const Step& step) { rig.step_seconds = step.chunks.empty() ? 0.03 : 1; };
+  const int steps = StepsUntilItEnds(rig, rig.Add(rig.Tokens(2000), 1), 1000);
+  EXPECT_EQ(steps, 5 + 4 * 4);  // A tenth of each chunk's time, after all but the last.
+  EXPECT_EQ(rig.harness.outcome(reader).tokens.size(), 1 + steps);
 }
 
 }  // namespace

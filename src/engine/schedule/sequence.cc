@@ -43,13 +43,25 @@ void Sequence::AddPromptScores(const ScoreTable& table, int first_row, int count
   num_scored_ += count;
 }
 
+bool Sequence::MasksAreReady(int depth) {
+  TokenConstraint* constraint = request_.constraint.get();
+  if (constraint == nullptr || !constraint->IsSlow()) return true;
+  try {
+    return running.samples_in_flight == 0 &&
+           constraint->Prepare(std::span(running.drafts).first(depth));
+  } catch (const Error& error) {
+    Abort(error);
+    return false;
+  }
+}
+
 // The sample after a draft counts only if the sample before was that draft, which it cannot be if
 // the constraint refuses the draft. So the rows from there on need no mask.
-void Sequence::MaskSamples(int first_row, int depth, SampleMasks& masks) {
+bool Sequence::MaskSamples(int first_row, int depth, SampleMasks& masks) {
   TokenConstraint* constraint = request_.constraint.get();
-  if (constraint == nullptr || finished()) return;
+  if (constraint == nullptr || finished()) return true;
+  int num_taken = 0;
   try {
-    int num_taken = 0;
     for (;; ++num_taken) {
       const int words = masks.words_per_mask;
       if (constraint->FillMask(masks.words.subspan(masks.num_masks * words, words))) {
@@ -58,9 +70,13 @@ void Sequence::MaskSamples(int first_row, int depth, SampleMasks& masks) {
       if (num_taken == depth || !constraint->Accept(running.drafts[num_taken])) break;
     }
     constraint->Rollback(num_taken);
+  } catch (const MaskIsLate&) {
+    constraint->Rollback(num_taken);
+    return false;
   } catch (const Error& error) {
     Abort(error);
   }
+  return true;
 }
 
 void Sequence::KeepDrafts(const StepOutput& output) {

@@ -37,6 +37,13 @@ struct RunningState {
   int length_bound() const { return num_computed + rows_in_flight; }
 };
 
+// What decides when a sequence's prompt is computed, beside its priority.
+struct Turn {
+  int64_t number = 0;       // In the order of arrival.
+  int uncached_tokens = 0;  // When it last began to wait.
+  int passed_over = 0;      // Steps in a row that went to others, while it was the oldest.
+};
+
 class Sequence {
  public:
   // `request` has been through ValidateRequest.
@@ -56,22 +63,33 @@ class Sequence {
   // Returns false if the sequence had begun before.
   bool Begin(int cached_tokens);
   void AddPromptScores(const ScoreTable& table, int first_row, int count);
+  // Whether it may have a step that draws samples. A slow constraint makes its masks elsewhere
+  // first. If that fails, the sequence is finished.
+  bool MasksAreReady(int depth);
   // Masks the samples of its next step, from `first_row` on. The steps before that are complete.
-  void MaskSamples(int first_row, int depth, SampleMasks& masks);
+  // Returns false if a mask is late, and the samples must then be dropped.
+  bool MaskSamples(int first_row, int depth, SampleMasks& masks);
   void KeepDrafts(const StepOutput& output);
   // Takes the sample in `row`, and finishes if that is the end.
   void AddSample(const StepOutput& output, int row);
   void Finish(FinishReason reason) { event_.finish_reason = reason; }
+  void Abort(const Error& error);
 
   // What has happened since the previous call.
   RequestEvent TakeEvent();
 
+  bool is_running() const { return running.slot != kIdleSlot; }
+  // Of its prompt. While it waits, that is a guess.
+  int TokensToCompute() const {
+    return is_running() ? running.prefill_end - running.num_computed : turn.uncached_tokens;
+  }
+
   RunningState running;
+  Turn turn;
 
  private:
   // Returns false, and finishes with an error, unless the constraint takes the token.
   bool Follow(int32_t token);
-  void Abort(const Error& error);
 
   RequestId id_;
   Request request_;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/create.h"
+#include "backend/expert_store.h"
 #include "base/error.h"
 
 namespace hadal {
@@ -22,6 +23,7 @@ class DeferredBackend final : public Backend {
         counts_(counts),
         free_bytes_(free_bytes) {
     info_.asynchronous = true;
+    info_.shares_host_memory = false;
   }
 
   const BackendInfo& info() const override { return info_; }
@@ -63,6 +65,9 @@ class DeferredBackend final : public Backend {
   }
   void FillMatrix(const Matrix& matrix, uint64_t seed, float deviation) override {
     inner_->FillMatrix(matrix, seed, deviation);
+  }
+  std::unique_ptr<ExpertStore> OpenExpertStore(const ExpertStoreSpec& spec) override {
+    return inner_->OpenExpertStore(spec);
   }
 
   size_t MeasureScratch(const Work& step) override {

@@ -45,6 +45,8 @@ class CheckpointWriter final : public WeightSource {
   void Load(const MatrixWeight& /*weight*/, Backend& /*backend*/) override {}
   std::vector<float> Read(const FloatWeight& /*weight*/) override { return {}; }
   std::vector<int32_t> Read(const IndexWeight& /*weight*/) override { return {}; }
+  void LocateExperts(std::span<const FfnWeights> /*weights*/,
+                     const std::filesystem::path& /*folder*/, ExpertStoreSpec& /*spec*/) override {}
 
   void Write(const std::filesystem::path& path) const { WriteSafetensors(path, tensors_); }
 

@@ -1,5 +1,7 @@
 // DSpark drafts a block of tokens in one pass. Its stages attend to entries made from some of the
-// backbone's layers, and a small Markov head then makes each draft depend on the one before.
+// backbone's layers, and a small Markov head then makes each draft depend on the one before. A
+// confidence head rates each draft, from its state and the token before it.
+#include <array>
 #include <string>
 #include <vector>
 
@@ -37,8 +39,7 @@ class Dspark final : public Drafter {
         weights.Linear(markov + "w1", config.vocab_size, dspark.markov_rank, MatrixRole::kLookup);
     markov_w2_ = weights.Linear(markov + "w2", config.vocab_size, dspark.markov_rank,
                                 MatrixRole::kUnquantized);
-    // The engine sets the depth from measured acceptance instead.
-    weights.source().Skip(stages.back().name + ".confidence_head.");
+    DeclareConfidence(builder, stages.back().name + ".confidence_head.proj");
 
     noise_ =
         weights.Constant(std::vector<int32_t>(builder.options().max_tokens, dspark.noise_token_id));
@@ -47,8 +48,10 @@ class Dspark final : public Drafter {
   }
 
   DrafterPlan plan() const override {
-    return {
-        .kind = DrafterKind::kDspark, .max_drafts = block_size_, .rows_per_sequence = block_size_};
+    return {.kind = DrafterKind::kDspark,
+            .max_drafts = block_size_,
+            .rows_per_sequence = block_size_,
+            .rates_drafts = !state_confidence_.absent()};
   }
 
   void Extend(const Pass& pass) const override {
@@ -78,16 +81,45 @@ class Dspark final : public Drafter {
          .count = count});
     vocabulary_.Logits(backend, scratch_.Rows(0, num_rows), args.logits.Rows(0, num_rows));
 
+    const bool rates = !state_confidence_.absent() && !args.progress.confidences.absent();
+    const Tensor confidences = RowPerSequence(confidences_, count, block_size_);
+    if (rates) {
+      stack_.HiddenBeforeNorm(pass, pass.Rows(scratch_));
+      Project(backend, pass.Rows(scratch_), {},
+              {.weight = state_confidence_, .out = pass.Rows(confidences_)});
+    }
     const Tensor markov = markov_rows_.Rows(0, count);
     for (int draft = 0; draft < args.num_drafts; ++draft) {
       backend.Embed({.table = markov_w1_, .tokens = rows_.picked(), .out = markov});
-      Project(backend, markov, {},
-              {.weight = markov_w2_, .out = LogitsOf(args, draft), .accumulate = true});
+      const std::array<Projection, 2> heads = {{
+          {.weight = markov_w2_, .out = LogitsOf(args, draft), .accumulate = true},
+          {.weight = token_confidence_, .out = confidences.Cols(draft, 1), .accumulate = true},
+      }};
+      backend.Linear({.x = markov, .projections = std::span(heads).first(rates ? 2 : 1)});
       rows_.Pick(backend, args, draft);
     }
+    if (!rates) return;
+    backend.CopyRows({.x = confidences.Cols(0, args.num_drafts),
+                      .out = args.progress.confidences.Cols(1, args.num_drafts),
+                      .count = count,
+                      .out_rows = args.sequence_slots});
   }
 
  private:
+  // A checkpoint without the head has all its drafts verified.
+  void DeclareConfidence(Builder& builder, const std::string& module) {
+    WeightTable& weights = builder.weights();
+    if (!weights.source().HasPrefix(module).value_or(true)) return;
+    const int d = builder.config().hidden_size;
+    const int rank = builder.config().dspark.markov_rank;
+    const auto columns = [&](int first, int count) {
+      return weights.Stacked({{module, 1, d + rank, 0, first}}, 1, count, MatrixRole::kUnquantized);
+    };
+    state_confidence_ = columns(0, d);
+    token_confidence_ = columns(d, rank);
+    confidences_ = builder.Activation("confidences", 1, DType::kF32);
+  }
+
   static Tensor RowPerSequence(const Tensor& rows, int num_sequences, int rows_per_sequence) {
     return Tensor::Dense(rows.data, rows.dtype, num_sequences, rows.cols * rows_per_sequence);
   }
@@ -111,10 +143,10 @@ class Dspark final : public Drafter {
   Vocabulary vocabulary_;
   HyperStack stack_;
   DraftRows rows_;
-  Matrix main_proj_, markov_w1_, markov_w2_;
+  Matrix main_proj_, markov_w1_, markov_w2_, state_confidence_, token_confidence_;
   Norm main_norm_;
   const int32_t* noise_;
-  Tensor taps_, markov_rows_, scratch_;
+  Tensor taps_, markov_rows_, scratch_, confidences_;
 };
 
 }  // namespace

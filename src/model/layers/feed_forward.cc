@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <string>
-#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
+#include "model/routing_tape.h"
 
 namespace hadal {
 namespace {
@@ -63,26 +63,24 @@ MatrixPart PartOf(const FfnMatrix& matrix, std::string module, int hidden_size, 
   return {std::move(module), width, hidden_size, first_channel, /*first_col=*/0};
 }
 
-// The groups [first, first + count) that go to host memory, and the FFN that they make.
-struct HostPart {
-  int first = 0;
-  int count = 0;
-  Ffn ffn;
-};
-
-// `parts_of` lists the groups of one of the matrices, of `width` channels each.
+// `parts_of` lists the groups of one of the matrices, of `width` channels each. With `claimed` the
+// weights go there, and get no memory.
 template <typename PartsOf>
 Ffn DeclareFfn(Builder& builder, std::vector<WeightFormat>& formats, int width,
-               const PartsOf& parts_of, HostPart* host = nullptr) {
-  HostPart none;
-  if (host == nullptr) host = &none;
+               const PartsOf& parts_of, FfnWeights* claimed = nullptr) {
   Ffn ffn;
   for (const FfnMatrix& matrix : kFfnMatrices) {
     std::vector<MatrixPart> parts = parts_of(matrix);
     const MatrixPart first =
         PartOf(matrix, parts.front().module, builder.config().hidden_size, width);
-    std::tie(ffn.*matrix.member, host->ffn.*matrix.member) = builder.weights().StackedAndSplit(
-        std::move(parts), first.rows, first.cols, matrix.role, host->first, host->count);
+    WeightTable& weights = builder.weights();
+    if (claimed == nullptr) {
+      ffn.*matrix.member = weights.Stacked(std::move(parts), first.rows, first.cols, matrix.role);
+    } else {
+      MatrixWeight& weight = (*claimed)[&matrix - kFfnMatrices.data()];
+      weight = weights.Claim(std::move(parts), first.rows, first.cols, matrix.role);
+      ffn.*matrix.member = weight.matrix;
+    }
     NoteFormat(ffn.*matrix.member, formats);
     if (matrix.member == &Ffn::up && ffn.up.shape.format != ffn.gate.shape.format) {
       Fail(ErrorCode::kUnsupported, "{}: is {} but its gate projection is {}; they must agree",
@@ -202,6 +200,7 @@ std::string ReasonNotToFuse(Builder& builder, const FfnNames& names, const Exper
   const MoeConfig& moe = builder.config().moe;
   if (moe.n_shared_experts == 0) return "there is no shared expert";
   if (!builder.options().fuse_shared_experts) return "fusion is turned off";
+  if (builder.options().stores_experts) return "the routed ones move between tiers";
   if (moe.num_experts_per_tok + moe.n_shared_experts > kMaxExpertsPerToken) {
     return fmt::format("a token would take more than {} experts", kMaxExpertsPerToken);
   }
@@ -236,7 +235,7 @@ std::string ReasonNotToFuse(Builder& builder, const FfnNames& names, const Exper
 // The routed experts, followed by the shared FFN in slices of their width if `num_fused` is not 0.
 // Each of those goes to one part of the ranks, which changes from layer to layer.
 Ffn DeclareExperts(Builder& builder, const LayerSpec& layer, const ExpertShare& share,
-                   int num_fused, HostPart& host) {
+                   int num_fused, FfnWeights* claimed) {
   const ModelConfig& config = builder.config();
   const FfnNames names(config, layer);
   const int width = config.moe.moe_intermediate_size;
@@ -258,33 +257,20 @@ Ffn DeclareExperts(Builder& builder, const LayerSpec& layer, const ExpertShare& 
     return parts;
   };
   return DeclareFfn(builder, builder.layer_plan().expert_formats, share.channels.count, parts_of,
-                    &host);
+                    claimed);
 }
 
-// A layer passes what it rounds off to the next, so the share is met to within a few experts.
-HostPart HostPartOf(const Builder& builder, const LayerSpec& layer) {
-  const int experts = builder.config().moe.n_routed_experts;
-  const double mean = builder.options().host_expert_share * experts;
-  const int count =
-      static_cast<int>(mean * (layer.index + 1)) - static_cast<int>(mean * layer.index);
-  return {.first = experts - count, .count = count};
-}
-
-int64_t BytesPerExpert(const Backend& backend, const Ffn& experts, int num_host_experts) {
-  const int groups = experts.gate.shape.groups + num_host_experts;
+int64_t BytesPerExpert(const Backend& backend, const Ffn& experts) {
   size_t bytes = 0;
-  for (const FfnMatrix& matrix : kFfnMatrices) {
-    MatrixShape shape = (experts.*matrix.member).shape;
-    shape.groups = groups;
-    bytes += backend.MatrixBytes(shape);
-  }
-  return static_cast<int64_t>(bytes) / groups;
+  for (const FfnMatrix& matrix : kFfnMatrices)
+    bytes += backend.MatrixBytes((experts.*matrix.member).shape);
+  return static_cast<int64_t>(bytes) / experts.gate.shape.groups;
 }
 
 }  // namespace
 
 FeedForward::FeedForward(Builder& builder, const LayerSpec& layer)
-    : exchange_(&builder.exchange()), swiglu_limit_(builder.config().swiglu_limit) {
+    : builder_(&builder), swiglu_limit_(builder.config().swiglu_limit) {
   const ModelConfig& config = builder.config();
   const MoeConfig& moe = config.moe;
   const FfnNames names(config, layer);
@@ -301,11 +287,18 @@ FeedForward::FeedForward(Builder& builder, const LayerSpec& layer)
   if (num_elsewhere_ > 0) expert_groups_ = DeclareExpertGroups(builder, names, share.experts);
   plan.unfused_reason = ReasonNotToFuse(builder, names, share);
   plan.fused = plan.unfused_reason.empty();
-  HostPart host = HostPartOf(builder, layer);
-  experts_ = DeclareExperts(builder, layer, share, plan.fused ? moe.n_shared_experts : 0, host);
-  host_experts_ = host.ffn;
-  if (host.count > 0) {
-    builder.split_experts().push_back({moe.n_routed_experts, router_.top_k, experts_, host.ffn});
+  const bool stored = builder.options().stores_experts;
+  FfnWeights claimed;
+  experts_ = DeclareExperts(builder, layer, share, plan.fused ? moe.n_shared_experts : 0,
+                            stored ? &claimed : nullptr);
+  if (stored) {
+    store_layer_ = builder.StoreExperts({router_, experts_, share.experts.first, layer.drafter},
+                                        std::move(claimed));
+  }
+  if (const RoutingTape* tape = builder.tape();
+      tape != nullptr && !layer.drafter && tape->Covers(layer.index)) {
+    tape_ = builder.weights().Table(tape->table_values(),
+                                    [tape, index = layer.index] { return tape->Table(index); });
   }
   if (plan.fused) {
     plan.shared_formats = plan.expert_formats;
@@ -315,8 +308,7 @@ FeedForward::FeedForward(Builder& builder, const LayerSpec& layer)
   }
   plan.n_routed_experts = moe.n_routed_experts;
   plan.held_experts = share.experts.count;
-  plan.num_host_experts = host.count;
-  plan.expert_bytes = BytesPerExpert(builder.backend(), experts_, host.count);
+  plan.expert_bytes = BytesPerExpert(builder.backend(), experts_);
   expert_counts_ = builder.ExpertCounters();
 }
 
@@ -324,25 +316,31 @@ void FeedForward::AddTo(const Pass& pass, const Tensor& x, const Norm& norm) con
   FeedForwardArgs args = Arguments(pass, x);
   args.norm = norm;
   args.accumulate = true;
-  exchange_->FeedForward(pass, args);
+  builder_->exchange().FeedForward(pass, args);
 }
 
 void FeedForward::Apply(const Pass& pass, const Tensor& x) const {
-  exchange_->FeedForward(pass, Arguments(pass, x));
+  builder_->exchange().FeedForward(pass, Arguments(pass, x));
 }
 
 FeedForwardArgs FeedForward::Arguments(const Pass& pass, const Tensor& x) const {
+  Router router = router_;
+  if (tape_ != nullptr) router.hash_table = tape_;
   return {.x = x,
-          .router = router_,
+          .router = router,
           .experts = experts_,
-          .host_experts = host_experts_,
+          .store_layer = store_layer_,
+          .store = builder_->store(),
+          // Groups differ in their rows only in a step that is no graph.
+          .may_wait = !pass.batch.prefills.empty() || !pass.groups.counts.empty(),
           .shared = shared_,
           .swiglu_limit = swiglu_limit_,
-          .tokens = pass.tokens,
+          .tokens = tape_ != nullptr ? pass.notes.tape_rows : pass.tokens,
           .out = x,
           .expert_counts = pass.count_experts ? expert_counts_ : nullptr,
           .expert_groups = expert_groups_,
-          .num_elsewhere = num_elsewhere_};
+          .num_elsewhere = num_elsewhere_,
+          .idle_rows = pass.notes.idle_rows};
 }
 
 }  // namespace hadal

@@ -16,10 +16,11 @@ class FeedForward {
  private:
   FeedForwardArgs Arguments(const Pass& pass, const Tensor& x) const;
 
-  const Exchange* exchange_;
+  const Builder* builder_;
   Router router_;
   Ffn experts_;
-  Ffn host_experts_;
+  int store_layer_ = -1;
+  const int32_t* tape_ = nullptr;
   Ffn shared_;
   float swiglu_limit_;
   int32_t* expert_counts_ = nullptr;

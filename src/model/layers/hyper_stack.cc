@@ -69,6 +69,15 @@ void HyperStack::StoreContext(const Pass& pass, const Tensor& x, const Norm& nor
   for (const Layer& layer : layers_) layer.attention.StoreContext(pass, x, norm);
 }
 
+void HyperStack::HiddenBeforeNorm(const Pass& pass, const Tensor& out) const {
+  Connection connection = to_head_;
+  connection.streams = pass.Rows(streams_);
+  connection.mix = pass.Rows(mix_);
+  connection.out = out;
+  connection.normalizes = false;
+  pass.backend.HyperConnect(connection);
+}
+
 void HyperStack::Connect(const Pass& pass, const Tensor& y, Connection connection) const {
   connection.streams = pass.Rows(streams_);
   connection.mix = pass.Rows(mix_);

@@ -21,6 +21,9 @@ class HyperStack final : public Stack {
   // Gives every layer's window the entries of norm(x), with x [T, d], act.
   void StoreContext(const Pass& pass, const Tensor& x, const Norm& norm) const;
 
+  // After Forward: hidden() as it was before its norm, into `out`, [T, d], act.
+  void HiddenBeforeNorm(const Pass& pass, const Tensor& out) const;
+
   const Tensor& residual() const override { return streams_; }
   const Tensor& hidden() const override { return hidden_; }
   const Tensor& mtp_state() const override { return streams_; }

@@ -93,7 +93,41 @@ class CheckpointWeights final : public WeightSource {
     return values;
   }
 
+  void LocateExperts(std::span<const FfnWeights> weights, const std::filesystem::path& /*folder*/,
+                     ExpertStoreSpec& spec) override {
+    for (const SafetensorsFile& file : checkpoint_.files()) spec.files.push_back(file.path());
+    for (size_t layer = 0; layer < weights.size(); ++layer) {
+      auto& sources = spec.layers[layer].sources;
+      sources.resize(spec.layers[layer].num_experts());
+      for (size_t group = 0; group < sources.size(); ++group) {
+        std::ranges::transform(
+            weights[layer], sources[group].begin(), [&](const MatrixWeight& weight) {
+              const MatrixPart& part = weight.parts[group];
+              const MatrixShape& shape = weight.matrix.shape;
+              return InFiles(
+                  Find(part).Rows(part.first_row, shape.rows).Cols(part.first_col, shape.cols));
+            });
+      }
+    }
+  }
+
  private:
+  FileMatrix InFiles(const StoredMatrix& matrix) const {
+    FileMatrix placed = {.matrix = matrix};
+    placed.matrix.values = placed.matrix.scales = nullptr;
+    for (int file = 0; file < std::ssize(checkpoint_.files()); ++file) {
+      if (const auto offset = checkpoint_.files()[file].OffsetOf(matrix.values)) {
+        placed.values_file = file;
+        placed.values_offset = *offset;
+      }
+      if (const auto offset = checkpoint_.files()[file].OffsetOf(matrix.scales)) {
+        placed.scales_file = file;
+        placed.scales_offset = *offset;
+      }
+    }
+    return placed;
+  }
+
   std::string StoredName(std::string name) const {
     return family_.stored_name != nullptr ? family_.stored_name(checkpoint_, std::move(name))
                                           : name;

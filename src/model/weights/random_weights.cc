@@ -1,10 +1,13 @@
 // Random weights that keep activations near 1 and spread tokens evenly over the experts, so that a
 // step reads and computes what it would with trained ones. A tensor's name is its seed.
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <numeric>
 #include <utility>
 
+#include "backend/experts/expert_file.h"
+#include "backend/host/host_matrix.h"
 #include "base/portable.h"
 #include "model/weights/module_pattern.h"
 #include "model/weights/weight_source.h"
@@ -26,6 +29,23 @@ float DeviationOf(const MatrixWeight& weight) {
   if (weight.role == MatrixRole::kLookup) return 1;
   const float gain = weight.role == MatrixRole::kBranchOutput ? kBranchGain : 1;
   return gain / std::sqrt(static_cast<float>(weight.parts.front().cols));
+}
+
+// Writes `count` experts like these. Values repeat from one to the next, but no place in the file
+// does, so each read goes to the disk.
+std::vector<std::array<FileMatrix, 3>> WriteRandomExperts(const FfnWeights& weights, int64_t count,
+                                                          experts::ExpertFile& file) {
+  std::vector<std::array<FileMatrix, 3>> written(count);
+  ThreadPool pool(1);
+  for (size_t part = 0; part < weights.size(); ++part) {
+    Matrix matrix = weights[part].matrix;
+    matrix.shape.groups = 1;
+    std::vector<std::byte> bytes(HostMatrix(matrix).total_bytes());
+    matrix.data = bytes.data();
+    HostMatrix(matrix).Fill(part, DeviationOf(weights[part]), pool);
+    for (auto& expert : written) expert[part] = file.Append(HostMatrix(matrix).Group(0));
+  }
+  return written;
 }
 
 class RandomWeights final : public WeightSource {
@@ -87,10 +107,32 @@ class RandomWeights final : public WeightSource {
     return values;
   }
 
+  // Writing a model would take minutes, so the experts on the disk share the places of a smaller
+  // file.
+  void LocateExperts(std::span<const FfnWeights> weights, const std::filesystem::path& folder,
+                     ExpertStoreSpec& spec) override {
+    constexpr int64_t kMostFileBytes = int64_t{4} << 30;
+    if (spec.tiers.UsesDisk()) file_.emplace(folder);
+    const double file_share = std::min(
+        1.0, 1.0 * std::min(spec.tiers.DiskBytes(), kMostFileBytes) / spec.tiers.ExpertBytes());
+    for (size_t index = 0; index < weights.size(); ++index) {
+      StoredLayer& layer = spec.layers[index];
+      std::ranges::transform(weights[index], layer.random_deviations.emplace().begin(),
+                             DeviationOf);
+      if (!file_) continue;
+      const auto written = WriteRandomExperts(
+          weights[index], std::max<int64_t>(file_share * layer.num_experts(), 1), *file_);
+      for (int group = 0; group < layer.num_experts(); ++group)
+        layer.sources.push_back(written[group % written.size()]);
+    }
+    if (file_) spec.files = {file_->Finish()};
+  }
+
  private:
   WeightFormat unquantized_;
   WeightFormat linear_;
   std::vector<std::pair<ModuleMatcher, WeightFormat>> rules_;
+  std::optional<experts::ExpertFile> file_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Where a model's weights come from: a checkpoint, or a random generator.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/expert_store.h"
 #include "model/config.h"
 
 namespace hadal {
@@ -35,6 +37,8 @@ struct MatrixWeight {
   MatrixRole role = MatrixRole::kLinear;
   std::vector<MatrixPart> parts;  // One for each group.
 };
+
+using FfnWeights = std::array<MatrixWeight, 3>;  // As kFfnMembers.
 
 // The values that a random array takes.
 struct Spread {
@@ -83,6 +87,10 @@ class WeightSource {
   virtual void Load(const MatrixWeight& weight, Backend& backend) = 0;
   virtual std::vector<float> Read(const FloatWeight& weight) = 0;
   virtual std::vector<int32_t> Read(const IndexWeight& weight) = 0;
+  // Tells a store where to read the experts of each of its layers. A source may write files for
+  // that in `folder`.
+  virtual void LocateExperts(std::span<const FfnWeights> weights,
+                             const std::filesystem::path& folder, ExpertStoreSpec& spec) = 0;
 };
 
 std::unique_ptr<WeightSource> OpenCheckpointWeights(const std::filesystem::path& folder,

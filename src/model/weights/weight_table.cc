@@ -63,15 +63,10 @@ Matrix WeightTable::Stacked(std::vector<MatrixPart> parts, int rows, int cols, M
   return Place(Claim(std::move(parts), rows, cols, role, use), arena_);
 }
 
-std::pair<Matrix, Matrix> WeightTable::StackedAndSplit(std::vector<MatrixPart> parts, int rows,
-                                                       int cols, MatrixRole role, int first,
-                                                       int count) {
-  MatrixWeight kept = Claim(std::move(parts), rows, cols, role, MatrixUse::kPlain);
-  const auto begin = kept.parts.begin() + first;
-  MatrixWeight moved = {.matrix = kept.matrix, .role = role, .parts = {begin, begin + count}};
-  kept.parts.erase(begin, begin + count);
-  const Matrix on_device = Place(std::move(kept), arena_);
-  return {on_device, count == 0 ? Matrix() : Place(std::move(moved), host_arena_)};
+Matrix WeightTable::LookupOnHost(MatrixPart whole) {
+  const int rows = whole.rows;
+  const int cols = whole.cols;
+  return Place(Claim({std::move(whole)}, rows, cols, MatrixRole::kLookup), host_arena_);
 }
 
 MatrixWeight WeightTable::Claim(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
@@ -89,11 +84,9 @@ MatrixWeight WeightTable::Claim(std::vector<MatrixPart> parts, int rows, int col
 
 Matrix WeightTable::Place(MatrixWeight weight, Arena& arena) {
   const int64_t start = all_bytes();
-  weight.matrix.shape.groups = static_cast<int>(weight.parts.size());
   weight.matrix.data = arena.Take(backend_.MatrixBytes(weight.matrix.shape));
   if (weight.role == MatrixRole::kLookup) lookup_bytes_ += all_bytes() - start;
   const Matrix matrix = weight.matrix;
-  if (weight.parts.empty()) return matrix;
   entries_.push_back(
       {all_bytes(), [this, weight = std::move(weight)] { source_.Load(weight, backend_); }});
   return matrix;
@@ -107,10 +100,13 @@ const float* WeightTable::Floats(FloatWeight weight) {
 
 const int32_t* WeightTable::Indices(IndexWeight weight) {
   source_.Claim(weight);
-  const int64_t start = bytes();
   const int64_t count = weight.rows * weight.cols;
-  const int32_t* data =
-      Array<int32_t>(count, [this, weight = std::move(weight)] { return source_.Read(weight); });
+  return Table(count, [this, weight = std::move(weight)] { return source_.Read(weight); });
+}
+
+const int32_t* WeightTable::Table(int64_t count, std::function<std::vector<int32_t>()> make) {
+  const int64_t start = bytes();
+  const int32_t* data = Array<int32_t>(count, std::move(make));
   lookup_bytes_ += bytes() - start;
   return data;
 }

@@ -32,10 +32,10 @@ class WeightTable {
   // One group of [rows, cols] from each part. They must be stored in one format.
   Matrix Stacked(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
                  MatrixUse use = MatrixUse::kPlain);
-  // Likewise, but parts [first, first + count) make a second matrix, in host memory. The first
-  // matrix may have no groups, and the second is absent if `count` is 0.
-  std::pair<Matrix, Matrix> StackedAndSplit(std::vector<MatrixPart> parts, int rows, int cols,
-                                            MatrixRole role, int first, int count);
+  // Checks the same, and gives it no memory.
+  MatrixWeight Claim(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
+                     MatrixUse use = MatrixUse::kPlain);
+  Matrix LookupOnHost(MatrixPart whole);
 
   // The FormatTraits::cut_granule of a stored matrix.
   int Granule(const MatrixPart& whole, MatrixRole role = MatrixRole::kLinear) const {
@@ -44,6 +44,9 @@ class WeightTable {
 
   const float* Floats(FloatWeight weight);
   const int32_t* Indices(IndexWeight weight);
+
+  // Values that `make` gives when they are loaded, of which a token reads a few.
+  const int32_t* Table(int64_t count, std::function<std::vector<int32_t>()> make);
 
   // Values that follow from the config.
   template <typename T>
@@ -67,8 +70,6 @@ class WeightTable {
   };
 
   int64_t all_bytes() const { return bytes() + host_bytes(); }
-  MatrixWeight Claim(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
-                     MatrixUse use);
   Matrix Place(MatrixWeight weight, Arena& arena);
 
   template <typename T>

@@ -9,8 +9,11 @@ namespace hadal::gpu {
 cudaDeviceProp PlannedDevice() {
   cudaDeviceProp device = {.name = "a planned GPU"};
   device.multiProcessorCount = 304;
+  device.canMapHostMemory = 1;
   return device;
 }
+
+bool AddressesHostMemory(const cudaDeviceProp& device) { return device.canMapHostMemory != 0; }
 
 size_t MaxSharedBytes(const cudaDeviceProp& /*device*/) { return kMaxSharedBytes; }
 

@@ -17,6 +17,9 @@ struct LaunchShape;
 // The GPU that memory is planned for when there is none: an H100 or H200, or an MI300X.
 cudaDeviceProp PlannedDevice();
 
+// Whether kernels can use the addresses of pinned host memory. Under WSL2 they cannot.
+bool AddressesHostMemory(const cudaDeviceProp& device);
+
 // What one block may have.
 size_t MaxSharedBytes(const cudaDeviceProp& device);
 

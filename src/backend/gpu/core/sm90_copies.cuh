@@ -16,13 +16,23 @@ __device__ inline void CopyBox(void* shared, const CUtensorMap& map, int row, in
       : "memory");
 }
 
-// The same box arrives at the same place in both blocks of a pair, and counts on both barriers.
-__device__ inline void CopyBoxToPair(void* shared, const CUtensorMap& map, int row, int column,
-                                     Barrier& barrier) {
+// Likewise from one group of a map of MapLargeBoxes.
+__device__ inline void CopyGroupBox(void* shared, const CUtensorMap& map, int group, int row,
+                                    int column, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
-      "cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(SharedAddress(shared)),
-      "l"(&map), "r"(column), "r"(row), "r"(barrier.address()), "h"(uint16_t{3})
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
+      "[%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(shared)),
+      "l"(&map), "r"(column), "r"(row), "r"(group), "r"(barrier.address())
+      : "memory");
+}
+
+// The same box arrives at the same place in both blocks of a pair, and counts on both barriers.
+__device__ inline void CopyGroupBoxToPair(void* shared, const CUtensorMap& map, int group, int row,
+                                          int column, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+      "cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(SharedAddress(shared)),
+      "l"(&map), "r"(column), "r"(row), "r"(group), "r"(barrier.address()), "h"(uint16_t{3})
       : "memory");
 }
 

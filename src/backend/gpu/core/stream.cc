@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/backend.h"
+#include "backend/matrix.h"
 #include "base/error.h"
 #include "base/scoped_flag.h"
 
@@ -11,8 +11,10 @@ namespace hadal::gpu {
 void CheckCuda(cudaError_t status, std::source_location where) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
+  const std::string_view file = where.file_name();
   Fail(status == cudaErrorMemoryAllocation ? ErrorCode::kOutOfMemory : ErrorCode::kInternal,
-       "{}: {} ({}:{})", kRuntimeName, cudaGetErrorString(status), where.file_name(), where.line());
+       "{}: {} ({}:{})", kRuntimeName, cudaGetErrorString(status), file.substr(file.rfind('/') + 1),
+       where.line());
 }
 
 Stream::Stream(const cudaDeviceProp& device, const ChipKernels& chip)
@@ -48,6 +50,12 @@ void Stream::ReserveScratch(size_t bytes) {
   scratch_capacity_ = 0;
   CheckCuda(cudaMalloc(&scratch_, bytes + kBufferAlignment));
   scratch_capacity_ = bytes;
+}
+
+// The allocation is longer by what its alignment may take.
+std::span<std::byte> Stream::ScratchBeyond(size_t bytes) const {
+  if (bytes >= scratch_capacity_) return {};
+  return {scratch_ + kBufferAlignment + bytes, scratch_capacity_ - bytes};
 }
 
 void Stream::LaunchKernel(const void* kernel, const LaunchShape& shape, void** params) {

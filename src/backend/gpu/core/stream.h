@@ -7,6 +7,7 @@
 #include <functional>
 #include <optional>
 #include <source_location>
+#include <span>
 #include <type_traits>
 #include <unordered_map>
 
@@ -66,6 +67,7 @@ class Stream {
 
   size_t MeasureScratch(const std::function<void()>& step);
   void ReserveScratch(size_t bytes);
+  std::span<std::byte> ScratchBeyond(size_t bytes) const;
 
  private:
   friend class Scratch;

@@ -12,9 +12,9 @@ namespace hadal::gpu {
 CUtensorMap MapSwizzledBoxes(const Tensor& tensor, int box_rows);
 
 // For boxes of `box_rows` x kLargeBoxBytes of a kU8 tensor, which arrive as they are. Columns count
-// in words of kLargeBoxWordBytes.
+// in words of kLargeBoxWordBytes. The tensor is the first of several groups, `group_bytes` apart.
 inline constexpr int kLargeBoxWordBytes = 8;
 inline constexpr int kLargeBoxBytes = 256 * kLargeBoxWordBytes;
-CUtensorMap MapLargeBoxes(const Tensor& bytes, int box_rows);
+CUtensorMap MapLargeBoxes(const Tensor& bytes, int groups, int64_t group_bytes, int box_rows);
 
 }  // namespace hadal::gpu

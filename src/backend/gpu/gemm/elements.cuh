@@ -6,26 +6,6 @@
 
 namespace hadal::gpu {
 
-__device__ inline int PieceOffset(int row, int piece) {
-  return row * kRowBytes + (piece ^ (row % 8)) * 16;
-}
-
-// Eight E2M1 codes share a word, the even ones in its low half. In a BF16, bit 15 and bits 8 to 6
-// hold a code's value times 2^-126, subnormal included. The first three codes of a half lie three
-// bits apart, so that one shift and one mask place each; the fourth takes the bits that are left.
-__device__ inline uint32_t InterleaveE2m1(uint32_t nibbles) {
-  uint32_t word = 0;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const uint32_t sign = nibbles >> (4 * i + 3) & 1;
-    const uint32_t magnitude = nibbles >> (4 * i) & 7;
-    const uint32_t half = i < 6 ? (sign << 15 | magnitude << 6) >> (i / 2 * 3)
-                                : sign << 14 | (magnitude & 4) << 11 | (magnitude & 3) << 10;
-    word |= half << (i % 2 * 16);
-  }
-  return word;
-}
-
 // The eight values of `word` times their scale, as BF16 pairs, without kE2m1SumFactor.
 __device__ inline void WidenE2m1(uint32_t word, uint32_t scale_byte, uint32_t* pairs) {
   constexpr uint32_t kPlaced = 0x81c081c0U;
@@ -54,17 +34,16 @@ __device__ inline std::byte* ElementAddress(const PackedMatrix& matrix, int grou
                                             int col) {
   const int unit_cols = UnitCols(matrix.element);
   const int byte = col % unit_cols * (kRowBytes / unit_cols);
-  return matrix.Units(matrix.Strip(group, row / kStripRows)) +
-         col / unit_cols * UnitBytes(matrix.element) +
+  return matrix.Units(group, row / kStripRows) + col / unit_cols * UnitBytes(matrix.element) +
          PieceOffset(StoredRow(row % kStripRows), byte / 16) + byte % 16;
 }
 
 // One scaled weight. Not for inner loops.
 __device__ inline float LoadWeight(const PackedMatrix& matrix, int group, int row, int col) {
-  const int strip = matrix.Strip(group, row / kStripRows);
+  const int strip = row / kStripRows;
   if (matrix.element == Element::kE2m1) {
     constexpr int kCols = UnitCols(Element::kE2m1);
-    const std::byte* unit = matrix.Units(strip) + col / kCols * UnitBytes(Element::kE2m1);
+    const std::byte* unit = matrix.Units(group, strip) + col / kCols * UnitBytes(Element::kE2m1);
     const int index = StoredRow(row % kStripRows) * kCols + col % kCols;
     uint32_t pairs[4];
     WidenE2m1(reinterpret_cast<const uint32_t*>(unit)[index / 8],
@@ -84,8 +63,8 @@ __device__ inline float LoadWeight(const PackedMatrix& matrix, int group, int ro
     }
     case Element::kE4m3:
       return UnpackE4m3(static_cast<uint32_t>(*address)).x *
-             (matrix.row_scales ? matrix.row_scales[strip * kStripRows + row % kStripRows]
-                                : matrix.BlockScales(strip)[col / kFp8BlockSize]);
+             (matrix.row_scales ? matrix.RowScales(group)[row]
+                                : matrix.BlockScales(group, strip)[col / kFp8BlockSize]);
     case Element::kE2m1:
       break;
   }

@@ -11,8 +11,7 @@ __device__ inline float4 FinishSums(const PackedMatrix& matrix, int group, int r
   const float factor = matrix.element == Element::kE2m1 ? kE2m1SumFactor : 1.0F;
   float4 scales = {factor, factor, factor, factor};
   if (matrix.row_scales != nullptr) {
-    scales = *reinterpret_cast<const float4*>(matrix.row_scales +
-                                              matrix.Strip(group, 0) * kStripRows + row);
+    scales = *reinterpret_cast<const float4*>(matrix.RowScales(group) + row);
   }
   return {sums.x * scales.x, sums.y * scales.y, sums.z * scales.z, sums.w * scales.w};
 }

@@ -53,10 +53,11 @@ FfnGemms PlanRouted(Scratch& scratch, const FeedForwardArgs& args, const Tensor&
 }
 
 // Streaming re-reads an expert for each tile, so tiles hold about twice an expert's mean load.
-int TileCapacity(const Stream& stream, const FeedForwardArgs& args) {
+int TileCapacity(const Stream& stream, const FeedForwardArgs& args, bool must_stream) {
   const double load =
       static_cast<double>(args.x.rows) * args.router.top_k / args.router.gate.shape.rows;
-  const bool can_tile = stream.chip().run_gemms != nullptr && args.x.rows > kMaxStreamedTokens &&
+  const bool can_tile = !must_stream && stream.chip().run_gemms != nullptr &&
+                        args.x.rows > kMaxStreamedTokens &&
                         args.experts.gate.shape.format != WeightFormat::kF32 &&
                         args.experts.down.shape.format != WeightFormat::kF32;
   if (load <= 4) return 8;
@@ -64,13 +65,9 @@ int TileCapacity(const Stream& stream, const FeedForwardArgs& args) {
   return can_tile ? kTileTokens : kMaxStreamedTokens;
 }
 
-int FirstFusedGroup(const FeedForwardArgs& args) {
-  return args.num_routed_groups() - args.num_host_experts();
-}
-
 // Leaves the normalised input in `x`.
 RoutingArgs RouteTokens(Stream& stream, Scratch& scratch, const FeedForwardArgs& args, int slots,
-                        const Tensor& x, int32_t* placement_counts) {
+                        const Tensor& x, HandOver hand_over) {
   constexpr int kMaxCutTokens = 256;  // Above this, the tokens alone fill the chip.
   const int tokens = args.x.rows;
   const int experts = args.router.gate.shape.rows;
@@ -85,10 +82,15 @@ RoutingArgs RouteTokens(Stream& stream, Scratch& scratch, const FeedForwardArgs&
   RunGemms(stream, {&gate, 1}, {.norm = args.norm, .copy = x});
 
   const int pairs = tokens * slots;
-  const int capacity = TileCapacity(stream, args);
+  const int capacity = TileCapacity(stream, args, hand_over.posts());
   // Each expert in use may have one tile that is not full.
   const int in_use = std::min(pairs, args.num_routed_groups() + slots - args.router.top_k);
   const int num_tiles = tokens == 1 ? pairs : in_use + (pairs - in_use) / capacity;
+  if (args.stored()) {
+    hand_over.x = x;
+    hand_over.num_rows = pairs;
+    hand_over.row_sources = scratch.Take<RowSource>(pairs);
+  }
   const RoutingArgs routing = {.router = args.router,
                                .logits = gate.out,
                                .tokens = args.tokens,
@@ -96,23 +98,31 @@ RoutingArgs RouteTokens(Stream& stream, Scratch& scratch, const FeedForwardArgs&
                                .expert_ids = args.expert_ids,
                                .expert_counts = args.expert_counts,
                                .expert_groups = args.expert_groups,
-                               .placement_counts = placement_counts,
-                               .first_fused_group = FirstFusedGroup(args),
+                               .idle_rows = args.idle_rows,
+                               .first_fused_group = args.num_routed_groups(),
                                .pair_experts = scratch.Take<int32_t>(pairs),
                                .pair_weights = scratch.Take<float>(pairs),
                                .pair_rows = scratch.Take<int32_t>(pairs),
                                .row_tokens = scratch.Take<int32_t>(pairs),
                                .tiles = scratch.Take<ExpertTile>(num_tiles),
                                .num_tiles = num_tiles,
-                               .tile_capacity = capacity};
+                               .tile_capacity = capacity,
+                               .hand_over = hand_over};
   Route(stream, routing);
   return routing;
+}
+
+std::vector<Gemm> StageOf(std::span<const FfnGemms> ffns, Gemm FfnGemms::* stage) {
+  std::vector<Gemm> gemms;
+  gemms.reserve(ffns.size());
+  for (const FfnGemms& ffn : ffns) gemms.push_back(ffn.*stage);
+  return gemms;
 }
 
 }  // namespace
 
 Mixture RouteMixture(Stream& stream, Scratch& scratch, const FeedForwardArgs& args,
-                     int32_t* placement_counts) {
+                     const HandOver& hand_over) {
   const int64_t tokens = args.x.rows;
   const int fused = args.num_fused();
   // With few tokens, fused experts run as unrouted products in the same launch: their weights can
@@ -120,7 +130,7 @@ Mixture RouteMixture(Stream& stream, Scratch& scratch, const FeedForwardArgs& ar
   const bool sorts_fused = tokens > kMaxStreamedTokens || !args.shared.absent();
   const int slots = args.router.top_k + (sorts_fused ? fused : 0);
   const Tensor x = args.norm.absent() ? args.x : TakeActivations(scratch, tokens, args.x.cols);
-  Mixture mixture = {.routing = RouteTokens(stream, scratch, args, slots, x, placement_counts)};
+  Mixture mixture = {.routing = RouteTokens(stream, scratch, args, slots, x, hand_over)};
 
   std::vector<FfnGemms>& ffns = mixture.ffns;
   Tensor shared_out;
@@ -129,26 +139,26 @@ Mixture RouteMixture(Stream& stream, Scratch& scratch, const FeedForwardArgs& ar
     ffns.push_back(PlanDense(scratch, args.shared, 0, 1, x, args.swiglu_limit, shared_out));
   } else if (fused > 0 && !sorts_fused) {
     shared_out = TakeActivations(scratch, tokens, fused * x.cols);
-    ffns.push_back(PlanDense(scratch, args.experts, FirstFusedGroup(args), fused, x,
+    ffns.push_back(PlanDense(scratch, args.experts, args.num_routed_groups(), fused, x,
                              args.swiglu_limit, shared_out));
   }
   mixture.routed = PlanRouted(scratch, args, x, mixture.routing);
-  if (args.experts.gate.shape.groups > 0) ffns.push_back(mixture.routed);
+  ffns.push_back(mixture.routed);
   mixture.combine = {.routed = mixture.routed.down.out,
                      .pair_rows = mixture.routing.pair_rows,
                      .pair_weights = mixture.routing.pair_weights,
                      .slots = slots,
                      .shared = shared_out,
                      .out = args.out,
-                     .accumulate = args.accumulate};
+                     .accumulate = args.accumulate,
+                     .hand_over = mixture.routing.hand_over};
   return mixture;
 }
 
-std::vector<Gemm> StageOf(std::span<const FfnGemms> ffns, Gemm FfnGemms::* stage) {
-  std::vector<Gemm> gemms;
-  gemms.reserve(ffns.size());
-  for (const FfnGemms& ffn : ffns) gemms.push_back(ffn.*stage);
-  return gemms;
+void ChooseExperts(Stream& stream, const Router& router, const Tensor& x, int32_t* expert_ids) {
+  Scratch scratch(stream);
+  RouteTokens(stream, scratch, {.x = x, .router = router, .expert_ids = expert_ids}, router.top_k,
+              x, {});
 }
 
 void RunFfns(Stream& stream, std::span<const FfnGemms> ffns) {

@@ -20,16 +20,17 @@ struct FfnGemms {
 struct Mixture {
   RoutingArgs routing;
   FfnGemms routed;             // Of FeedForwardArgs::experts.
-  std::vector<FfnGemms> ffns;  // The shared experts, and `routed` unless it has no groups.
+  std::vector<FfnGemms> ffns;  // The shared experts, and then `routed`.
   CombineArgs combine;
 };
 
-// With host experts, `expert_groups` numbers theirs on from the last of `experts`. Each choice also
-// adds 1 to `placement_counts`, if given.
+// `hand_over` lacks its `x` and its rows, which this fills in.
 Mixture RouteMixture(Stream& stream, Scratch& scratch, const FeedForwardArgs& args,
-                     int32_t* placement_counts = nullptr);
+                     const HandOver& hand_over = {});
 
-std::vector<Gemm> StageOf(std::span<const FfnGemms> ffns, Gemm FfnGemms::* stage);
+// Only chooses experts, for `x` as it is. `expert_ids` is [T, top_k].
+void ChooseExperts(Stream& stream, const Router& router, const Tensor& x, int32_t* expert_ids);
+
 void RunFfns(Stream& stream, std::span<const FfnGemms> ffns);
 
 }  // namespace hadal::gpu

@@ -20,6 +20,9 @@ struct alignas(16) ExpertTile {
   int32_t expert;
   int32_t first_row;
   int32_t rows;
+  // Only for the streaming kernel. If not 0, the FFN has just its first hidden channels: this many,
+  // a multiple of 128.
+  int32_t channels;
 };
 
 struct ExpertTiles {

@@ -1,6 +1,7 @@
 // Chooses each token's experts and sorts the rows by expert; afterwards, sums the experts' outputs.
 #include "backend/gpu/core/device.cuh"
 #include "backend/gpu/gemm/routing.h"
+#include "backend/gpu/offload/hand_over.cuh"
 
 namespace hadal::gpu {
 namespace {
@@ -123,6 +124,7 @@ __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias
   const int experts = router.gate.shape.rows;
   const int lane = LaneIndex();
   const bool chooses = lane < router.top_k;
+  const bool idle = args.idle_rows != nullptr && args.idle_rows[token] != 0;
   int expert = 0;
   if (router.hash_table != nullptr && chooses) {
     expert = router.hash_table[int64_t{args.tokens[token]} * router.top_k + lane];
@@ -157,12 +159,10 @@ __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias
   if (router.normalize) weight = __fdividef(weight, WarpSum(weight) + 1e-20F);
   if (chooses && args.expert_ids != nullptr) args.expert_ids[token * router.top_k + lane] = expert;
   if (chooses && args.expert_counts != nullptr) atomicAdd(args.expert_counts + expert, 1);
-  if (chooses && args.placement_counts != nullptr) atomicAdd(args.placement_counts + expert, 1);
   if (!chooses) expert = args.first_fused_group + lane - router.top_k;
-  if (chooses && args.expert_groups != nullptr) {
-    expert = args.expert_groups[expert];
-    if (expert == kElsewhere) weight = 0;
-  }
+  if (chooses && args.expert_groups != nullptr) expert = args.expert_groups[expert];
+  if (chooses && idle) expert = kElsewhere;
+  if (expert == kElsewhere) weight = 0;
   if (lane < args.slots) {
     args.pair_experts[token * args.slots + lane] = expert;
     args.pair_weights[token * args.slots + lane] = chooses ? weight * router.scale : 1;
@@ -263,14 +263,22 @@ __global__ void __launch_bounds__(kThreads)
     }
   } else if (gridDim.x == 1 || ArrivesLast(counter, gridDim.x)) {
     SortPairs(args);
+  } else {
+    return;
   }
+  if (args.hand_over.absent()) return;
+  __syncthreads();  // Other threads wrote the tiles.
+  HandOverTiles(args.hand_over, args.tiles, args.num_tiles, args.row_tokens);
 }
 
 // One thread for eight columns of a token. Bound by memory, or by latency for few tokens.
+template <bool kWithCpu>
 __global__ void CombineKernel(const __grid_constant__ CombineArgs args) {
   BeginKernel();
   const int token = blockIdx.x;
   const int col = (blockIdx.y * blockDim.x + threadIdx.x) * 8;
+  const int32_t* rows = args.pair_rows + token * args.slots;
+  const bool has_cpu_rows = kWithCpu && AwaitCpuRows(args.hand_over, token, rows, args.slots);
   if (col >= args.out.cols) return;
   float sums[8] = {};
   const auto add = [&](uint4 packed, float weight) {
@@ -287,6 +295,7 @@ __global__ void CombineKernel(const __grid_constant__ CombineArgs args) {
   constexpr int kAtOnce = 9;
   for (int first = 0; first < args.slots; first += kAtOnce) {
     uint4 outputs[kAtOnce];
+    uint4 cpu_outputs[kAtOnce];
     float weights[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -296,10 +305,16 @@ __global__ void CombineKernel(const __grid_constant__ CombineArgs args) {
       // A single token's pairs are already in order, which saves a dependent load.
       outputs[i] =
           present ? load(args.routed, gridDim.x == 1 ? pair : args.pair_rows[pair], 0) : uint4{};
+      cpu_outputs[i] =
+          has_cpu_rows && present ? LoadCpuRow(args.hand_over, rows[first + i], col) : uint4{};
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (weights[i] != 0) add(outputs[i], weights[i]);  // Else the row may hold any bits.
+      if (weights[i] == 0) continue;  // The row may hold any bits.
+      const RowSource source =
+          has_cpu_rows ? args.hand_over.row_sources[rows[first + i]] : RowSource::kGpu;
+      if (source != RowSource::kCpu) add(outputs[i], weights[i]);
+      if (source != RowSource::kGpu) add(cpu_outputs[i], weights[i]);
     }
   }
   add(first_shared, 1);
@@ -318,13 +333,16 @@ void Route(Stream& stream, const RoutingArgs& args) {
   const auto kernel = per_lane <= 2   ? RouteKernel<2>
                       : per_lane <= 8 ? RouteKernel<8>
                                       : RouteKernel<16>;
-  stream.Launch(kernel, {.grid = dim3(CeilDiv(args.logits.rows, kWarps)), .block = kThreads}, args,
-                stream.counters());
+  stream.Launch(kernel,
+                {.grid = dim3(CeilDiv(args.logits.rows, kWarps)),
+                 .block = kThreads,
+                 .shared_bytes = args.hand_over.SharedBytes(args.num_tiles)},
+                args, stream.counters());
 }
 
 void Combine(Stream& stream, const CombineArgs& args) {
   constexpr int kBlock = 128;
-  stream.Launch(CombineKernel,
+  stream.Launch(args.hand_over.posts() ? CombineKernel<true> : CombineKernel<false>,
                 {.grid = dim3(args.out.rows, CeilDiv(args.out.cols, kBlock * 8)), .block = kBlock},
                 args);
 }

@@ -5,6 +5,7 @@
 
 #include "backend/dense_ops.h"
 #include "backend/gpu/gemm/gemm.h"
+#include "backend/gpu/offload/hand_over.h"
 
 namespace hadal::gpu {
 
@@ -19,7 +20,7 @@ struct RoutingArgs {
   int32_t* expert_ids = nullptr;           // Optional, as in FeedForwardArgs.
   int32_t* expert_counts = nullptr;        // Likewise.
   const int32_t* expert_groups = nullptr;  // Likewise.
-  int32_t* placement_counts = nullptr;     // Optional, a second `expert_counts`.
+  const int32_t* idle_rows = nullptr;
   int first_fused_group = 0;
 
   int32_t* pair_experts = nullptr;  // [T, slots]: groups, or kElsewhere
@@ -29,6 +30,7 @@ struct RoutingArgs {
   ExpertTile* tiles = nullptr;      // [num_tiles]
   int num_tiles = 0;
   int tile_capacity = 0;
+  HandOver hand_over;  // For a layer of the expert store.
 };
 
 void Route(Stream& stream, const RoutingArgs& args);
@@ -42,6 +44,7 @@ struct CombineArgs {
   Tensor shared;  // Optional, [T, n * d], BF16
   Tensor out;     // [T, d], BF16
   bool accumulate = false;
+  HandOver hand_over;  // As given to Route.
 };
 
 void Combine(Stream& stream, const CombineArgs& args);

@@ -59,7 +59,7 @@ struct Link {
 struct Job {
   Gemm gemm;
   int end_block;      // Of this job, in the grid.
-  int units;          // Of a strip that are read: a view may have only the first columns.
+  int units;          // Of a strip.
   int splits;         // Warps that share a strip.
   int block_rows;     // Sets of those in a block.
   int row_blocks;     // Blocks that cover a group's rows.
@@ -120,6 +120,7 @@ struct Assignment {
   int row_block;
   int first_token;
   int tokens;
+  int channels;  // As in ExpertTile.
 };
 
 __device__ Assignment Assign(const Job& job, int block, int tile_tokens) {
@@ -134,7 +135,8 @@ __device__ Assignment Assign(const Job& job, int block, int tile_tokens) {
             .group = tile.x,
             .row_block = row_block,
             .first_token = tile.y,
-            .tokens = tile.z};
+            .tokens = tile.z,
+            .channels = tile.w};
   }
   const int first_token = block % job.token_tiles * tile_tokens;
   const bool cut = gemm.parts > 1;
@@ -249,21 +251,27 @@ __global__ void __launch_bounds__(kThreads, ResidentWarps(kRuns, kStrips) / kWar
                                  kRuns * kTokensPerMma);
   AdmitNextKernel();
   if (mine.tokens == 0) return;
+  // A tile's channels are the rows of its first product and the columns of its second.
+  const bool is_cut = mine.channels > 0;
+  if (is_cut && gemm.gated() && mine.row_block * job.block_rows * kStripRows >= mine.channels) {
+    return job.link.AnnounceOutput(mine.outer);
+  }
 
   const Element element = gemm.weight.element;
   const int warp_row = mine.row_block * job.block_rows + WarpIndex() / job.splits;
   const int first_unit = mine.part * job.splits + WarpIndex() % job.splits;
   const int step = job.splits * gemm.parts;
+  const int units = is_cut && !gemm.gated() ? mine.channels / UnitCols(element) : job.units;
   WeightRing<kStrips> ring = {.ring = shared + WarpIndex() * kRingBytes,
                               .step = step,
-                              .count = CeilDiv(job.units - first_unit, step),
+                              .count = CeilDiv(units - first_unit, step),
                               .cache_policy = CachePolicy(job.token_tiles == 1)};
 #pragma unroll
   for (int i = 0; i < kStrips; ++i) {
     const PackedMatrix& matrix = i == 1 && gemm.gated() ? gemm.up : gemm.weight;
-    const int strip = matrix.Strip(mine.group, gemm.gated() ? warp_row : warp_row * kStrips + i);
-    ring.units[i] = matrix.Units(strip) + first_unit * UnitBytes(element);
-    ring.scales[i] = matrix.BlockScales(strip) + first_unit;
+    const int strip = gemm.gated() ? warp_row : warp_row * kStrips + i;
+    ring.units[i] = matrix.Units(mine.group, strip) + first_unit * UnitBytes(element);
+    ring.scales[i] = matrix.BlockScales(mine.group, strip) + first_unit;
   }
   Bf16* staged = reinterpret_cast<Bf16*>(shared + kWarps * kRingBytes);
   const bool is_staged = kRuns == 1 && mine.tokens <= job.staged_tokens;

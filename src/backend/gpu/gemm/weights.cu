@@ -42,8 +42,8 @@ __global__ void PackKernel(PackedMatrix matrix, int group, StoredRows source) {
     if (narrow) words[i] = InterleaveE2m1(words[i]);
     if (matrix.element == Element::kSplitF32) words[i] = SplitF32(__uint_as_float(words[i]));
   }
-  std::byte* unit = matrix.Units(matrix.Strip(group, source.first_strip + blockIdx.y)) +
-                    blockIdx.x * UnitBytes(matrix.element);
+  std::byte* unit =
+      matrix.Units(group, source.first_strip + blockIdx.y) + blockIdx.x * UnitBytes(matrix.element);
   const int offset = narrow ? threadIdx.x * 16 : PieceOffset(stored_row, threadIdx.x % pieces);
   *reinterpret_cast<uint4*>(unit + offset) = {words[0], words[1], words[2], words[3]};
   if (narrow) {
@@ -65,8 +65,7 @@ __global__ void TransposeKeysKernel(PackedMatrix kv_b, PackedMatrix keys) {
   }
   *target = *ElementAddress(kv_b, head, row, col);
   if (row == 0 && col % kFp8BlockSize == 0) {
-    *keys.BlockScales(keys.Strip(head, col / kStripRows)) =
-        kv_b.BlockScales(kv_b.Strip(head, 0))[col / kFp8BlockSize];
+    *keys.BlockScales(head, col / kStripRows) = kv_b.BlockScales(head, 0)[col / kFp8BlockSize];
   }
 }
 
@@ -113,10 +112,11 @@ __device__ uint32_t RandomE2m1Scales(uint64_t bits, float deviation) {
 // One block for each strip. Padding gets values too: kernels give it zeros to multiply.
 __global__ void FillKernel(PackedMatrix matrix, uint64_t seed, float deviation) {
   BeginKernel();
-  const int strip = blockIdx.x;
+  const int group = blockIdx.x / matrix.strips();
+  const int strip = blockIdx.x % matrix.strips();
   const int unit_words = UnitBytes(matrix.element) / 4;
-  auto* words = reinterpret_cast<uint32_t*>(matrix.Units(strip));
-  const uint64_t first = MixBits(MixBits(seed) + strip);
+  auto* words = reinterpret_cast<uint32_t*>(matrix.Units(group, strip));
+  const uint64_t first = MixBits(MixBits(seed) + blockIdx.x);
   for (int i = threadIdx.x; i < matrix.units_per_strip * unit_words; i += kThreads) {
     const uint64_t bits = MixBits(first + i);
     const bool is_scale =
@@ -127,11 +127,11 @@ __global__ void FillKernel(PackedMatrix matrix, uint64_t seed, float deviation) 
   if (matrix.element != Element::kE4m3) return;
   const float scale = deviation / kE4m3FillDeviation;
   if (matrix.row_scales && threadIdx.x < kStripRows) {
-    matrix.row_scales[strip * kStripRows + threadIdx.x] = scale;
+    matrix.RowScales(group)[strip * kStripRows + threadIdx.x] = scale;
   }
   for (int i = threadIdx.x; strip % kStripsPerScale == 0 && i < matrix.units_per_strip;
        i += kThreads) {
-    matrix.BlockScales(strip)[i] = matrix.row_scales ? 1.0F : scale;
+    matrix.BlockScales(group, strip)[i] = matrix.row_scales ? 1.0F : scale;
   }
 }
 
@@ -152,31 +152,17 @@ void Upload(Stream& stream, float* target, const std::vector<float>& values) {
 void LoadFp8Scales(Stream& stream, const PackedMatrix& matrix, int group,
                    const StoredMatrix& stored) {
   const bool per_row = stored.format == WeightFormat::kFp8Channel;
-  const int strip = matrix.Strip(group, 0);
   std::vector<float> scales;
   for (int row = 0; row < matrix.rows; row += kFp8BlockSize) {
     for (int col = 0; col < matrix.cols; col += kFp8BlockSize) {
       scales.push_back(per_row ? 1.0F : stored.ScaleAt(row, col));
     }
   }
-  Upload(stream, matrix.BlockScales(strip), scales);
+  Upload(stream, matrix.BlockScales(group, 0), scales);
   if (!per_row) return;
   scales.assign(matrix.strips() * kStripRows, 0.0F);
   for (int row = 0; row < matrix.rows; ++row) scales[row] = stored.ScaleAt(row, 0);
-  Upload(stream, matrix.row_scales + strip * kStripRows, scales);
-}
-
-void CheckE2m1Scales(const StoredMatrix& stored) {
-  for (int64_t row = 0; row < stored.rows; ++row) {
-    const auto* scales =
-        reinterpret_cast<const uint8_t*>(stored.scales) + row * stored.scale_stride;
-    const int largest = *std::max_element(scales, scales + stored.cols / kMxfp4GroupSize);
-    if (largest > kLargestE2m1Scale) {
-      Fail(ErrorCode::kInvalidArgument,
-           "an MXFP4 scale is 2^{}, above the limit of 2^{}; is the file damaged?", largest - 127,
-           kLargestE2m1Scale - 127);
-    }
-  }
+  Upload(stream, matrix.RowScales(group), scales);
 }
 
 void Finish(Stream& stream, const Matrix& matrix, int first_group, int groups) {
@@ -228,7 +214,7 @@ void LoadMatrix(Stream& stream, const Matrix& matrix, int group, const StoredMat
 
 void FillMatrix(Stream& stream, const Matrix& matrix, uint64_t seed, float deviation) {
   const PackedMatrix packed = Packed(matrix);
-  stream.Launch(FillKernel, {.grid = dim3(packed.groups * packed.group_strips), .block = kThreads},
+  stream.Launch(FillKernel, {.grid = dim3(packed.groups * packed.strips()), .block = kThreads},
                 packed, seed, deviation);
   Finish(stream, matrix, 0, packed.groups);
 }

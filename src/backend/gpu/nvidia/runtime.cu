@@ -16,7 +16,12 @@ cudaDeviceProp PlannedDevice() {
   device.major = 9;
   device.multiProcessorCount = 132;
   device.sharedMemPerBlockOptin = size_t{227} << 10;
+  device.canUseHostPointerForRegisteredMem = 1;
   return device;
+}
+
+bool AddressesHostMemory(const cudaDeviceProp& device) {
+  return device.canUseHostPointerForRegisteredMem != 0;
 }
 
 size_t MaxSharedBytes(const cudaDeviceProp& device) { return device.sharedMemPerBlockOptin; }

@@ -25,20 +25,23 @@ struct BoxFormat {
   CUtensorMapSwizzle swizzle;
 };
 
-CUtensorMap MapBoxes(const Tensor& tensor, int box_rows, const BoxFormat& format) {
+// With no groups the map has two dimensions.
+CUtensorMap MapBoxes(const Tensor& tensor, int box_rows, const BoxFormat& format, int groups = 0,
+                     int64_t group_bytes = 0) {
   static auto* const encode = FindEncoder();
   const std::array sizes = {
       static_cast<cuuint64_t>(tensor.cols * ElementBytes(tensor.dtype) / format.word_bytes),
-      static_cast<cuuint64_t>(tensor.rows)};
-  const auto row_bytes = static_cast<cuuint64_t>(tensor.stride * ElementBytes(tensor.dtype));
+      static_cast<cuuint64_t>(tensor.rows), static_cast<cuuint64_t>(groups)};
+  const std::array strides = {static_cast<cuuint64_t>(tensor.stride * ElementBytes(tensor.dtype)),
+                              static_cast<cuuint64_t>(group_bytes)};
   const std::array box = {static_cast<cuuint32_t>(format.row_bytes / format.word_bytes),
-                          static_cast<cuuint32_t>(box_rows)};
-  const std::array<cuuint32_t, 2> steps = {1, 1};
+                          static_cast<cuuint32_t>(box_rows), cuuint32_t{1}};
+  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      encode(&map, format.type, 2, tensor.data, sizes.data(), &row_bytes, box.data(), steps.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, format.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, format.type, groups > 0 ? 3 : 2, tensor.data, sizes.data(), strides.data(),
+             box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, format.swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   HADAL_CHECK(status == CUDA_SUCCESS, "error {} for a tensor map of {} x {}",
               static_cast<int>(status), tensor.rows, tensor.cols);
   return map;
@@ -51,10 +54,11 @@ CUtensorMap MapSwizzledBoxes(const Tensor& tensor, int box_rows) {
                   {CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, 128, CU_TENSOR_MAP_SWIZZLE_128B});
 }
 
-CUtensorMap MapLargeBoxes(const Tensor& bytes, int box_rows) {
+CUtensorMap MapLargeBoxes(const Tensor& bytes, int groups, int64_t group_bytes, int box_rows) {
   return MapBoxes(bytes, box_rows,
                   {CU_TENSOR_MAP_DATA_TYPE_UINT64, kLargeBoxWordBytes, kLargeBoxBytes,
-                   CU_TENSOR_MAP_SWIZZLE_NONE});
+                   CU_TENSOR_MAP_SWIZZLE_NONE},
+                  groups, group_bytes);
 }
 
 }  // namespace hadal::gpu

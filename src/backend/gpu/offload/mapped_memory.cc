@@ -10,7 +10,9 @@
 #include <fstream>
 #include <string>
 #include <thread>
+#include <vector>
 
+#include "backend/experts/numa.h"
 #include "backend/gpu/core/stream.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -45,9 +47,13 @@ double HugePageBytes() {
 
 }  // namespace
 
-Buffer AllocateMapped(size_t bytes) {
+Buffer AllocateMapped(std::span<const int64_t> pieces, std::optional<int> node) {
   using Clock = std::chrono::steady_clock;
-  bytes = RoundUp(std::max<size_t>(bytes, 1), kPageBytes);
+  std::vector<size_t> starts = {0};
+  for (const int64_t piece : pieces) {
+    starts.push_back(starts.back() + RoundUp(std::max<size_t>(piece, 1), kPageBytes));
+  }
+  const size_t bytes = starts.back();
   const size_t length = bytes + kHugePageBytes;
   void* region = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (region == MAP_FAILED) {
@@ -55,12 +61,15 @@ Buffer AllocateMapped(size_t bytes) {
   }
   const auto address = reinterpret_cast<uintptr_t>(region);
   Buffer buffer(static_cast<std::byte*>(region) + (RoundUp(address, kHugePageBytes) - address),
-                [region, length](std::byte* data) {
-                  if (cudaHostUnregister(data) != cudaSuccess) cudaGetLastError();
+                [region, length, starts](std::byte* data) {
+                  for (size_t i = 0; i + 1 < starts.size(); ++i) {
+                    if (cudaHostUnregister(data + starts[i]) != cudaSuccess) cudaGetLastError();
+                  }
                   munmap(region, length);
                 });
   madvise(region, length, MADV_HUGEPAGE);
   madvise(region, length, MADV_DONTDUMP);
+  experts::PlaceOnNodes({buffer.get(), bytes}, node);
 
   const LogLevel level = bytes >= kGib ? LogLevel::kInfo : LogLevel::kDebug;
   const Clock::time_point start = Clock::now();
@@ -69,8 +78,12 @@ Buffer AllocateMapped(size_t bytes) {
   Log(level, "took {:.1f} GiB of host memory in {:.1f} s; {:.1f} GiB are in huge pages",
       static_cast<double>(bytes) / kGib, std::chrono::duration<double>(touched - start).count(),
       HugePageBytes() / kGib);
-  if (cudaHostRegister(buffer.get(), bytes, cudaHostRegisterMapped) != cudaSuccess) {
-    Fail(ErrorCode::kOutOfMemory, "cannot pin {} MiB of host memory for the GPU: {}", bytes >> 20,
+  for (size_t i = 0; i + 1 < starts.size(); ++i) {
+    if (cudaHostRegister(buffer.get() + starts[i], starts[i + 1] - starts[i],
+                         cudaHostRegisterMapped) == cudaSuccess)
+      continue;
+    Fail(ErrorCode::kOutOfMemory,
+         "cannot pin {} MiB of host memory for the GPU: {}; lower --host-memory", bytes >> 20,
          cudaGetErrorString(cudaGetLastError()));
   }
   Log(level, "pinned it in {:.1f} s",

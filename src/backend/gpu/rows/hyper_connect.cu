@@ -259,7 +259,7 @@ __device__ void Collapse(const HyperConnectArgs& args, const float* slice_sums, 
   float gains[kRuns][8];
   for (int run = 0; run < kRuns; ++run) {
     for (float& gain : gains[run]) gain = 1;
-    if (column(run) < width && args.norm.gain != nullptr) {
+    if (column(run) < width && args.norm.gain != nullptr && args.normalizes) {
       Load8(args.norm.gain + column(run), gains[run]);
     }
   }
@@ -287,7 +287,8 @@ __device__ void Collapse(const HyperConnectArgs& args, const float* slice_sums, 
   for (const auto& run : collapsed) {
     for (const float value : run) squares += value * value;
   }
-  const float factor = rsqrtf(__fdividef(BlockSum(squares), width) + args.norm.eps);
+  const float factor =
+      args.normalizes ? rsqrtf(__fdividef(BlockSum(squares), width) + args.norm.eps) : 1;
   for (int run = 0; run < kRuns; ++run) {
     for (int i = 0; i < 8; ++i) collapsed[run][i] *= factor * gains[run][i];
     if (column(run) < width) Store8(args.out.Row<Bf16>(token) + column(run), collapsed[run]);

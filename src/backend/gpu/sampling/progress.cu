@@ -21,6 +21,9 @@ __global__ void BuildRowsKernel(BuildRowsArgs args) {
   args.slots[row] = slot;
   args.positions[row] = max(position, 0);
   args.offsets[row] = offset;
+  if (args.idle_rows != nullptr) args.idle_rows[row] = args.IsIdle(slot, offset);
+  if (args.tape_rows != nullptr)
+    args.tape_rows[row] = (args.tape_starts[slot] + max(position, 0)) % args.tape_length;
   __threadfence();
 }
 
@@ -30,19 +33,13 @@ __global__ void AcceptKernel(AcceptArgs args) {
   const int sequence = blockIdx.x * kThreads + threadIdx.x;
   if (sequence >= args.num_sequences) return;
   const int slot = args.sequence_slots[sequence];
-  const int first_row = sequence * args.rows_per_sequence;
-  const int32_t* sampled = args.sampled + first_row;
-  int kept = 1;
-  if (slot != kIdleSlot) {
-    int32_t* pending = args.progress.pending.Row<int32_t>(slot);
-    int32_t* counts = args.token_counts.Row<int32_t>(slot);
-    while (kept < args.rows_per_sequence && sampled[kept - 1] == pending[kept]) ++kept;
-    for (int i = 0; i < kept; ++i) atomicAdd(counts + sampled[i], kSeenInOutput);
-    atomicAdd(args.progress.lengths + slot, kept);
-    pending[0] = sampled[kept - 1];
-  }
-  args.num_kept[sequence] = kept;
-  args.last_rows[sequence] = first_row + kept - 1;
+  const int kept = args.Keep(sequence);
+  if (slot == kIdleSlot) return;
+  const int32_t* sampled = args.sampled + sequence * args.rows_per_sequence;
+  int32_t* counts = args.token_counts.Row<int32_t>(slot);
+  for (int i = 0; i < kept; ++i) atomicAdd(counts + sampled[i], kSeenInOutput);
+  atomicAdd(args.progress.lengths + slot, kept);
+  args.progress.pending.Row<int32_t>(slot)[0] = sampled[kept - 1];
 }
 
 }  // namespace

@@ -116,9 +116,9 @@ __device__ void FetchWeights(const Params& params, typename C::Shared& shared, i
   Cursor<C::kStages> cursor;
   ForEachWork<false>(params, [&](const Work& work) {
     const Tile& tile = work.tile;
-    const int strip = matrix.Strip(
-        tile.group, (gemm.gated() ? tile.row_tile : 2 * tile.row_tile + half) * C::kHalfStrips);
-    const float* scales = matrix.BlockScales(strip);
+    const int strip =
+        matrix.Strip((gemm.gated() ? tile.row_tile : 2 * tile.row_tile + half) * C::kHalfStrips);
+    const float* scales = matrix.BlockScales(tile.group, strip);
     for (int unit = 0; unit < matrix.units_per_strip; ++unit, cursor.Advance()) {
       shared.empty[cursor.stage].Wait(cursor.parity ^ 1);
       Barrier& full = shared.full[cursor.stage];
@@ -126,9 +126,10 @@ __device__ void FetchWeights(const Params& params, typename C::Shared& shared, i
       std::byte* target = shared.weights(cursor.stage) + half * C::kHalfBytes;
       const int column = unit * (kUnitBytes / kLargeBoxWordBytes);
       if (work.shares_weights) {
-        if (half == Rank()) CopyBoxToPair(target, params.halves[half], strip, column, full);
+        if (half == Rank())
+          CopyGroupBoxToPair(target, params.halves[half], tile.group, strip, column, full);
       } else if (tile.tokens > 0) {
-        CopyBox(target, params.halves[half], strip, column, full);
+        CopyGroupBox(target, params.halves[half], tile.group, strip, column, full);
       }
       CopyAsync4(&shared.weight_scales[cursor.stage].x + half, scales + unit);
       full.ArriveAfterCopies();
@@ -350,11 +351,11 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   AwaitCluster();
 }
 
-CUtensorMap MapStrips(const PackedMatrix& matrix, int box_strips) {
-  return MapLargeBoxes(
-      Tensor::Dense(matrix.values, DType::kU8, matrix.Strip(matrix.groups - 1, matrix.strips()) + 1,
-                    int64_t{matrix.units_per_strip} * kUnitBytes),
-      box_strips);
+// A routed tile may name any group that is not far.
+CUtensorMap MapStrips(const Gemm& gemm, const PackedMatrix& matrix, int box_strips) {
+  return MapLargeBoxes(Tensor::Dense(matrix.values, DType::kU8, matrix.strips(),
+                                     int64_t{matrix.units_per_strip} * kUnitBytes),
+                       gemm.routed() ? INT32_MAX : matrix.groups, matrix.group_bytes, box_strips);
 }
 
 bool TakesBoxes(const Gemm& gemm) {
@@ -366,8 +367,8 @@ template <int kN>
 void Launch(Stream& stream, Params params) {
   using C = Config<kN>;
   const Gemm& gemm = params.gemm;
-  params.halves[0] = MapStrips(gemm.weight, C::kHalfStrips);
-  params.halves[1] = gemm.gated() ? MapStrips(gemm.up, C::kHalfStrips) : params.halves[0];
+  params.halves[0] = MapStrips(gemm, gemm.weight, C::kHalfStrips);
+  params.halves[1] = gemm.gated() ? MapStrips(gemm, gemm.up, C::kHalfStrips) : params.halves[0];
   params.boxed = C::kBoxes > 0 && TakesBoxes(gemm);
   if (params.boxed) params.out = MapSwizzledBoxes(gemm.out.Cols(0, gemm.weight.rows), kBoxTokens);
   params.row_tiles = RowTiles(gemm, kN);

@@ -53,9 +53,9 @@ struct Share {
     count = units * (blockIdx.x + 1) / gridDim.x - first_unit;
     const int strips = gemm.gated() ? C::kStrips / 2 : C::kStrips;
     const PackedMatrix& matrix = gemm.gated() && index >= strips ? gemm.up : gemm.weight;
-    const int strip = matrix.Strip(0, blockIdx.y * strips + index % strips);
-    weights = matrix.Units(strip) + first_unit * kUnitBytes;
-    scales = matrix.BlockScales(strip) + first_unit;
+    const int strip = blockIdx.y * strips + index % strips;
+    weights = matrix.Units(0, strip) + first_unit * kUnitBytes;
+    scales = matrix.BlockScales(0, strip) + first_unit;
   }
 
   int first_unit;

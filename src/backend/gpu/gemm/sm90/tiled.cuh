@@ -75,9 +75,9 @@ __device__ void Produce(const TiledParams& params, typename C::Shared& shared) {
     const int slot = thread % kWarpSize * 4 + thread / kWarpSize;
     const int tile_strips = gemm.gated() ? C::kStrips / 2 : C::kStrips;
     const PackedMatrix& matrix = gemm.gated() && slot >= tile_strips ? gemm.up : gemm.weight;
-    const int strip = matrix.Strip(tile.group, tile.row_tile * tile_strips + slot % tile_strips);
-    const std::byte* units = matrix.Units(strip);
-    const float* scales = matrix.BlockScales(strip);
+    const int strip = tile.row_tile * tile_strips + slot % tile_strips;
+    const std::byte* units = matrix.Units(tile.group, strip);
+    const float* scales = matrix.BlockScales(tile.group, strip);
 
     for (int unit = 0; unit < gemm.weight.units_per_strip; ++unit, cursor.Advance()) {
       shared.empty[cursor.stage].Wait(cursor.parity ^ 1);

@@ -1,10 +1,11 @@
-#include "backend/host/machine.h"
+#include "base/machine.h"
 
 #include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <fstream>
 #include <limits>
 #include <optional>
@@ -96,6 +97,15 @@ int UsableCores(const fs::path& root) {
     cores = std::min(cores, CoresInGroup(group).value_or(cores));
   }
   return std::max<int>(cores, 1);
+}
+
+fs::path CacheFolder() {
+  for (const auto& [variable, below] :
+       {std::pair("HADAL_CACHE", ""), {"XDG_CACHE_HOME", "hadal"}, {"HOME", ".cache/hadal"}}) {
+    const char* folder = std::getenv(variable);
+    if (folder != nullptr && *folder != '\0') return fs::path(folder) / below;
+  }
+  return ".cache/hadal";
 }
 
 }  // namespace hadal

@@ -10,4 +10,7 @@ namespace hadal {
 size_t AvailableMemoryBytes(const std::filesystem::path& root = "/");
 int UsableCores(const std::filesystem::path& root = "/");
 
+// Where Hadal keeps what it can do without: $HADAL_CACHE, or `hadal` among the user's caches.
+std::filesystem::path CacheFolder();
+
 }  // namespace hadal

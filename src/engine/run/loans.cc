@@ -1,0 +1,73 @@
+#include "engine/run/loans.h"
+
+#include <algorithm>
+
+namespace hadal {
+
+Loans::Loans(Backend& backend, const Model& model, const MemoryPlan& plan, const CacheStore& cache)
+    : plan_(plan), cache_(cache) {
+  const StepLimits& limits = plan.limits;
+  // A kernel may load a whole tile past the last row.
+  const int rows =
+      std::max(kTokensOfSmallStep + limits.max_decode_rows, limits.max_sequences * kMaxDecodeRows) +
+      kPageTokens;
+  of_large_steps_ = model.ActivationsBeyond(rows);
+  of_large_steps_.push_back(backend.ScratchBeyond(plan.small_scratch_bytes));
+}
+
+std::vector<std::span<std::byte>> Loans::Pages(int count) const {
+  std::vector<std::span<std::byte>> ranges;
+  for (void* const pool : cache_.pools()) {
+    ranges.emplace_back(static_cast<std::byte*>(pool),
+                        count * plan_.layout.page_bytes[ranges.size()]);
+  }
+  return ranges;
+}
+
+std::vector<std::span<std::byte>> Loans::Rings(int count) const {
+  std::vector<std::span<std::byte>> ranges;
+  for (void* const rings : cache_.rings()) {
+    const auto& ring = plan_.layout.rings[ranges.size()];
+    ranges.emplace_back(static_cast<std::byte*>(rings), count * ring.entry_bytes * ring.capacity);
+  }
+  return ranges;
+}
+
+std::vector<std::span<std::byte>> Loans::Ranges() const {
+  std::vector<std::span<std::byte>> ranges = of_large_steps_;
+  for (const auto& some :
+       {Pages(plan_.cache.num_pages + kReservedPages), Rings(plan_.limits.max_sequences + 1)}) {
+    ranges.insert(ranges.end(), some.begin(), some.end());
+  }
+  return ranges;
+}
+
+// New pages and slots are handed out in ascending order.
+void Loans::UsePage(ExpertStore& store, int page) {
+  if (page < used_pages_) return;
+  used_pages_ = page + 1;
+  store.Reclaim(Pages(used_pages_));
+}
+
+void Loans::UseSlot(ExpertStore& store, int slot) {
+  if (slot < used_slots_) return;
+  used_slots_ = slot + 1;
+  store.Reclaim(Rings(used_slots_));
+}
+
+void Loans::UseFor(ExpertStore& store, const Step& step) {
+  int page = 0;
+  for (const PageUpdate& update : step.page_updates)
+    page = std::max(page, std::ranges::max(update.pages));
+  UsePage(store, page);
+  UseSlot(store, kIdleSlot);
+  for (const SlotStart& start : step.starts) UseSlot(store, start.slot);
+
+  int tokens = step.num_prefill_tokens();
+  for (const GroupLoad& group : step.groups) tokens = std::max(tokens, group.num_prefill_tokens);
+  const bool is_large = tokens > kTokensOfSmallStep;
+  if (std::exchange(in_large_step_, is_large) == is_large) return;
+  is_large ? store.Reclaim(of_large_steps_) : store.Lend(of_large_steps_);
+}
+
+}  // namespace hadal
