@@ -35,7 +35,8 @@ ThreadPool::ThreadPool(int num_threads, std::chrono::microseconds spin_time)
     }
   } catch (const std::system_error& error) {
     Stop();
-    Fail(ErrorCode::kUnavailable, "cannot start {} threads: {}", num_threads, error.what());
+    Fail(ErrorCode::kUnavailable, "cannot start {} threads: {}; check ulimit -u and ulimit -v",
+         num_threads, error.what());
   }
 }
 

@@ -1,5 +1,7 @@
 #include "cli/command.h"
 
+#include <utility>
+
 #include "engine/ranks/follower.h"
 
 namespace hadal {
@@ -19,7 +21,11 @@ void RunCommand(const Command& command) {
   }
   switch (command.subcommand) {
     case Subcommand::kServe:
-      return RunServe(command.serve, [&] { return FetchModel(command); });
+      return RunServe(command.serve, [&](FetchObserver on_progress) {
+        Command observed = command;
+        observed.source.on_progress = std::move(on_progress);
+        return FetchModel(observed);
+      });
     case Subcommand::kChat:
       return RunChat(command);
     case Subcommand::kBatch:

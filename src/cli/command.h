@@ -10,6 +10,7 @@
 #include "bench/engine_bench.h"
 #include "bench/kernels/kernel_bench.h"
 #include "bench/served/served_bench.h"
+#include "checkpoint/hub/fetch_progress.h"
 #include "cli/inspect.h"
 #include "cli/serve.h"
 #include "server/served_model.h"
@@ -36,6 +37,7 @@ struct ModelSource {
   bool offline = false;
   bool check_first = true;  // That the model would start, before its weights are downloaded.
   std::stop_token stop;     // Ends a download with an Error.
+  FetchObserver on_progress;
 };
 
 // For a command whose model is a running server's URL.

@@ -13,6 +13,7 @@ HubOptions HubOptionsFor(const ModelSource& source) {
   if (!source.download_dir.empty()) hub.cache_folder = source.download_dir;
   hub.offline = hub.offline || source.offline;
   hub.stop = source.stop;
+  hub.on_progress = source.on_progress;
   return hub;
 }
 

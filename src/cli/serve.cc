@@ -21,11 +21,12 @@ void RaiseOpenFileLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-std::unique_ptr<ServedModel> LoadWithNotice(
-    HttpServer& http, const AccessOptions& access,
-    const std::function<ServedModelOptions()>& fetch_model) {
+std::unique_ptr<ServedModel> LoadWithNotice(HttpServer& http, const AccessOptions& access,
+                                            const ModelFetcher& fetch_model) {
   const auto notice = std::make_shared<LoadingNotice>(http, access);
-  ServedModelOptions options = fetch_model();
+  ServedModelOptions options = fetch_model([&](const FetchProgress& progress) {
+    notice->SetFetched(progress.verb, progress.done_bytes, progress.total_bytes);
+  });
   notice->BeginLoading();
   options.engine.on_load_progress = [weak = std::weak_ptr(notice)](int64_t loaded, int64_t total) {
     if (const auto alive = weak.lock()) alive->SetProgress(loaded, total);
@@ -35,7 +36,7 @@ std::unique_ptr<ServedModel> LoadWithNotice(
 
 }  // namespace
 
-void RunServe(const ServeOptions& options, const std::function<ServedModelOptions()>& fetch_model) {
+void RunServe(const ServeOptions& options, const ModelFetcher& fetch_model) {
   const auto start = std::chrono::steady_clock::now();
   RaiseOpenFileLimit();
   NeverWaitForTheLog();

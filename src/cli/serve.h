@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 
+#include "checkpoint/hub/fetch_progress.h"
 #include "cli/flag_group.h"
 #include "server/http.h"
 #include "server/served_model.h"
@@ -24,7 +25,10 @@ struct ServeOptions {
 void AddPromptFlags(CLI::App& app, ServedModelOptions& model);
 void AddServeFlags(CLI::App& app, ServeOptions& serve, ServedModelOptions& model);
 
-// `fetch_model` may download for a long time. Returns after a signal to stop, or throws Error.
-void RunServe(const ServeOptions& options, const std::function<ServedModelOptions()>& fetch_model);
+// It may download for a long time.
+using ModelFetcher = std::function<ServedModelOptions(FetchObserver)>;
+
+// Returns after a signal to stop, or throws Error.
+void RunServe(const ServeOptions& options, const ModelFetcher& fetch_model);
 
 }  // namespace hadal

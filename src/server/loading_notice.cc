@@ -10,7 +10,7 @@ double LoadingNotice::Progress::Share() const {
 }
 
 std::string LoadingNotice::Progress::Describe() const {
-  if (!is_fetched) return "the model is being fetched";
+  if (!is_fetched) return "the model is being fetched" + fetch_news;
   return fmt::format("the model is loading: {:.0f}% of its weights have been read", 100 * Share());
 }
 
@@ -20,6 +20,12 @@ LoadingNotice::LoadingNotice(HttpServer& http, const AccessOptions& access)
 LoadingNotice::~LoadingNotice() {
   http_.Suspend();
   thread_.join();
+}
+
+void LoadingNotice::SetFetched(std::string_view verb, int64_t done_bytes, int64_t total_bytes) {
+  const std::lock_guard lock(mutex_);
+  progress_.fetch_news =
+      fmt::format(": {:.1f} of {:.1f} GB {}", done_bytes / 1e9, total_bytes / 1e9, verb);
 }
 
 void LoadingNotice::BeginLoading() { SetProgress(0, 0); }

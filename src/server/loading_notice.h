@@ -4,6 +4,8 @@
 
 #include <cstdint>
 #include <mutex>
+#include <string>
+#include <string_view>
 #include <thread>
 
 #include "server/front_door.h"
@@ -16,7 +18,8 @@ class LoadingNotice : private FrontDoor {
   LoadingNotice(HttpServer& http, const AccessOptions& access);
   ~LoadingNotice() override;
 
-  // Any thread may call these. Until the first call, the model is being fetched.
+  // Any thread may call these. Until BeginLoading, the model is being fetched.
+  void SetFetched(std::string_view verb, int64_t done_bytes, int64_t total_bytes);
   void BeginLoading();
   void SetProgress(int64_t loaded_bytes, int64_t total_bytes);
 
@@ -25,6 +28,7 @@ class LoadingNotice : private FrontDoor {
     bool is_fetched = false;
     int64_t loaded_bytes = 0;
     int64_t total_bytes = 0;
+    std::string fetch_news;
 
     double Share() const;
     std::string Describe() const;

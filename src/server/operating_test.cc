@@ -57,6 +57,8 @@ TEST(LoadingNoticeTest, TellsTheProgressAndHandsItsConnectionsOn) {
   {
     LoadingNotice notice(http, {.api_keys = {"secret"}, .request_level = LogLevel::kDebug});
     EXPECT_THAT(ask("GET", "/health").body, HasSubstr("being fetched"));
+    notice.SetFetched("downloaded", 1'500'000'000, 167'000'000'000);
+    EXPECT_THAT(ask("GET", "/health").body, HasSubstr("1.5 of 167.0 GB downloaded"));
     notice.SetProgress(1, 4);
     const ClientResponse health = ask("GET", "/health");
     EXPECT_EQ(health.status, 503);

@@ -52,6 +52,8 @@ TEST(DefaultModelNameTest, IsAHubIdOrAFoldersOwnName) {
   WriteFile(snapshot / "config.json", "{}");
   EXPECT_EQ(DefaultModelName(snapshot), "org/name");
   EXPECT_EQ(DefaultModelName("org/name"), "org/name");
+  WriteFile(folder.path() / "V3.2.json", "{}");
+  EXPECT_EQ(DefaultModelName(folder.path() / "V3.2.json"), "V3.2");
   for (const char* path :
        {"examples/toy-v4", "./examples/toy-v4/", "examples/toy-v4/config.json"}) {
     EXPECT_EQ(DefaultModelName(path), "toy-v4");

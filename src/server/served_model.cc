@@ -23,9 +23,9 @@ std::string DefaultModelName(const std::string& source) {
   std::error_code error;
   if (!std::filesystem::exists(source, error)) return source;
   std::filesystem::path folder = std::filesystem::absolute(source).lexically_normal();
-  if (!std::filesystem::is_directory(source) || !folder.has_filename()) {
-    folder = folder.parent_path();
-  }
+  const bool is_file = !std::filesystem::is_directory(source);
+  if (is_file && folder.filename() != "config.json") return folder.stem();
+  if (is_file || !folder.has_filename()) folder = folder.parent_path();
   // The Hub's cache has a model in models--OWNER--NAME/snapshots/COMMIT.
   const std::string above = folder.parent_path().parent_path().filename();
   if (std::string_view id = above; ConsumePrefix(id, "models--")) return ReplaceAll(id, "--", "/");

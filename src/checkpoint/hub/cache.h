@@ -27,6 +27,7 @@ class HubCache {
  public:
   HubCache(HubOptions options, const std::string& model);
 
+  const HubOptions& options() const { return options_; }
   std::filesystem::path Snapshot(const std::string& commit) const;
   std::optional<std::filesystem::path> FindSnapshot(const std::string& revision) const;
   void SetRevision(const std::string& revision, const std::string& commit) const;

@@ -25,12 +25,14 @@ double Megabytes(int64_t bytes) { return static_cast<double>(bytes) / 1e6; }
 
 class Progress {
  public:
-  Progress(const char* verb, int64_t total_bytes) : verb_(verb), total_bytes_(total_bytes) {}
+  Progress(const char* verb, int64_t total_bytes, FetchObserver observer)
+      : verb_(verb), total_bytes_(total_bytes), observer_(std::move(observer)) {}
 
   void Add(int64_t bytes) {
     const std::lock_guard lock(mutex_);
     done_bytes_ += bytes;
     total_bytes_ = std::max(total_bytes_, done_bytes_);  // A file may come twice.
+    if (observer_) observer_({verb_, done_bytes_, total_bytes_});
     const Clock::time_point now = Clock::now();
     if (now - last_report_ < kProgressInterval || done_bytes_ <= 0) return;
     last_report_ = now;
@@ -46,6 +48,7 @@ class Progress {
   std::mutex mutex_;
   const char* verb_;
   int64_t total_bytes_;
+  FetchObserver observer_;
   int64_t done_bytes_ = 0;
   const Clock::time_point start_ = Clock::now();
   Clock::time_point last_report_ = start_;
@@ -115,7 +118,7 @@ std::vector<HubFile> FindUnsound(const HubCache& cache, const std::vector<HubFil
     Log(LogLevel::kInfo, "checking {:.1f} MB of cached files against their hashes, once",
         Megabytes(unchecked_bytes));
   }
-  Progress progress("checked", unchecked_bytes);
+  Progress progress("checked", unchecked_bytes, cache.options().on_progress);
   std::vector<char> is_sound(files.size());
   ForEachInParallel(files.size(), [&](size_t i) {
     is_sound[i] = cache.IsSound(files[i], [&](int64_t bytes) { progress.Add(bytes); }) ? 1 : 0;
@@ -175,7 +178,7 @@ void HubDownload::Run() const {
     Log(LogLevel::kInfo, "downloading {:.1f} MB in {} file{} to {}", Megabytes(missing_bytes),
         missing_.size(), missing_.size() == 1 ? "" : "s", cache_.Snapshot(commit_).string());
   }
-  Progress progress("downloaded", missing_bytes);
+  Progress progress("downloaded", missing_bytes, cache_.options().on_progress);
   for (const std::vector<HubFile>* files : {&present_, &missing_}) {
     ForEachInParallel(files->size(), [&](size_t i) {
       const HubFile& file = (*files)[i];

@@ -6,6 +6,8 @@
 #include <stop_token>
 #include <string>
 
+#include "checkpoint/hub/fetch_progress.h"
+
 namespace hadal {
 
 struct HubOptions {
@@ -18,6 +20,7 @@ struct HubOptions {
   std::string ca_folder;
   std::chrono::milliseconds first_retry_delay{500};
   std::stop_token stop;  // Ends a download, a wait or a check within about a second, with an Error.
+  FetchObserver on_progress;
 
   void ThrowIfStopped() const;
   void Sleep(std::chrono::milliseconds duration) const;  // Or throws, once stopped.

@@ -45,6 +45,16 @@ TEST_F(HubTest, WeightsWaitUntilAskedForAndComeOnce) {
   EXPECT_EQ(storage.CountRequests("GET"), 1);
 }
 
+TEST_F(HubTest, AnObserverFollowsTheDownloadToItsEnd) {
+  Resolve(kWithoutWeights);
+  FetchProgress last;
+  options.on_progress = [&](const FetchProgress& progress) { last = progress; };
+  Resolve();
+  EXPECT_EQ(last.verb, "downloaded");
+  EXPECT_EQ(last.done_bytes, std::ssize(files[kShard]));
+  EXPECT_EQ(last.total_bytes, last.done_bytes);
+}
+
 TEST_F(HubTest, TokenGoesToTheHubAndNotToStorage) {
   options.token = "hf_example";
   Resolve();

@@ -150,12 +150,19 @@ TEST(HistoryTest, ResponsesKeepsWhatCanBeReadOfEveryItem) {
     {"type": "mcp_call", "id": "1", "name": "ask", "arguments": "{}", "output": "REMOTE"},
     {"type": "shell_call", "call_id": "2", "action": {"commands": ["ls"]}},
     {"type": "shell_call_output", "call_id": "2", "output": [{"stdout": "FILES"}]},
+    {"type": "multi_agent_call", "call_id": "3", "arguments": "{\"task\": \"SPAWN\"}"},
     {"type": "current_time_reminder", "current_time": "NOON"},
     {"type": "agent_message", "author": "scout", "recipient": "lead", "content": "FOUND"}]})");
   EXPECT_TRUE(
       HasInOrder(prompt, {"[Unsupported Document]", "[Unsupported Summary]", "\"ask\"", "REMOTE",
-                          "\"shell\"", "[\"ls\"]", "FILES", "NOON", "scout", "FOUND"}));
+                          "\"shell\"", "[\"ls\"]", "FILES", "SPAWN", "NOON", "scout", "FOUND"}));
   EXPECT_FALSE(Contains(prompt, "OPAQUE"));
+}
+
+TEST(HistoryTest, TheSkillsOfALocalShellAreDescribed) {
+  const std::string prompt = PromptOf(ReadOwnResponse, R"({"input": "a", "tools": [{"type": "shell",
+    "environment": {"type": "local", "skills": [{"name": "PDF", "path": "/skills/pdf"}]}}]})");
+  EXPECT_TRUE(HasInOrder(prompt, {"shell", "PDF", "/skills/pdf"}));
 }
 
 TEST(HistoryTest, AllowedToolsNarrowTheCallsAndNotThePrompt) {
@@ -192,6 +199,7 @@ TEST(HistoryTest, WhatWouldChangeTheReplyAndCannotIsRefusedByName) {
       {ReadChatCompletion, "truncate_prompt_tokens", "5"},
       {ReadMessage, "thread", R"({"type": "continue"})"},
       {ReadMessage, "tool_choice", R"({"type": "tool", "name": "web_search"})"},
+      {ReadOwnResponse, "multi_agent", R"({"enabled": true})"},
       {ReadOwnResponse, "moderation", R"({"model": "m"})"},
       {ReadOwnResponse, "input",
        R"([{"role": "user", "content": "a"}, {"type": "compaction_trigger"}])"},

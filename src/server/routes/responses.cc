@@ -137,6 +137,7 @@ class ResponseInput {
 
 GenerationCall ReadResponse(const Field& body, const ServedModel& model, const Caller& caller) {
   RefuseField(body["background"], "stream the response, or wait for it");
+  RefuseField(body["multi_agent"]["enabled"], "the client must run its own agents");
   const ResponseInput input(body, model, caller);
   GenerationRequest request =
       ReadChatRequest(body, body["max_output_tokens"], input.conversation(), model);

@@ -117,6 +117,10 @@ std::vector<ResponsesReader::GivenTool> ResponsesReader::ReadTools(const std::ve
       client = {
           .name = type, .call_type = type + "_call", .member = built_in->member, .built_in = true};
       if (description.empty()) description = built_in->description;
+      for (const Field& skill : field["environment"]["skills"].Items()) {
+        AppendParagraph("A skill, whose folder has its instructions: " + ReadAsJson(skill),
+                        description);
+      }
       if (schema.is_null()) schema = ParseClientJson(built_in->schema, type);
     } else if (type != "function") {
       continue;
@@ -180,9 +184,11 @@ void ResponsesReader::ReadCall(const Field& item, const std::string& type) {
     call.name = FlatToolName(item["namespace"].String(), item["name"].Required().String());
   }
   const Field arguments = item["arguments"].Or(item["action"]).Or(item["operation"]);
-  call.arguments = type == "custom_tool_call"
-                       ? FreeTextArguments(item["input"].String())
-                       : (named || arguments.IsObject() ? ReadArguments(arguments) : "{}");
+  call.arguments =
+      type == "custom_tool_call"
+          ? FreeTextArguments(item["input"].String())
+          : (named || arguments.IsObject() || arguments.IsString() ? ReadArguments(arguments)
+                                                                   : "{}");
   AssistantTurn().tool_calls.push_back(call);
   // A call that ran on OpenAI's servers has no id for an output, and holds its result itself.
   const bool has_output = type != "mcp_call" && (named || type == "tool_search_call");
