@@ -10,7 +10,7 @@ set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
 install(DIRECTORY examples/ DESTINATION ${CMAKE_INSTALL_DATADIR}/hadal/examples)
 install(DIRECTORY docs deploy DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES deploy/hadal.service DESTINATION lib/systemd/system)
-install(FILES README.md LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES README.md CHANGELOG.md LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
 # These are compiled into the program. picojson's licence is at the top of its one file.
 get_target_property(xgrammar_dir xgrammar HADAL_SOURCES)
 set(licence_folder ${CMAKE_INSTALL_DOCDIR})
@@ -84,5 +84,5 @@ set(CPACK_DEBIAN_LIBRARY_PACKAGE_NAME hadal-dev)
 set(CPACK_DEBIAN_LIBRARY_PACKAGE_SECTION libdevel)
 string(JOIN ", " CPACK_DEBIAN_LIBRARY_PACKAGE_DEPENDS "libcurl4-openssl-dev | libcurl-dev" libfmt-dev
   libhwy-dev libpcre2-dev libspdlog-dev libssl-dev libutf8proc-dev
-  libedit-dev libyaml-cpp-dev pkg-config)
+  libedit-dev libnuma-dev liburing-dev libyaml-cpp-dev pkg-config)
 include(CPack)
