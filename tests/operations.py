@@ -211,6 +211,25 @@ def an_abort_does_not_wait_for_the_grammar(server: Server) -> str:
     return "and another grammar is compiled beside it"
 
 
+def complex_schemas_wait_only_for_each_other(server: Server) -> str:
+    def request(count: int, states: int) -> Json:
+        names = {f"p{i}": {"pattern": f"(a|b)*a(a|b){{{states}}}{i}$"} for i in range(count)}
+        schema = {"strict": False, "schema": {"properties": names}}
+        return SHORT | {"response_format": {"type": "json_schema", "json_schema": schema}}
+
+    with ExitStack() as clients:
+        for number in range(40):
+            headers = {"x-request-id": f"complex{number}"}
+            clients.callback(begin(server.port, COMPLETIONS, request(300, 12), headers).close)
+        require(call(server.port, COMPLETIONS, SHORT)[0] == 200, "another request failed")
+    lines = [logged(server, f"complex{number}") for number in range(40)]
+    waited = sum("status=499" in line for line in lines)
+    require(waited > 30, f"only {waited} of them were still open when the other was answered")
+    status, text = call(server.port, COMPLETIONS, request(3, 12))
+    require(status == 200, text)
+    return f"{waited} of 40 were cancelled"
+
+
 def the_tokenizer_is_described(server: Server) -> str:
     eos = json.loads(server.request("/tokenizer_info"))["eos_token"]
     body = {"prompt": eos, "add_special_tokens": False}
@@ -230,6 +249,7 @@ def main() -> int:
         a_scored_stream_grows_with_its_reply,
         costly_requests_are_refused_by_name,
         an_abort_does_not_wait_for_the_grammar,
+        complex_schemas_wait_only_for_each_other,
         the_tokenizer_is_described,
     ]
     with serve(binary, TOY, FLAGS) as server:

@@ -29,6 +29,8 @@ struct GenerationRequest {
   std::optional<int> thinking_budget;  // Reasoning is closed after this many tokens.
   LoopRule loop_rule;
   std::optional<ConstraintPlan> constraint;
+  // In place of that, if planning it takes too long for the thread that reads requests.
+  std::optional<AnswerFormat> unplanned_format;
 };
 
 enum class PartKind { kReasoning, kContent, kCall };

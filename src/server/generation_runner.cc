@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "server/event_inbox.h"
+#include "text/grammar/interruption.h"
 
 namespace hadal {
 namespace {
@@ -15,6 +16,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int kOutputThreads = 4;
 constexpr int kMaxOutputThreads = 32;
+constexpr int kPlannerThreads = 1;
+constexpr int kMaxPlannerThreads = 8;
 constexpr int kGrammarThreads = 2;
 constexpr int kMaxGrammarThreads = 256;
 
@@ -64,21 +67,18 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
       choices_[i].prompt_index = i / request_.samples_per_prompt;
       sequences_.push_back({.builder = ChoiceBuilder(request_, owner_.context_, choices_[i])});
     }
-    if (!request_.constraint) return Begin(nullptr);
-    Constraints& constraints = *owner_.constraints_;
-    if (constraints.IsReady(*request_.constraint)) {
-      return Begin(constraints.Prepare(*request_.constraint, stop_.get_token()));
-    }
-    owner_.grammar_workers_.Post([&constraints, weak = weak_from_this(), post = Poster()] {
-      const std::shared_ptr<const Generation> waiting = weak.lock();
-      if (waiting == nullptr) return;
-      try {
-        auto grammar =
-            constraints.Prepare(*waiting->request_.constraint, waiting->stop_.get_token());
-        post([grammar](Generation& self) { self.Begin(grammar); });
-      } catch (const std::exception&) {
-        post([error = std::current_exception()](Generation&) { std::rethrow_exception(error); });
-      }
+    if (!request_.unplanned_format) return GetGrammar(request_.constraint);
+    Delegate(owner_.planners_, [](const Generation& waiting) -> Task {
+      return [plan = waiting.PlanSlowly()](Generation& self) { self.GetGrammar(plan); };
+    });
+  }
+
+  void GetGrammar(std::optional<ConstraintPlan> plan) {
+    plan_ = std::move(plan);
+    if (!plan_) return Begin(nullptr);
+    if (owner_.constraints_->IsReady(*plan_)) return Begin(AwaitGrammar());
+    Delegate(owner_.grammar_workers_, [](const Generation& waiting) -> Task {
+      return [grammar = waiting.AwaitGrammar()](Generation& self) { self.Begin(grammar); };
     });
   }
 
@@ -137,6 +137,39 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
     }
   }
 
+  // Runs `work` off the strand, and then the task that it gives on the strand.
+  void Delegate(Workers& workers, Task (*work)(const Generation&)) {
+    workers.Post([work, weak = weak_from_this(), post = Poster()] {
+      const std::shared_ptr<const Generation> waiting = weak.lock();
+      if (waiting == nullptr) return;
+      try {
+        post(work(*waiting));
+      } catch (const std::exception&) {
+        post([error = std::current_exception()](Generation&) { std::rethrow_exception(error); });
+      }
+    });
+  }
+
+  std::optional<ConstraintPlan> PlanSlowly() const {
+    static thread_local bool is_lowered = false;
+    if (!std::exchange(is_lowered, true)) LowerThreadPriority();
+    std::optional<ConstraintPlan> plan;
+    RunInterruptibly(
+        [&] {
+          plan = PlanConstraint(*owner_.context_.tokenizer, request_.prompts.front().reply,
+                                *request_.unplanned_format);
+        },
+        [&](size_t) {
+          if (stop_.stop_requested())
+            throw Error(ErrorCode::kUnavailable, "the request was cancelled");
+        });
+    return plan;
+  }
+
+  std::shared_ptr<const Grammar> AwaitGrammar() const {
+    return owner_.constraints_->Prepare(*plan_, stop_.get_token());
+  }
+
   void Submit(int index) {
     Sequence& sequence = sequences_[index];
     auto on_event = [inbox = inbox_, post = Poster(), index,
@@ -145,8 +178,7 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
     };
     Request request = sequence.builder.NextRequest();
     if (grammar_ != nullptr) {
-      request.constraint =
-          owner_.constraints_->Start(*request_.constraint, *grammar_, choices_[index].tokens);
+      request.constraint = owner_.constraints_->Start(*plan_, *grammar_, choices_[index].tokens);
     }
     sequence.engine_request = owner_.engine_.Submit(std::move(request), on_event);
   }
@@ -226,6 +258,7 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
   const std::shared_ptr<EventInbox> inbox_ = std::make_shared<EventInbox>();
   std::stop_source stop_;  // Requested once it is cancelled or over.
   const Clock::time_point start_ = Clock::now();
+  std::optional<ConstraintPlan> plan_;
   std::shared_ptr<const Grammar> grammar_;
   std::vector<Choice> choices_;
   std::vector<Sequence> sequences_;  // One for each choice.
@@ -237,6 +270,7 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
 GenerationRunner::GenerationRunner(ServedModel& model)
     : engine_(model.engine()),
       context_{.context_length = engine_.info().context_length},
+      planners_(kPlannerThreads, kMaxPlannerThreads),
       grammar_workers_(kGrammarThreads, kMaxGrammarThreads),
       workers_(std::make_shared<Workers>(kOutputThreads, kMaxOutputThreads)) {
   if (!model.has_tokenizer()) return;
@@ -250,6 +284,7 @@ GenerationRunner::~GenerationRunner() {
   for (const auto& [key, generation] : std::exchange(running_, {})) {
     generation->End(Outcome::kAbort);
   }
+  planners_.Stop();
   grammar_workers_.Stop();
 }
 

@@ -42,6 +42,7 @@ class GenerationRunner {
   ChoiceBuilder::Context context_;
   RequestMetrics metrics_;
   std::optional<Constraints> constraints_;  // If the model has a tokenizer.
+  Workers planners_;                        // For schemas that are slow to turn into grammars.
   Workers grammar_workers_;                 // They wait for grammars, so that nothing else does.
   // Shared with the engine's callbacks, which may outlive the runner.
   std::shared_ptr<Workers> workers_;

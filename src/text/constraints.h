@@ -25,7 +25,8 @@ struct ConstraintPlan {
   std::vector<int32_t> opening;  // The part of the reply that is in the prompt.
 };
 
-// Nothing if the reply is free. It is quick, and throws kInvalidArgument for most bad schemas.
+// Nothing if the reply is free. Throws kInvalidArgument for most bad schemas. The most complex take
+// about a second, and RunInterruptibly can end that.
 std::optional<ConstraintPlan> PlanConstraint(const Tokenizer& tokenizer, const ReplySyntax& reply,
                                              const AnswerFormat& format);
 

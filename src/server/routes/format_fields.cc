@@ -1,14 +1,18 @@
 #include "server/routes/format_fields.h"
 
+#include <chrono>
 #include <nlohmann/json.hpp>
 #include <string_view>
 #include <utility>
+
+#include "text/grammar/interruption.h"
 
 namespace hadal {
 namespace {
 
 using Kind = AnswerFormat::Kind;
 
+constexpr auto kLongestQuickPlanning = std::chrono::milliseconds(20);
 constexpr std::string_view kAnyObject = R"({"type":"object"})";
 
 // A schema comes as a value or as its text.
@@ -26,6 +30,22 @@ AnswerFormat ReadFormat(const Field& field, Kind kind) {
 
 // Clients send empty fields to mean none, but {} is a schema.
 bool IsGiven(const Field& field) { return field.IsObject() || !field.IsBlank(); }
+
+void PlanIfQuick(const Tokenizer& tokenizer, AnswerFormat format, GenerationRequest& request) {
+  struct TooSlow {};
+  const auto limit = ThreadTime() + kLongestQuickPlanning;
+  try {
+    RunInterruptibly(
+        [&] {
+          request.constraint = PlanConstraint(tokenizer, request.prompts.front().reply, format);
+        },
+        [limit](size_t) {
+          if (ThreadTime() > limit) throw TooSlow();
+        });
+  } catch (const TooSlow&) {
+    request.unplanned_format = std::move(format);
+  }
+}
 
 }  // namespace
 
@@ -85,7 +105,7 @@ void ReadConstraint(const Field& fields, AnswerFormat format, const ServedModel&
     tag.Unsupported("use tools, a JSON schema or a grammar");
   }
   if (format.kind == Kind::kText && !model.has_tokenizer()) return;
-  request.constraint = PlanConstraint(model.tokenizer(), request.prompts.front().reply, format);
+  PlanIfQuick(model.tokenizer(), std::move(format), request);
 }
 
 }  // namespace hadal

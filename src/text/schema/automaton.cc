@@ -2,9 +2,16 @@
 
 #include <algorithm>
 
+#include "text/grammar/interruption.h"
 #include "text/utf8.h"
 
 namespace hadal {
+
+void Allowance::Spend(size_t steps) {
+  Checkpoint();
+  steps_left_ -= static_cast<int64_t>(steps);
+  if (steps_left_ < 0) throw Unenforceable("the schemas are too complex");
+}
 
 CharSet ToCharSet(std::vector<CharRange> ranges) {
   std::ranges::sort(ranges);

@@ -28,10 +28,8 @@ class Unenforceable : public Error {
 // The work that one request's schemas may take. A step is some tens of nanoseconds.
 class Allowance {
  public:
-  void Spend(size_t steps) {
-    steps_left_ -= static_cast<int64_t>(steps);
-    if (steps_left_ < 0) throw Unenforceable("the schemas are too complex");
-  }
+  // The work can be interrupted here.
+  void Spend(size_t steps);
 
  private:
   int64_t steps_left_ = 10'000'000;
