@@ -43,6 +43,8 @@ struct Request {
   bool ignore_eos = false;  // The model's end tokens do not stop it; stop_token_ids still do.
 
   int priority = 0;  // As in vLLM, lower values are served first.
+  // The choices of one client's request have the same origin, and give way to others' first ones.
+  uint64_t origin = 0;  // 0: it has no siblings.
 
   // Optional. It outranks biases and min_tokens. From Submit on, only the engine may use it.
   std::shared_ptr<TokenConstraint> constraint;

@@ -177,6 +177,7 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
       if (inbox->Put({index, attempt, std::move(event)})) post(&Generation::ReadInbox);
     };
     Request request = sequence.builder.NextRequest();
+    if (choices_.size() > 1) request.origin = origin_;
     if (grammar_ != nullptr) {
       request.constraint = owner_.constraints_->Start(*plan_, *grammar_, choices_[index].tokens);
     }
@@ -252,6 +253,7 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
   }
 
   GenerationRunner& owner_;
+  const uint64_t origin_ = ++owner_.num_started_;
   const GenerationRequest request_;
   const std::unique_ptr<GenerationListener> listener_;
   const std::shared_ptr<Strand> strand_;

@@ -2,6 +2,8 @@
 // the engine's thread only hands tokens over. Any thread may call it.
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -46,6 +48,7 @@ class GenerationRunner {
   Workers grammar_workers_;                 // They wait for grammars, so that nothing else does.
   // Shared with the engine's callbacks, which may outlive the runner.
   std::shared_ptr<Workers> workers_;
+  std::atomic<uint64_t> num_started_ = 0;
   std::mutex mutex_;
   std::map<const Generation*, std::shared_ptr<Generation>> running_;
 };

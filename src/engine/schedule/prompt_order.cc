@@ -14,7 +14,8 @@ constexpr size_t kMostOrdered = 1024;
 
 }  // namespace
 
-PromptOrder::PromptOrder(std::vector<Sequence*> prompts) : order_(std::move(prompts)) {
+PromptOrder::PromptOrder(std::vector<Sequence*> prompts, const Siblings& siblings)
+    : order_(std::move(prompts)) {
   if (order_.empty()) return;
   oldest_ = std::ranges::min(order_, {}, [](const Sequence* one) { return one->turn.number; });
   oldest_urgent_ = std::ranges::min(order_, {}, [](const Sequence* one) {
@@ -24,7 +25,8 @@ PromptOrder::PromptOrder(std::vector<Sequence*> prompts) : order_(std::move(prom
   std::ranges::partial_sort(order_, end, {}, [&](const Sequence* one) {
     const bool overdue = IsOverdue(*one);
     return std::tuple(!overdue, overdue ? 0 : one->request().priority,
-                      overdue ? 0 : one->TokensToCompute(), one->turn.number);
+                      overdue ? 0 : siblings.Of(*one), overdue ? 0 : one->TokensToCompute(),
+                      one->turn.number);
   });
   order_.erase(end, order_.end());
 }

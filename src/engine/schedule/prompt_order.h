@@ -1,19 +1,20 @@
-// Whose prompt a step computes first. Higher priorities go first, and within one the shortest
-// prompt, so that none waits behind a long one. The oldest gets some steps whatever comes, so none
-// starves.
+// Whose prompt a step computes first. Higher priorities go first, then those with the fewest
+// running siblings, and then the shortest prompt, so that none waits behind a long one. The oldest
+// gets some steps whatever comes, so none starves.
 #pragma once
 
 #include <span>
 #include <vector>
 
 #include "engine/schedule/sequence.h"
+#include "engine/schedule/siblings.h"
 
 namespace hadal {
 
 class PromptOrder {
  public:
   // `prompts` are the sequences that have tokens to compute.
-  explicit PromptOrder(std::vector<Sequence*> prompts);
+  PromptOrder(std::vector<Sequence*> prompts, const Siblings& siblings);
 
   // Only the first of a long queue.
   std::span<Sequence* const> sequences() const { return order_; }

@@ -1,6 +1,8 @@
 #include "engine/schedule/scheduler.h"
 
 #include <algorithm>
+#include <limits>
+#include <tuple>
 #include <utility>
 
 #include "backend/batch.h"
@@ -94,6 +96,7 @@ Step Scheduler::Schedule(int depth) {
             .least_chance = draft_policy_.LeastChance(std::max<int>(running_.size(), 1), depth)};
   Flight flight{.depth = step.depth};
 
+  ShareOut();
   const int64_t preemptions = totals_.preemptions;
   MakeRoomToDecode(step.depth);
   const bool may_admit = totals_.preemptions == preemptions;
@@ -122,7 +125,31 @@ Step Scheduler::Schedule(int depth) {
   return step;
 }
 
-// The youngest of the lowest priority give way, so the oldest of the highest always gets on.
+// Of the lowest priority, the youngest of those with most siblings. So the oldest of the highest
+// always gets on.
+Sequence& Scheduler::FirstToGiveWay() const {
+  return **std::ranges::max_element(running_, {}, [&](const auto& sequence) {
+    return std::tuple(sequence->request().priority, siblings_.Of(*sequence), sequence->turn.number);
+  });
+}
+
+// When there is no room, a request with many choices gives one up for a request with fewer.
+void Scheduler::ShareOut() {
+  const bool is_full = std::exchange(lacked_pages_, false) || slots_.num_free() == 0;
+  if (!is_full || siblings_.empty() || waiting_.empty()) return;
+  const auto standing = [&](const auto& sequence) {
+    return std::pair(sequence->request().priority, siblings_.Of(*sequence));
+  };
+  const auto [priority, num_siblings] = standing(*std::ranges::min_element(waiting_, {}, standing));
+  Sequence* giver = nullptr;
+  for (const auto& sequence : running_) {
+    if (sequence->request().priority < priority || siblings_.Of(*sequence) <= num_siblings)
+      continue;
+    if (giver == nullptr || standing(sequence) >= standing(giver)) giver = sequence.get();
+  }
+  if (giver != nullptr) Preempt(*giver);
+}
+
 void Scheduler::MakeRoomToDecode(int depth) {
   for (size_t i = 0; i < running_.size();) {
     RunningState& running = running_[i]->running;
@@ -130,9 +157,7 @@ void Scheduler::MakeRoomToDecode(int depth) {
     if (!WillDecode(*running_[i]) || cache_.Grow(running.lease, PagesFor(written))) {
       ++i;
     } else {
-      Preempt(**std::ranges::max_element(running_, {}, [](const auto& sequence) {
-        return std::pair(sequence->request().priority, sequence->turn.number);
-      }));
+      Preempt(FirstToGiveWay());
       i = 0;
     }
   }
@@ -147,23 +172,27 @@ void Scheduler::AddChunks(bool may_admit, Step& step, Flight& flight) {
   if (slots_.num_free() > 0) {
     for (const auto& sequence : waiting_) prompts.push_back(sequence.get());
   }
-  PromptOrder order(std::move(prompts));
+  PromptOrder order(std::move(prompts), siblings_);
   const int whole = limits_.max_prefill_tokens;
   const bool readers_turn = readers_seconds_ > 0 && !step.decode_slots.empty();
   int taken = 0;
   int refusals = 0;
+  int most_siblings =
+      std::numeric_limits<int>::max();  // The pages that one lacks are not for those with more.
   for (Sequence* sequence : order.sequences()) {
     if (taken == whole) break;
     const bool is_long = sequence->TokensToCompute() > whole / 4;
     if (is_long && (readers_turn || (taken > 0 && taken <= whole / 8))) continue;
     if (!sequence->is_running()) {
-      if (!may_admit || slots_.num_free() == 0) continue;
+      if (!may_admit || slots_.num_free() == 0 || siblings_.Of(*sequence) > most_siblings) continue;
       if (!sequence->MasksAreReady(0)) {
         if (sequence->finished()) failed.push_back(sequence);
         continue;
       }
       if (!Admit(*sequence, step)) {
         may_admit = !order.IsOverdue(*sequence) && ++refusals < kMostRefusalsInAStep;
+        most_siblings = siblings_.Of(*sequence);
+        lacked_pages_ = true;
         continue;
       }
     }
@@ -193,6 +222,7 @@ bool Scheduler::Admit(Sequence& sequence, Step& step) {
   }
 
   running.slot = slot;
+  siblings_.Enter(sequence);
   running.prefill_end = sequence.length();
   running.num_computed = hit->reused_tokens;
   running.kept_snapshot = hit->reused_tokens;
@@ -443,6 +473,7 @@ std::unique_ptr<Sequence> Scheduler::Vacate(Sequence& sequence) {
   }
   cache_.Release(sequence.running.lease);
   slots_.Return(sequence.running.slot);
+  siblings_.Leave(sequence);
   sequence.running = {};
 
   const auto found = std::ranges::find(running_, &sequence, &std::unique_ptr<Sequence>::get);

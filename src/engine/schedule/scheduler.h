@@ -21,6 +21,7 @@
 #include "engine/engine.h"
 #include "engine/schedule/draft_policy.h"
 #include "engine/schedule/sequence.h"
+#include "engine/schedule/siblings.h"
 #include "engine/step.h"
 
 namespace hadal {
@@ -80,6 +81,8 @@ class Scheduler {
     std::vector<Prefill> prefills;
   };
 
+  Sequence& FirstToGiveWay() const;
+  void ShareOut();
   void MakeRoomToDecode(int depth);
   void AddChunks(bool may_admit, Step& step, Flight& flight);
   bool Admit(Sequence& sequence, Step& step);
@@ -107,6 +110,8 @@ class Scheduler {
   IndexPool slots_;
   std::deque<std::unique_ptr<Sequence>> waiting_;
   std::vector<std::unique_ptr<Sequence>> running_;
+  Siblings siblings_;
+  bool lacked_pages_ = false;  // The previous step refused a prompt.
   std::deque<Flight> flights_;
   std::vector<AddressedEvent> events_;
   EngineStats totals_;

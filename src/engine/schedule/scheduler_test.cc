@@ -251,7 +251,8 @@ TEST(PrefixCache, KeepsNothingWhenTurnedOff) {
 }
 
 // The number of steps until the request has ended, at most `most`.
-int StepsUntilItEnds(Rig& rig, int index, int most, const std::function<void()>& before_step = [] {}) {
+int StepsUntilItEnds(
+    Rig& rig, int index, int most, const std::function<void()>& before_step = [] {}) {
   int steps = 0;
   for (; steps < most && !rig.harness.outcome(index).finish_reason; ++steps) {
     before_step();
@@ -276,7 +277,10 @@ TEST(Fairness, NoStreamOfShortOrUrgentPromptsStarvesALongOne) {
     const int document = rig.Add(rig.Tokens(1000), 1);
     const auto add_more = [&, urgency = priority] {
       for (int i = 0; i < 5; ++i) {
-        rig.harness.Add({.prompt = rig.Tokens(10), .sampling = {.seed = 1}, .max_tokens = 1, .priority = urgency});
+        rig.harness.Add({.prompt = rig.Tokens(10),
+                         .sampling = {.seed = 1},
+                         .max_tokens = 1,
+                         .priority = urgency});
       }
     };
     EXPECT_LT(StepsUntilItEnds(rig, document, 1000, add_more), most_steps);
@@ -286,7 +290,10 @@ TEST(Fairness, NoStreamOfShortOrUrgentPromptsStarvesALongOne) {
 TEST(Fairness, PriorityOutranksArrivalAndLength) {
   Rig rig({.limits = {2048, 1, 512, 1}, .overlapped = false});
   for (const auto& [length, priority] : {std::pair(10, 5), {20, 0}, {400, -3}}) {
-    rig.harness.Add({.prompt = rig.Tokens(length), .sampling = {.seed = 1}, .max_tokens = 3, .priority = priority});
+    rig.harness.Add({.prompt = rig.Tokens(length),
+                     .sampling = {.seed = 1},
+                     .max_tokens = 3,
+                     .priority = priority});
   }
   for (const int index : {2, 1, 0}) EXPECT_EQ(StepsUntilItEnds(rig, index, 100), 3);
 }
@@ -294,11 +301,42 @@ TEST(Fairness, PriorityOutranksArrivalAndLength) {
 TEST(Fairness, TheLowestPriorityGivesWayWhenPagesRunOut) {
   Rig rig({.limits = {1024, 2, 512, 2}, .cache = {.num_pages = 9}, .overlapped = false});
   for (const int priority : {1, 0}) {
-    rig.harness.Add({.prompt = rig.Tokens(100), .sampling = {.seed = 1}, .max_tokens = 800, .priority = priority});
+    rig.harness.Add({.prompt = rig.Tokens(100),
+                     .sampling = {.seed = 1},
+                     .max_tokens = 800,
+                     .priority = priority});
     rig.harness.Advance();
   }
   EXPECT_EQ(StepsUntilItEnds(rig, 1, 5000), 799);
   EXPECT_GT(rig.scheduler.Stats().preemptions, 0);
+}
+
+TEST(Fairness, ARequestWithManyChoicesMakesRoomForAnother) {
+  // Slots run out in the first, and pages in the second.
+  for (const auto& [num_slots, num_pages] : {std::pair(4, 64), {16, 12}}) {
+    Rig rig({.limits = {1024, num_slots, 512, num_slots}, .cache = {.num_pages = num_pages}});
+    for (uint64_t i = 0; i < 30; ++i) {
+      rig.harness.Add(
+          {.prompt = rig.Tokens(10), .sampling = {.seed = i}, .max_tokens = 300, .origin = 1});
+    }
+    for (int step = 0; step < 150; ++step) rig.harness.Advance();
+    EXPECT_LT(StepsUntilItEnds(rig, rig.Add(rig.Tokens(400), 200), 1000), 220);
+    rig.harness.Drain();
+    for (int i = 0; i <= 30; ++i) ExpectSameAsAlone(rig, i);
+  }
+}
+
+TEST(Fairness, TwoRequestsWithManyChoicesSettleOnEqualShares) {
+  Rig rig({.limits = {1024, 6, 512, 6}});
+  for (const uint64_t origin : {1, 2}) {
+    for (uint64_t i = 0; i < 10; ++i) {
+      rig.harness.Add(
+          {.prompt = rig.Tokens(10), .sampling = {.seed = i}, .max_tokens = 300, .origin = origin});
+    }
+    for (int step = 0; step < 50; ++step) rig.harness.Advance();
+  }
+  EXPECT_EQ(rig.scheduler.Stats().preemptions, 3);
+  EXPECT_GT(rig.harness.outcome(12).tokens.size(), 40);
 }
 
 TEST(Fairness, ReadersGetSeveralTokensBetweenSlowChunks) {
