@@ -30,6 +30,7 @@ std::string DescribeChatFormat(const ServedModelOptions& options) {
 void CheckBeforeDownload(const Command& command, const std::filesystem::path& stand_in) {
   ServedModelOptions options = command.model;
   options.engine.model_path = stand_in;
+  options.engine.only_plans = command.subcommand == Subcommand::kDownload;
   try {
     DescribeChatFormat(options);
     CheckModelWouldStart(options.engine);

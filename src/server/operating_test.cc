@@ -123,9 +123,11 @@ TEST(StatusLinesTest, ReportALongPrefillAndThroughputButNotIdleness) {
            .cached_tokens = 2000,
            .generated_tokens = 55,
            .prefill_tokens = 8000};
+  stats.experts = {.device_hits = 6, .host_hits = 3, .disk_hits = 1};
   EXPECT_THAT(lines.Update(stats, start + 110s),
               ElementsAre("throughput prefill_tokens_per_s=800.0 decode_tokens_per_s=5.5 running=0 "
-                          "waiting=0 cache_used=25.0% cache_hits=20.0%"));
+                          "waiting=0 cache_used=25.0% cache_hits=20.0% experts_on_device=60.0% "
+                          "in_ram=30.0% on_disk=10.0%"));
   EXPECT_THAT(lines.Update(stats, start + 200s), IsEmpty());
 }
 

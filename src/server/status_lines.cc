@@ -10,8 +10,14 @@ namespace {
 constexpr double kThroughputIntervalSeconds = 10;
 constexpr double kPrefillIntervalSeconds = 5;
 
-int64_t AllHits(const ExpertStats& experts) {
-  return experts.device_hits + experts.host_hits + experts.disk_hits;
+// Empty if every expert is on the device.
+std::string ExpertShares(ExpertStats gained, const ExpertStats& before) {
+  gained -= before;
+  const int64_t hits = gained.device_hits + gained.host_hits + gained.disk_hits;
+  if (hits == 0) return "";
+  return fmt::format(" experts_on_device={:.1f}% in_ram={:.1f}% on_disk={:.1f}%",
+                     100.0 * gained.device_hits / hits, 100.0 * gained.host_hits / hits,
+                     100.0 * gained.disk_hits / hits);
 }
 
 }  // namespace
@@ -56,11 +62,7 @@ std::string StatusLines::Throughput(const EngineStats& stats, double seconds) co
     line +=
         fmt::format(" tokens_per_step={:.2f}", 1 + gained(&EngineStats::accepted_tokens) / drafts);
   }
-  const ExpertStats& before = throughput_.stats.experts;
-  if (const int64_t hits = AllHits(stats.experts) - AllHits(before); hits > 0) {
-    line += fmt::format(" experts_on_device={:.1f}%",
-                        100.0 * (stats.experts.device_hits - before.device_hits) / hits);
-  }
+  line += ExpertShares(stats.experts, throughput_.stats.experts);
   if (!info_.simulations.empty()) line += fmt::format(" simulated=\"{}\"", ListSimulations(info_));
   return line;
 }
@@ -70,7 +72,7 @@ std::string StatusLines::Prefill(const EngineStats& stats, double seconds) const
   std::string line =
       fmt::format("prefill tokens_left={} tokens_per_s={:.1f}", stats.pending_prompt_tokens, rate);
   if (rate > 0) line += fmt::format(" seconds_left={:.0f}", stats.pending_prompt_tokens / rate);
-  return line;
+  return line + ExpertShares(stats.experts, prefill_.stats.experts);
 }
 
 }  // namespace hadal
