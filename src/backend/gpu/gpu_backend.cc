@@ -224,11 +224,20 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
   Buffer transit_;
 };
 
+// An H100's or an H200's. Other sizes are taken for cards with the portable kernels.
+bool HasHoppersSize(size_t bytes) {
+  const size_t gib = bytes >> 30;
+  return (gib >= 70 && gib <= 80) || gib >= 120;
+}
+
 // A GPU that is not there. It is never opened.
 class PlannedGpuBackend final : public GpuBackend {
  public:
   explicit PlannedGpuBackend(const BackendOptions& options)
-      : GpuBackend(gpu::PlannedDevice(), options.kernels), free_bytes_(options.planned_gpu_bytes) {}
+      : GpuBackend(gpu::PlannedDevice(), HasHoppersSize(options.planned_gpu_bytes)
+                                             ? options.kernels
+                                             : KernelSet::kPortable),
+        free_bytes_(options.planned_gpu_bytes) {}
 
   size_t FreeBytes() const override { return free_bytes_; }
 
