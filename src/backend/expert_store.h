@@ -128,6 +128,8 @@ class ExpertStore {
   virtual std::optional<ReadFailure> TakeFailure(uint32_t step) = 0;
 
   virtual ExpertStats Stats() const = 0;
+  // As in Stats. Any thread may call this one.
+  virtual int64_t BytesFromDisk() const = 0;
   // What a further token in a decode step has lately cost in experts that were not on the device.
   virtual double MissSecondsPerToken() const { return 0; }
   // Bytes per second that a plain read of the host's experts reaches. No step may be running.

@@ -45,6 +45,7 @@ class Driver {
 
   // The first rank, which is in this thread.
   Rank& rank() { return *rank_; }
+  const Rank& rank() const { return *rank_; }
   // As in Model, on every rank.
   void CountExperts(bool enabled);
 

@@ -73,6 +73,9 @@ class Engine::Impl {
   EngineHealth Health() const {
     const std::lock_guard lock(mutex_);
     EngineHealth health{.failed = failure_.has_value() || driver_.lost_rank()};
+    // A step that reads experts from a slow disk may take minutes.
+    const int64_t read = driver_.rank().BytesFromDisk();
+    if (std::exchange(bytes_from_disk_, read) != read) last_progress_ = Clock::now();
     if (num_requests_ > 0) {
       health.stalled =
           std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - last_progress_);
@@ -166,7 +169,8 @@ class Engine::Impl {
   bool stopping_ = false;
   std::optional<Error> failure_;
   EngineStats stats_;
-  Clock::time_point last_progress_;
+  mutable Clock::time_point last_progress_;
+  mutable int64_t bytes_from_disk_ = 0;
 
   std::thread thread_;
 };

@@ -78,11 +78,16 @@ int Tiers::BringToHost(int layer, int group, bool urgent) {
   return host;
 }
 
+void Tiers::EndClaims() {
+  const std::lock_guard lock(mutex_);
+  for (const int host : std::exchange(claimed_, {}))
+    DirectoryOf(claimed_layer_).SetClaimed(host, false);
+}
+
 // Those that are in memory are claimed first, so that the reads do not take their slots.
 void Tiers::Claim(int layer, std::span<Need> needs, bool may_use_device) {
+  EndClaims();
   const std::lock_guard lock(mutex_);
-  for (const int host : claimed_) DirectoryOf(claimed_layer_).SetClaimed(host, false);
-  claimed_.clear();
   claimed_layer_ = layer;
   Directory& directory = DirectoryOf(layer);
   const std::vector<int> guessed = std::exchange(guessed_[layer], {});

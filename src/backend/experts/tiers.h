@@ -77,6 +77,8 @@ class Tiers {
   // For the op that is running, which ends the previous one's claims. An expert on the device stays
   // there only if `may_use_device`; the others are on the host, or on their way from the disk.
   void Claim(int layer, std::span<Need> needs, bool may_use_device);
+  // Once that op has ended.
+  void EndClaims();
   // Returns false, and notes the failure for these rows of the pass, if the read failed.
   bool Await(int layer, const Need& need, uint32_t step, std::span<const int32_t> rows);
   std::optional<ReadFailure> TakeFailure(uint32_t step);

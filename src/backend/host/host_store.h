@@ -25,6 +25,7 @@ class HostStore final : public ExpertStore {
     return tiers_.TakeFailure(step);
   }
   ExpertStats Stats() const override;
+  int64_t BytesFromDisk() const override { return tiers_.DiskStats().bytes_from_disk; }
   std::string Describe() const override { return tiers_.DescribeStart(); }
 
  private:

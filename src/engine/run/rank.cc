@@ -144,6 +144,10 @@ ExpertStats Rank::expert_stats() const {
   return model_->store() != nullptr ? model_->store()->Stats() : ExpertStats();
 }
 
+int64_t Rank::BytesFromDisk() const {
+  return model_->store() != nullptr ? model_->store()->BytesFromDisk() : 0;
+}
+
 double Rank::MissBytesPerRow() const {
   return model_->store() != nullptr
              ? model_->store()->MissSecondsPerToken() * read_bytes_per_second_

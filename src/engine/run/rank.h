@@ -50,6 +50,8 @@ class Rank final : public CacheMover {
   StepOutput Wait();
 
   ExpertStats expert_stats() const;
+  // As in ExpertStore.
+  int64_t BytesFromDisk() const;
   // What a further row of a decode step lately costs in misses, in bytes that the device could
   // read.
   double MissBytesPerRow() const;

@@ -59,6 +59,7 @@ TEST(StoredExperts, GiveTheScoresOfExpertsInMemoryAlsoOnRanks) {
     EXPECT_GT(stats.host_hits, 0);
     EXPECT_GT(stats.disk_hits, 0);
     EXPECT_GT(stats.bytes_from_disk, 0);
+    EXPECT_EQ(driver.rank().BytesFromDisk(), stats.bytes_from_disk);
   }
 }
 

@@ -121,6 +121,7 @@ int32_t* GpuStore::GuessesOf(int layer) const {
 void GpuStore::FeedForward(const FeedForwardArgs& args) {
   const int layer = args.store_layer;
   if (args.x.rows > kMaxPostedRows || (args.may_wait && args.x.rows >= kFewestStagedRows)) {
+    has_claims_ = !tiers_.uses_disk();
     return staged_->Run(args, mover_->Describe(layer, false));
   }
   HandOver hand_over = mover_->Describe(layer, true);
@@ -145,6 +146,10 @@ void GpuStore::Poll() {
     for (int i = 0; i < kGuessWords; ++i)
       guesses[i] = std::atomic_ref(GuessesOf(layer)[i]).exchange(kNoGuess);
     tiers_.Prefetch(layer, guesses);
+  }
+  if (has_claims_ && staged_->CopiesAreDone()) {
+    tiers_.EndClaims();
+    has_claims_ = false;
   }
   mover_->Poll();
 }

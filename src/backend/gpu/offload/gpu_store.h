@@ -26,6 +26,7 @@ class GpuStore final : public ExpertStore {
     return tiers_.TakeFailure(step);
   }
   ExpertStats Stats() const override;
+  int64_t BytesFromDisk() const override { return tiers_.DiskStats().bytes_from_disk; }
   double MissSecondsPerToken() const override { return mover_->MissSecondsPerToken(); }
   double MeasureHostBandwidth(int num_threads) const override;
   std::string Describe() const override;
@@ -50,6 +51,7 @@ class GpuStore final : public ExpertStore {
   std::optional<experts::ExpertService> service_;  // Unless the device does all the work.
   std::optional<Mover> mover_;
   std::optional<StagedExperts> staged_;
+  bool has_claims_ = false;  // Of a prompt. Without the disk, no decode step would end them.
 };
 
 }  // namespace hadal::gpu

@@ -138,6 +138,10 @@ void StagedExperts::Run(const FeedForwardArgs& args, const HandOver& counted) {
   FetchAhead(layer + 1, static_cast<int>(args.x.rows));
 }
 
+bool StagedExperts::CopiesAreDone() {
+  return std::ranges::all_of(sections_, [](Section& section) { return section.filled.Done(); });
+}
+
 StagedExperts::Chosen StagedExperts::AwaitRouting(const FeedForwardArgs& args, int num_tiles) {
   routed_.Wait();
   Chosen chosen = {.tiles = {As<ExpertTile>(found_tiles_), static_cast<size_t>(num_tiles)},

@@ -34,6 +34,9 @@ class StagedExperts {
   // `counted` does not post.
   void Run(const FeedForwardArgs& args, const HandOver& counted);
 
+  // Whether the device has copied all that the latest op claimed. It does not wait.
+  bool CopiesAreDone();
+
   // Its host hits include the disk's.
   const ExpertStats& stats() const { return stats_; }
 
