@@ -36,7 +36,7 @@ TIERS = {
     "host": ["--host-expert-share", "1"],
     "both": ["--host-expert-share", "0.5", "--expert-churn"],
     "disk": ["--disk-expert-share", "0.5"],
-    "all": ["--host-expert-share", "0.35", "--disk-expert-share", "0.3", "--expert-churn"],
+    "all": ["--host-expert-share", "0.2", "--disk-expert-share", "0.5", "--expert-churn"],
 }
 
 
