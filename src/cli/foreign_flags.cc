@@ -143,7 +143,8 @@ constexpr ForeignFlags kForeignFlags[] = {
      kNothing, kIgnored, kNoPython},
     {"--api-server-count --tokenizer-worker-num --code-revision", kValue, kIgnored, kNoPython},
     {"--tool-call-parser --reasoning-parser --tokenizer-mode --quantization -q --config-format "
-     "--chat-template-content-format --speculative-draft-model-quantization",
+     "--chat-template-content-format --speculative-draft-model-quantization "
+     "--limit-mm-per-prompt",
      kValue, kIgnored, kFromCheckpoint},
     {"--jinja --language-model-only --no-mmproj", kNothing, kIgnored, kFromCheckpoint},
     {"--attention-backend --prefill-attention-backend --decode-attention-backend --nsa-* --dsa-* "

@@ -6,6 +6,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "text/scan.h"
 #include "text/utf8.h"
 
 namespace hadal {
@@ -57,7 +58,7 @@ void ApiKeys::Add(std::string_view key, std::string_view name) {
 }
 
 void ApiKeys::AddFile(const std::filesystem::path& path) {
-  std::istringstream lines(ReadTextFile(path));
+  std::istringstream lines(ReplaceAll(ReplaceAll(ReadTextFile(path), "\r\n", "\n"), "\r", "\n"));
   bool has_key = false;
   int number = 0;
   for (std::string text; std::getline(lines, text);) {

@@ -33,7 +33,7 @@ ApiKeys KeysOfFile(std::string_view text) {
 }
 
 TEST(ApiKeysTest, AFileNamesItsKeysHoweverItWasSaved) {
-  const ApiKeys keys = KeysOfFile("\xEF\xBB\xBF# Ours\r\n\r\n  a#1\t# Ann B \r\nb==\r\na#1\nc #");
+  const ApiKeys keys = KeysOfFile("\xEF\xBB\xBF# Ours\r\n\r\n  a#1\t# Ann B \rb==\r\na#1\nc #");
   EXPECT_THAT(keys.Names(), ElementsAre("Ann B", "key2", "key3"));
   EXPECT_EQ(keys.Identify("BEARER  a#1", ""), "Ann B");
   EXPECT_EQ(keys.Identify("Bearer other", "b=="), "key2");

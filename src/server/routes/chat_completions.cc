@@ -58,11 +58,15 @@ void DeclareChatTools(const Field& fields, ToolList& tools) {
 Message ReadChatMessage(const Field& field, ToolList& tools) {
   const Role role = ReadRole(field["role"]);
   if (role == Role::kAssistant) return ReadChatAssistant(field);
+  if (role == Role::kTool) {
+    return {.role = role,
+            .content = ReadResult(field["content"]),
+            .tool_call_id = field["tool_call_id"].String()};
+  }
   const std::string role_name = field["role"].Keyword();
   const bool brings_tools = role == Role::kSystem && !field["tools"].IsBlank();
-  if (!brings_tools && role_name != "function") field["content"].Required();
+  if (!brings_tools) field["content"].Required();
   Message message = {.role = role, .content = ReadText(field["content"])};
-  if (role == Role::kTool) message.tool_call_id = field["tool_call_id"].String();
   if (brings_tools && role_name == "developer") {
     // This is the user turn of DeepSeek's search agent.
     message.role = Role::kUser;

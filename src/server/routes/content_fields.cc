@@ -81,6 +81,19 @@ std::string ReadText(const Field& content) {
   return text;
 }
 
+bool IsContentPart(const Field& value) {
+  if (!value.IsObject()) return value.IsString();
+  const Field text = value["text"];
+  if (text && !text.IsString()) return false;
+  return value["type"] ? value["type"].IsString() : text && value.json().size() == 1;
+}
+
+std::string ReadResult(const Field& content) {
+  const bool has_parts = content.IsArray() ? std::ranges::all_of(content.Items(), IsContentPart)
+                                           : IsContentPart(content);
+  return has_parts ? ReadText(content) : ReadAsJson(content);
+}
+
 std::string ReadAsJson(const Field& value) { return value ? Dump(Readable(value.json())) : ""; }
 
 Role ReadRole(const Field& role) {

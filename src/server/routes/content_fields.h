@@ -13,6 +13,10 @@ namespace hadal {
 // A string, a part, or a list of parts, which are joined by blank lines.
 std::string ReadText(const Field& content);
 
+// A tool's result may also be whatever value the tool returned, which is then given as JSON.
+std::string ReadResult(const Field& content);
+bool IsContentPart(const Field& value);
+
 // The JSON of a block or item that has no text form, without its ids and its encoded data.
 std::string ReadAsJson(const Field& value);
 

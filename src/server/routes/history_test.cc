@@ -159,6 +159,24 @@ TEST(HistoryTest, ResponsesKeepsWhatCanBeReadOfEveryItem) {
   EXPECT_FALSE(Contains(prompt, "OPAQUE"));
 }
 
+TEST(HistoryTest, AToolsResultMayBeAnyValue) {
+  for (const std::string value :
+       {"null", "5", "false", "[1,[2]]", R"({"text":"a","score":1})", R"([{"type":7}])"}) {
+    const std::pair<Reader, std::string> requests[] = {
+        {ReadChatCompletion, R"({"messages": [{"role": "tool", "content": )" + value + "}]}"},
+        {ReadMessage,
+         R"({"messages": [{"role": "user", "content": [{"type": "tool_result", "content": )" +
+             value + "}]}]}"},
+        {ReadOwnResponse,
+         R"({"input": [{"type": "function_call_output", "output": )" + value + "}]}"}};
+    for (const auto& [read, body] : requests) {
+      EXPECT_TRUE(
+          HasInOrder(PromptOf(read, body),
+                     {"<tool_result>" + (value == "null" ? "" : value) + "</tool_result>"}));
+    }
+  }
+}
+
 TEST(HistoryTest, TheSkillsOfALocalShellAreDescribed) {
   const std::string prompt = PromptOf(ReadOwnResponse, R"({"input": "a", "tools": [{"type": "shell",
     "environment": {"type": "local", "skills": [{"name": "PDF", "path": "/skills/pdf"}]}}]})");

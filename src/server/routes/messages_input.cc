@@ -179,7 +179,12 @@ class MessagesReader {
     Message result = {.role = Role::kTool, .tool_call_id = block["tool_use_id"].String()};
     const Field content = block["content"];
     const Field found = content.IsObject() ? content["tool_references"].Or(content) : content;
-    for (const Field& part : BlocksOf(found)) ReadBlock(part, result);
+    if (const std::vector<Field> parts = BlocksOf(found);
+        std::ranges::all_of(parts, IsContentPart)) {
+      for (const Field& part : parts) ReadBlock(part, result);
+    } else {
+      result.content = ReadAsJson(found);
+    }
     const std::string status = block["status"].Keyword();
     if (block["is_error"].Bool() == true || status == "failed") result.content.insert(0, "Error: ");
     if (status == "running") result.content.insert(0, "Still running: ");

@@ -63,7 +63,7 @@ Json FreeTextSchema(const Field& tool) {
 }
 
 std::string ReadOutput(const Field& item) {
-  std::string text = ReadText(item["output"]);
+  std::string text = ReadResult(item["output"]);
   if (item["status"].Keyword() == "failed") text.insert(0, "Error: ");
   return text;
 }
@@ -171,7 +171,8 @@ void ResponsesReader::ReadItem(const Field& item) {
 
 void ResponsesReader::ReadMessageItem(const Field& item) {
   const Role role = ReadRole(item["role"]);
-  std::string text = ReadText(item["content"].Required());
+  std::string text =
+      ReadText(role == Role::kAssistant ? item["content"] : item["content"].Required());
   if (role == Role::kAssistant) return AppendParagraph(text, AssistantTurn().content);
   Add(role, std::move(text));
 }
