@@ -5,6 +5,12 @@ if(HADAL_TESTS)
   find_package(GTest REQUIRED)
 endif()
 
+# From version 3.31 CMake would also join CUDA sources.
+function(hadal_keep_kernels_apart)
+  list(FILTER ARGN INCLUDE REGEX "\\.cu$")
+  set_source_files_properties(${ARGN} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endfunction()
+
 # hadal_sources(RESULT subfolders...)
 # The sources of the current folder and those, without tests and main.cc.
 function(hadal_sources result)
@@ -14,20 +20,29 @@ function(hadal_sources result)
   endforeach()
   file(GLOB sources CONFIGURE_DEPENDS ${patterns})
   list(FILTER sources EXCLUDE REGEX "(_test|/main)\\.cc$")
+  hadal_keep_kernels_apart(${sources})
   set(${result} ${sources} PARENT_SCOPE)
 endfunction()
 
 # hadal_library(NAME [PUBLIC libraries...] [PRIVATE libraries...] [FOLDERS subfolders...]
-#               [EXCEPT sources...])
-# Builds hadal_NAME from the current folder and FOLDERS.
+#               [EXCEPT sources...] [UNOPTIMISED sources...])
+# Builds hadal_NAME from the current folder and FOLDERS. UNOPTIMISED sources take longer to optimise
+# than to run. They get a target of their own, since a source with its own options joins no unit.
 function(hadal_library name)
-  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE;FOLDERS;EXCEPT" ${ARGN})
+  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE;FOLDERS;EXCEPT;UNOPTIMISED" ${ARGN})
   hadal_sources(sources ${ARG_FOLDERS})
-  list(TRANSFORM ARG_EXCEPT PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
-  list(REMOVE_ITEM sources "" ${ARG_EXCEPT})
+  foreach(source ${ARG_EXCEPT} ${ARG_UNOPTIMISED})
+    list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/${source})
+  endforeach()
   add_library(hadal_${name} STATIC ${sources})
   target_include_directories(hadal_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
   target_link_libraries(hadal_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
+  if(ARG_UNOPTIMISED)
+    add_library(${name}_unoptimised OBJECT ${ARG_UNOPTIMISED})
+    target_compile_options(${name}_unoptimised PRIVATE -O0)
+    target_link_libraries(${name}_unoptimised PRIVATE ${ARG_PUBLIC} ${ARG_PRIVATE})
+    target_sources(hadal_${name} PRIVATE $<TARGET_OBJECTS:${name}_unoptimised>)
+  endif()
 endfunction()
 
 # hadal_tests(NAME libraries...)
@@ -40,8 +55,8 @@ function(hadal_tests name)
   endif()
   file(GLOB helpers CONFIGURE_DEPENDS testing/*.cc)
   add_executable(${name}_test ${sources} ${helpers})
-  # Test bodies take several times longer to optimise than to run.
-  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O0)
+  # Tests take several times longer to optimise than to run.
+  target_compile_options(${name}_test PRIVATE -O0)
   target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gtest_main GTest::gmock)
   add_test(NAME ${name} COMMAND ${name}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endfunction()

@@ -2,6 +2,7 @@
 
 option(HADAL_WERROR "Treat compiler warnings as errors" OFF)
 option(HADAL_TESTS "Build the tests" ON)
+option(CMAKE_UNITY_BUILD "Compile each target's host code as one unit: quick at first, slow after edits" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -14,6 +15,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # The libraries are also linked into Python's extension module.
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+if(CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+  # Units name their sources by full paths. Without them in __FILE__, clones share ccache's objects.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>")
+endif()
 
 # A switch over formats lists them all, so that a new one cannot be read as another.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>")

@@ -6,9 +6,7 @@ pkg_check_modules(YAML_CPP REQUIRED IMPORTED_TARGET yaml-cpp)
 hadal_library(cli PUBLIC hadal_server hadal_bench
   PRIVATE hadal_checkpoint hadal_model hadal_suite $<BUILD_INTERFACE:CLI11::CLI11>
     PkgConfig::LIBEDIT PkgConfig::YAML_CPP
-  FOLDERS batch chat)
-# Flags are parsed once, so optimising CLI11 would only slow the build.
-set_source_files_properties(flag_group.cc flags.cc PROPERTIES COMPILE_OPTIONS -O0)
+  FOLDERS batch chat UNOPTIMISED flag_group.cc flags.cc)
 hadal_tests(cli hadal_cli)
 
 add_executable(hadal main.cc)

@@ -4,7 +4,7 @@ target_include_directories(hadal_library PUBLIC
 target_compile_features(hadal_library INTERFACE cxx_std_17)
 set_target_properties(hadal_library PROPERTIES EXPORT_NAME hadal)
 # It only passes requests on, and JSON takes long to optimise.
-set_source_files_properties(llm.cc PROPERTIES COMPILE_OPTIONS -O0)
+target_compile_options(hadal_library PRIVATE -O0)
 hadal_tests(library hadal_library hadal_base)
 
 if(SKBUILD)

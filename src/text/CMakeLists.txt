@@ -6,6 +6,3 @@ include(${PROJECT_SOURCE_DIR}/cmake/xgrammar.cmake)
 hadal_library(text PUBLIC hadal_base PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC xgrammar
   FOLDERS bpe grammar prompt reply schema)
 hadal_tests(text hadal_text)
-# Like the test bodies, their helpers take longer to optimise than to run.
-set_source_files_properties(testing/schemas.cc testing/vocabularies.cc
-  PROPERTIES COMPILE_OPTIONS -O0)

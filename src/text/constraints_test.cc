@@ -22,7 +22,7 @@ namespace hadal {
 namespace {
 
 using Json = nlohmann::ordered_json;
-using Kind = AnswerFormat::Kind;
+using AnswerKind = AnswerFormat::Kind;
 using Tokens = std::vector<int32_t>;
 
 constexpr CallSyntax kSyntaxes[] = {CallSyntax::kFencedJson, CallSyntax::kBareJson,
@@ -104,7 +104,7 @@ class Subject {
   std::vector<uint32_t> mask_;
 };
 
-WholeReply Parse(const ReplySyntax& syntax, const Tokens& tokens) {
+WholeReply ParseTokens(const ReplySyntax& syntax, const Tokens& tokens) {
   return ParseWholeReply(MergingTokenizer(), syntax, tokens);
 }
 
@@ -127,9 +127,9 @@ TEST(Constraints, AnswersFitRandomSchemas) {
     const Json schema = RandomSchema(random);
     const ReplySyntax syntax = {.start =
                                     i % 2 == 0 ? ReplyStart::kReasoning : ReplyStart::kAfterColon};
-    Subject subject(syntax, {Kind::kJsonSchema, schema.dump()});
+    Subject subject(syntax, {AnswerKind::kJsonSchema, schema.dump()});
     for (int sample = 0; sample < 3; ++sample) {
-      const std::string answer = Parse(syntax, subject.Generate(random)).content;
+      const std::string answer = ParseTokens(syntax, subject.Generate(random)).content;
       ASSERT_TRUE(Json::accept(answer) && IsValid(Json::parse(answer), schema))
           << answer << " for " << schema;
     }
@@ -149,7 +149,7 @@ TEST(Constraints, ForcedCallsFitRandomSchemasInEverySyntax) {
         .named_tool = named ? "f" : ""};
     Subject subject(syntax, {});
     for (int sample = 0; sample < 2; ++sample) {
-      const WholeReply reply = Parse(syntax, subject.Generate(random));
+      const WholeReply reply = ParseTokens(syntax, subject.Generate(random));
       ASSERT_TRUE(reply.content.empty() && !reply.calls.empty()) << reply.content;
       for (const auto& [id, name, arguments] : reply.calls) {
         ASSERT_TRUE(!named || name == "f");
@@ -175,7 +175,7 @@ TEST(Constraints, AllowsCallsAsThePromptWritesThem) {
     EXPECT_TRUE(strict.Allows(Block(calls, {good})));
     EXPECT_FALSE(strict.Allows(Block(calls, {bad})));
 
-    Subject either(syntax, {Kind::kRegex, "yes|no"});
+    Subject either(syntax, {AnswerKind::kRegex, "yes|no"});
     EXPECT_TRUE(either.Allows("no") && either.Allows(Block(calls, {good})));
     EXPECT_FALSE(either.Allows("maybe"));
 
@@ -202,7 +202,8 @@ TEST(Constraints, UnderAutoTheReplyIsFreeUntilACallBeginsAndTheCallIsWellFormed)
         subject.IsFreeAfter(fmt::format("</think>It is ｜DSML｜, `{0}` or \"{0}", opening)));
     EXPECT_TRUE(subject.Allows("Hm</think>No call."));
     for (int sample = 0; sample < 5; ++sample) {
-      const WholeReply reply = Parse(syntax, subject.Generate(random, "Hm</think>So:" + opening));
+      const WholeReply reply =
+          ParseTokens(syntax, subject.Generate(random, "Hm</think>So:" + opening));
       EXPECT_EQ(reply.content, "So:");
       ASSERT_FALSE(reply.calls.empty());
       for (const ToolCall& call : reply.calls) {
@@ -215,12 +216,12 @@ TEST(Constraints, UnderAutoTheReplyIsFreeUntilACallBeginsAndTheCallIsWellFormed)
 }
 
 TEST(Constraints, ReasoningIsFreeButCannotEndTheReply) {
-  Subject thinking({ReplyStart::kReasoning}, {Kind::kChoice, "", {"yes", "no"}});
+  Subject thinking({ReplyStart::kReasoning}, {AnswerKind::kChoice, "", {"yes", "no"}});
   EXPECT_TRUE(thinking.Allows("Hm, <｜User｜> {</think>\n\nyes"));
   EXPECT_FALSE(thinking.Allows("yes"));
   EXPECT_FALSE(thinking.Allows("</think>yes, yes"));
 
-  Subject undecided({ReplyStart::kUndecided}, {Kind::kEbnf, R"(root ::= "a" root? "b")"});
+  Subject undecided({ReplyStart::kUndecided}, {AnswerKind::kEbnf, R"(root ::= "a" root? "b")"});
   EXPECT_TRUE(undecided.Allows("<think>Hm</think>aabb") && undecided.Allows("ab"));
   EXPECT_FALSE(undecided.Allows("<think>Hm</think>aab") || undecided.Allows("Hm</think>ab"));
 }
@@ -258,7 +259,7 @@ TEST(Constraints, OnlyAStrictToolsSchemaCanFailAForcedCall) {
 }
 
 TEST(Constraints, AContinuedAnswerCountsWhatWasWritten) {
-  AnswerFormat format = {.kind = Kind::kRegex, .source = "a+b.", .written = "aa"};
+  AnswerFormat format = {.kind = AnswerKind::kRegex, .source = "a+b.", .written = "aa"};
   Subject subject({}, format);
   EXPECT_TRUE(subject.Allows("bé"));
   EXPECT_FALSE(subject.Allows("b｜DSML｜") || subject.Allows("\nb."));
@@ -276,7 +277,7 @@ TEST(Constraints, CallsAreSpelledOutInAVocabularyWithoutTheirTokens) {
 }
 
 TEST(Constraints, ARegexMayHaveUnicodePropertiesAndALookahead) {
-  Subject subject({}, {Kind::kRegex, R"((?!x)[\p{L} ]+)"});
+  Subject subject({}, {AnswerKind::kRegex, R"((?!x)[\p{L} ]+)"});
   EXPECT_TRUE(subject.Allows("São 北京"));
   EXPECT_FALSE(subject.Allows("p{L}") || subject.Allows("xy") || subject.Allows("a1"));
 }
@@ -284,7 +285,7 @@ TEST(Constraints, ARegexMayHaveUnicodePropertiesAndALookahead) {
 TEST(Constraints, RefusesARegexThatItCannotFollow) {
   for (const std::string& pattern :
        {std::string("(a"), std::string("(?=a)b"), std::string(kMaxPatternBytes + 1, 'a')}) {
-    EXPECT_THROW(Subject({}, {Kind::kRegex, pattern}), Error) << pattern.substr(0, 9);
+    EXPECT_THROW(Subject({}, {AnswerKind::kRegex, pattern}), Error) << pattern.substr(0, 9);
   }
 }
 
@@ -303,7 +304,7 @@ TEST_F(RealVocabulary, AllowsACallAsItsTokenizerCutsIt) {
 TEST_F(RealVocabulary, AllowsABoundedStringAsItsTokenizerCutsIt) {
   const std::string line =
       "if (a) {\n\treturn \"北京…\" + 'C:\\dir';\n}  // 🦩。\n\n";  // 45 characters.
-  Subject subject({}, {Kind::kJsonSchema, R"({"minLength": 50, "maxLength": 135})"},
+  Subject subject({}, {AnswerKind::kJsonSchema, R"({"minLength": 50, "maxLength": 135})"},
                   RealTokenizer("v4"));
   EXPECT_TRUE(subject.Allows(Json(line + line + line).dump()));
   EXPECT_FALSE(subject.Allows(Json(line + line + line + "a").dump()));

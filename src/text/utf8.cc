@@ -13,13 +13,13 @@
 namespace hadal {
 namespace {
 
-struct Sequence {
+struct Utf8Sequence {
   size_t found;   // Leading bytes that could belong to one character; at least 1.
   size_t needed;  // The character's length, or 0 if no character starts with this byte.
 };
 
 // The Unicode Standard's table 3-7, which excludes overlong forms and surrogates.
-Sequence FirstSequence(std::string_view bytes) {
+Utf8Sequence FirstSequence(std::string_view bytes) {
   const auto lead = static_cast<uint8_t>(bytes[0]);
   if (lead < 0x80) return {1, 1};
   if (lead < 0xC2 || lead > 0xF4) return {1, 0};
@@ -74,7 +74,7 @@ void OrderCombiningMarks(std::vector<int32_t>& code_points) {
 size_t ValidUtf8Prefix(std::string_view bytes) {
   size_t length = 0;
   while (length < bytes.size()) {
-    const Sequence sequence = FirstSequence(bytes.substr(length));
+    const Utf8Sequence sequence = FirstSequence(bytes.substr(length));
     if (sequence.found != sequence.needed) break;
     length += sequence.found;
   }

@@ -9,6 +9,7 @@ if(HADAL_WITH_CUDA)
   if(90a-real IN_LIST CMAKE_CUDA_ARCHITECTURES)
     # Hopper's own kernels are compiled for no other chip.
     file(GLOB sources CONFIGURE_DEPENDS */sm90/*.cc */sm90/*.cu)
+    hadal_keep_kernels_apart(${sources})
     add_library(hadal_sm90 OBJECT ${sources})
     set_target_properties(hadal_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
     target_link_libraries(hadal_sm90 PRIVATE hadal_checkpoint hadal_experts CUDA::cudart_static)

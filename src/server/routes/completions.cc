@@ -12,7 +12,7 @@
 namespace hadal {
 namespace {
 
-constexpr int kDefaultMaxTokens = 16;  // OpenAI's.
+constexpr int kOpenAiDefaultMaxTokens = 16;
 constexpr int kDefaultFillInTokens = 4096;
 
 class TextWriter : public CompletionWriter {
@@ -109,7 +109,7 @@ GenerationCall ReadCompletion(const Field& body, const ServedModel& model) {
     ReadMaxTokens(body["max_tokens"], kDefaultFillInTokens, model, request);
   } else {
     ReadRawPrompts(body["prompt"], body["add_special_tokens"], model, request);
-    ReadMaxTokens(body["max_tokens"], kDefaultMaxTokens, model, request);
+    ReadMaxTokens(body["max_tokens"], kOpenAiDefaultMaxTokens, model, request);
   }
   ReadConstraint(body, ReadResponseFormat(body["response_format"]), model, request);
   auto writer = std::make_unique<TextWriter>(body, model, request);

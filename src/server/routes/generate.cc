@@ -12,11 +12,11 @@
 namespace hadal {
 namespace {
 
-constexpr int kDefaultMaxTokens = 128;  // SGLang's.
+constexpr int kSglangDefaultMaxTokens = 128;
 // A stream whose events are larger leaves some out, so that it grows no faster than its reply.
 constexpr size_t kStreamBytesPerToken = 32 << 10;
 
-Json FinishReasonJson(const Choice& choice) {
+Json FinishReasonObject(const Choice& choice) {
   if (!choice.stop) return nullptr;
   if (choice.stop == StopReason::kLength) {
     return {{"type", "length"}, {"length", choice.tokens.size()}};
@@ -108,7 +108,7 @@ class GenerateWriter : public ReplyWriter {
 
   Json Meta(const Choice& choice) const {
     return {{"id", IdOf(choice)},
-            {"finish_reason", FinishReasonJson(choice)},
+            {"finish_reason", FinishReasonObject(choice)},
             {"prompt_tokens", choice.usage.prompt_tokens},
             {"completion_tokens", choice.usage.completion_tokens},
             {"cached_tokens", choice.usage.cached_tokens}};
@@ -180,7 +180,7 @@ GenerationCall ReadGenerate(const Field& body, const ServedModel& model) {
   }
   const Field sampling = body["sampling_params"];
   GenerationRequest request = ReadSampling(sampling, model);
-  ReadMaxTokens(sampling["max_new_tokens"], kDefaultMaxTokens, model, request);
+  ReadMaxTokens(sampling["max_new_tokens"], kSglangDefaultMaxTokens, model, request);
   request.settings.priority = ReadPriority(body["priority"].Or(sampling["priority"]));
   const Field prompt = body["input_ids"].Or(body["text"]);
   ReadRawPrompts(prompt, body["add_special_tokens"], model, request);
