@@ -15,10 +15,11 @@ SANITIZER_FLAGS := -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DHADAL_CUDA=OFF -DH
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build run package test lint format clean fuzz-briefly check-all check-agents check-chips \
-	check-client check-faults check-fuzz check-hip check-miniatures check-oracles check-packages check-page \
-	check-ranks check-router check-sanitizers check-soak configure configure-sanitizers browser \
-	oracles router tools check-python wheel check-coders coders check-deploy
+.PHONY: build run package test lint format clean configure configure-sanitizers set-up-checks \
+	browser oracles router tools wheel fuzz-briefly check-all check-agents check-chips check-client \
+	check-deploy check-faults check-fuzz check-hip check-miniatures check-oracles check-packages \
+	check-page check-python check-ranks check-router check-sanitizers check-soak \
+	coders check-coders
 
 build: configure
 	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
@@ -141,6 +142,10 @@ configure-sanitizers: configure
 	@scripts/install-packages.sh sanitizers
 	@cmake -S . -B build/address $(SANITIZER_FLAGS) -DHADAL_SANITIZE=address,undefined
 	@cmake -S . -B build/thread $(SANITIZER_FLAGS) -DHADAL_SANITIZE=thread
+
+# What the checks of .ci/run would each install for themselves.
+set-up-checks: tools browser wheel
+	@for group in sanitizers package; do scripts/install-packages.sh $$group || exit; done
 
 tools oracles browser router wheel coders:
 	@scripts/install-packages.sh $@
