@@ -7,6 +7,7 @@ Standard library only.
 
 import argparse
 import functools
+import re
 import subprocess
 import sys
 import tempfile
@@ -26,12 +27,22 @@ def run(*command: str | Path, text: str = "") -> str:
     return result.stdout
 
 
+def require_modules_are_dependencies(deb: Path, folder: Path) -> None:
+    """The example would not notice, since this machine has all that the build needed."""
+    depends = re.findall(r"[\w.+-]+", run("dpkg-deb", "--field", deb, "Depends"))
+    config = next(folder.rglob("hadalConfig.cmake")).read_text()
+    for module in re.findall(r"IMPORTED_TARGET (\S+)\)", config):
+        owner = run("dpkg-query", "--search", f"*/pkgconfig/{module}.pc").split(":")[0]
+        require(owner in depends, f"{deb.name} does not depend on {owner}")
+
+
 def unpack_debs(packages: Path, folder: Path) -> Path:
     debs = sorted(packages.glob("*.deb"))
     require(len(debs) == 2, f"expected hadal and hadal-dev, found {debs}")
     for deb in debs:
         require("libfmt" in run("dpkg-deb", "--field", deb, "Depends"), f"{deb} lacks its Depends")
         run("dpkg-deb", "--extract", deb, folder)
+    require_modules_are_dependencies(next(packages.glob("hadal-dev*.deb")), folder)
     return folder / "usr"
 
 
