@@ -20,7 +20,7 @@
 namespace hadal {
 namespace {
 
-struct Rig {
+struct DriverRig {
   // The deferred back end runs overlapped steps and graphs, as a GPU does.
   enum Kind { kDeferred, kDirect };
 
@@ -32,7 +32,7 @@ struct Rig {
     DeferredCounts& counts;
   };
 
-  Rig(const EngineOptions& options, Kind kind)
+  DriverRig(const EngineOptions& options, Kind kind)
       : driver(options, kind == kDeferred ? std::make_shared<Deferred>(counts)
                                           : std::make_shared<RankDevices>()),
         harness(driver) {}
@@ -75,7 +75,7 @@ TEST_P(RandomLoad, GivesTheTokensOfRunningEachRequestAloneAndLeaksNoPage) {
   options.max_running_requests = 4;
   options.chunked_prefill_size = GetParam().chunk;
   options.speculative_num_steps = GetParam().depth;
-  Rig rig(options, Rig::kDeferred);
+  DriverRig rig(options, DriverRig::kDeferred);
   // These two outgrow the cache together.
   std::mt19937_64 random;
   for (uint64_t seed = 0; seed < 2; ++seed) {
@@ -113,7 +113,7 @@ INSTANTIATE_TEST_SUITE_P(Driver, RandomLoad,
 
 TEST(Driver, AHitRestoresRingsWhoseSnapshotWrapsAround) {
   const TinyModel model("deepseek_v4", R"({"sliding_window": 64})");
-  Rig rig(model.options(), Rig::kDeferred);
+  DriverRig rig(model.options(), DriverRig::kDeferred);
   std::mt19937_64 random;
   const Request request{.prompt = RandomTokens(random, 130, 96),
                         .sampling = {.seed = 1},
@@ -127,7 +127,7 @@ TEST(Driver, AHitRestoresRingsWhoseSnapshotWrapsAround) {
 }
 
 // The length of the sequence after each of its steps, which shows which drafts were accepted.
-std::vector<int> LengthsByStep(Rig& rig, const Request& request) {
+std::vector<int> LengthsByStep(DriverRig& rig, const Request& request) {
   const int index = rig.Add(request);
   std::vector<int> lengths;
   while (!rig.harness.outcome(index).finish_reason) {
@@ -140,11 +140,11 @@ std::vector<int> LengthsByStep(Rig& rig, const Request& request) {
 
 // A drafter whose cache is wrong costs only speed, and only a trained one cares about its cache.
 TEST(Driver, ChunksAndCacheHitsLeaveTheDrafterWhereDecodingWould) {
-  Rig rig({.model_path = "examples/toy-v4",
-           .backend = {.device = Device::kReference},
-           .chunked_prefill_size = 50,
-           .speculative_num_steps = 2},
-          Rig::kDirect);
+  DriverRig rig({.model_path = "examples/toy-v4",
+                 .backend = {.device = Device::kReference},
+                 .chunked_prefill_size = 50,
+                 .speculative_num_steps = 2},
+                DriverRig::kDirect);
   Request request{
       .prompt = {0, 300}, .sampling = {.temperature = 0.7F, .seed = 1}, .max_tokens = 200};
   std::vector<int> lengths = LengthsByStep(rig, request);
@@ -165,7 +165,7 @@ TEST(Driver, SampledSpeculationKeepsTheModelsDistribution) {
   const TinyModel model("deepseek_v3", R"({"vocab_size": 4})");
   EngineOptions options = model.options();
   options.speculative_num_steps = 2;
-  Rig rig(options, Rig::kDeferred);
+  DriverRig rig(options, DriverRig::kDeferred);
   for (uint64_t seed = 0; seed < kSamples; ++seed) {
     rig.Add({.prompt = {2}, .sampling = {.seed = seed}, .max_tokens = 3});
   }
@@ -174,7 +174,7 @@ TEST(Driver, SampledSpeculationKeepsTheModelsDistribution) {
   for (int i = 0; i < kSamples; ++i) ++observed[rig.harness.outcome(i).tokens];
   EXPECT_GT(rig.stats().accepted_tokens, kSamples / 20);
 
-  Rig plain(PlainOptions(options), Rig::kDirect);
+  DriverRig plain(PlainOptions(options), DriverRig::kDirect);
   double chi_square = 0;
   for (int cell = 0; cell < 64; ++cell) {
     const std::vector<int32_t> output = {cell % 4, cell / 4 % 4, cell / 16};
@@ -193,7 +193,7 @@ TEST(Driver, PaddedGraphsLeaveTheOtherSequencesAlone) {
   const TinyModel model("deepseek_v4");
   EngineOptions options = model.options();
   options.speculative_num_steps = 1;
-  Rig rig(options, Rig::kDeferred);
+  DriverRig rig(options, DriverRig::kDeferred);
   std::mt19937_64 random;
   for (int i = 0; i < 11; ++i) {
     rig.Add({.prompt = RandomTokens(random, 1 + i, 96),
@@ -210,7 +210,7 @@ TEST(Driver, ASteadyDecodeStepIsOneGraphAndOneCopy) {
   const TinyModel model("deepseek_v3");
   EngineOptions options = model.options();
   options.speculative_num_steps = 2;
-  Rig rig(options, Rig::kDeferred);
+  DriverRig rig(options, DriverRig::kDeferred);
   rig.Add({.prompt = {5, 6, 7}, .max_tokens = 100});
   for (int step = 0; step < 3; ++step) rig.harness.Advance();
   rig.counts = {};
@@ -233,7 +233,7 @@ TEST(Driver, ConstrainedRequestsGiveTheSameTokensUnderDraftsOverlapAndPreemption
     options.max_total_tokens = 512;
     options.chunked_prefill_size = 70;
     options.speculative_num_steps = depth;
-    Rig rig(options, Rig::kDeferred);
+    DriverRig rig(options, DriverRig::kDeferred);
     std::mt19937_64 random;
     for (int i = 0; i < 7; ++i) {
       rig.Add({.prompt = RandomTokens(random, i < 4 ? 110 : i, 4),
@@ -253,7 +253,7 @@ TEST(Driver, ConstrainedRequestsGiveTheSameTokensUnderDraftsOverlapAndPreemption
 
 TEST(Driver, AConstraintThatFailsEndsOnlyItsOwnRequest) {
   const TinyModel model("deepseek_v3", R"({"vocab_size": 4})");
-  Rig rig(model.options(), Rig::kDeferred);
+  DriverRig rig(model.options(), DriverRig::kDeferred);
   for (const int failing_length : {1, 9, -1}) {
     rig.Add({.prompt = {1, 2},
              .max_tokens = 20,
@@ -270,7 +270,7 @@ TEST(Driver, AConstrainedStepIsTwoGraphsAndKeepsTheDeviceBusy) {
   const TinyModel model("deepseek_v3");
   EngineOptions options = model.options();
   options.speculative_num_steps = 2;
-  Rig rig(options, Rig::kDeferred);
+  DriverRig rig(options, DriverRig::kDeferred);
   rig.Add({.prompt = {5}, .max_tokens = 100, .constraint = std::make_shared<HashConstraint>()});
   for (int step = 0; step < 3; ++step) rig.harness.Advance();
   rig.counts = {};
@@ -285,7 +285,7 @@ TEST(Driver, AConstrainedStepIsTwoGraphsAndKeepsTheDeviceBusy) {
 
 TEST(Driver, ScoresACachedPromptInTilesAsDecodingScoredIt) {
   const TinyModel model("deepseek_v2");
-  Rig rig(model.options(), Rig::kDeferred);
+  DriverRig rig(model.options(), DriverRig::kDeferred);
   const RequestEvent decoded =
       rig.Run({.prompt = {3}, .sampling = {.seed = 1}, .max_tokens = 300, .logprobs = 2});
   const RequestEvent scored =
@@ -297,7 +297,7 @@ TEST(Driver, ScoresACachedPromptInTilesAsDecodingScoredIt) {
 
 TEST(Driver, AStopTokenWaitsForMinTokens) {
   const TinyModel model("deepseek_v3");
-  Rig rig(model.options(), Rig::kDeferred);
+  DriverRig rig(model.options(), DriverRig::kDeferred);
   for (const int min_tokens : {0, 1, 5}) {
     const RequestEvent outcome = rig.Run({.prompt = {4, 5},
                                           .logit_bias = {{9, 100}},
@@ -311,7 +311,7 @@ TEST(Driver, AStopTokenWaitsForMinTokens) {
 
 TEST(Driver, APenaltyCountsOnlyItsOwnRequestsTokens) {
   const TinyModel model("llama", R"({"vocab_size": 8})");
-  Rig rig(model.options(), Rig::kDeferred);
+  DriverRig rig(model.options(), DriverRig::kDeferred);
   for (int round = 0; round < 2; ++round) {
     std::vector<int32_t> tokens =
         rig.Run({.prompt = {2}, .sampling = {.presence_penalty = 1000}, .max_tokens = 8}).tokens;

@@ -27,7 +27,7 @@ Tokens RandomTokens(int count, uint64_t seed, int vocab_size = 96) {
   return tokens;
 }
 
-LogitRows Slice(const LogitRows& rows, int first, int count) {
+LogitRows SomeRows(const LogitRows& rows, int first, int count) {
   return {rows.begin() + first, rows.begin() + first + count};
 }
 
@@ -77,8 +77,8 @@ TEST_P(EveryArchitecture, DecodeBesidePrefillAndAfterARollbackEqualsAlone) {
   const LogitRows mixed =
       runner.Step({{.slot = 2, .position = 26, .tokens = std::span(a).last(4), .decode = true},
                    {.slot = 1, .tokens = b}});
-  EXPECT_LE(MaxDifference(Slice(mixed, 0, 4), Slice(a_alone, 26, 4)), kReorderTolerance);
-  EXPECT_LE(MaxDifference(Slice(mixed, 4, 9), b_alone), kReorderTolerance);
+  EXPECT_LE(MaxDifference(SomeRows(mixed, 0, 4), SomeRows(a_alone, 26, 4)), kReorderTolerance);
+  EXPECT_LE(MaxDifference(SomeRows(mixed, 4, 9), b_alone), kReorderTolerance);
 }
 
 TEST_P(EveryDrafter, DraftsDependOnNeitherTheBatchNorRejectedRowsNorTheDepth) {
@@ -102,9 +102,9 @@ TEST_P(EveryDrafter, DraftsDependOnNeitherTheBatchNorRejectedRowsNorTheDepth) {
   runner.ExtendDrafter(next);
   const Drafts both = runner.Draft({{2, 21, 1, a[21]}, {1, 7, 10, b[7]}}, 3);
 
-  EXPECT_LE(MaxDifference(Slice(both.logits, 0, 3), Slice(a_alone.logits, 0, 3)),
+  EXPECT_LE(MaxDifference(SomeRows(both.logits, 0, 3), SomeRows(a_alone.logits, 0, 3)),
             kReorderTolerance);
-  EXPECT_LE(MaxDifference(Slice(both.logits, 3, 3), Slice(b_alone.logits, 0, 3)),
+  EXPECT_LE(MaxDifference(SomeRows(both.logits, 3, 3), SomeRows(b_alone.logits, 0, 3)),
             kReorderTolerance);
   for (size_t i = 0; i < both.tokens.size(); ++i) {
     EXPECT_EQ(both.tokens[i], std::ranges::max_element(both.logits[i]) - both.logits[i].begin());

@@ -18,7 +18,8 @@ class Traces : public testing::Test {
   RoutingTape TapeOf(const std::vector<std::vector<char>>& files) const {
     std::vector<std::filesystem::path> paths;
     for (const std::vector<char>& bytes : files) {
-      WriteFile(paths.emplace_back(folder_.path() / std::to_string(paths.size())), {bytes.data(), bytes.size()});
+      WriteFile(paths.emplace_back(folder_.path() / std::to_string(paths.size())),
+                {bytes.data(), bytes.size()});
     }
     ModelConfig config;
     config.num_hidden_layers = 4;
@@ -32,7 +33,8 @@ class Traces : public testing::Test {
 };
 
 TEST_F(Traces, PlayOnceInOrderAndThenUnderOtherNumbers) {
-  const RoutingTape tape = TapeOf({{1, 2, 2, 0, 10, 11, 20, 21, 10, 13, 22, 23}, {2, 1, 2, 0, 30, 31}});
+  const RoutingTape tape =
+      TapeOf({{1, 2, 2, 0, 10, 11, 20, 21, 10, 13, 22, 23}, {2, 1, 2, 0, 30, 31}});
   EXPECT_EQ(tape.lap_tokens(), 3);
   EXPECT_FALSE(tape.Covers(0));
   EXPECT_FALSE(tape.Covers(3));

@@ -104,7 +104,7 @@ class Subject {
   std::vector<uint32_t> mask_;
 };
 
-WholeReply ParseTokens(const ReplySyntax& syntax, const Tokens& tokens) {
+WholeReply ReadReply(const ReplySyntax& syntax, const Tokens& tokens) {
   return ParseWholeReply(MergingTokenizer(), syntax, tokens);
 }
 
@@ -129,7 +129,7 @@ TEST(Constraints, AnswersFitRandomSchemas) {
                                     i % 2 == 0 ? ReplyStart::kReasoning : ReplyStart::kAfterColon};
     Subject subject(syntax, {AnswerKind::kJsonSchema, schema.dump()});
     for (int sample = 0; sample < 3; ++sample) {
-      const std::string answer = ParseTokens(syntax, subject.Generate(random)).content;
+      const std::string answer = ReadReply(syntax, subject.Generate(random)).content;
       ASSERT_TRUE(Json::accept(answer) && IsValid(Json::parse(answer), schema))
           << answer << " for " << schema;
     }
@@ -149,7 +149,7 @@ TEST(Constraints, ForcedCallsFitRandomSchemasInEverySyntax) {
         .named_tool = named ? "f" : ""};
     Subject subject(syntax, {});
     for (int sample = 0; sample < 2; ++sample) {
-      const WholeReply reply = ParseTokens(syntax, subject.Generate(random));
+      const WholeReply reply = ReadReply(syntax, subject.Generate(random));
       ASSERT_TRUE(reply.content.empty() && !reply.calls.empty()) << reply.content;
       for (const auto& [id, name, arguments] : reply.calls) {
         ASSERT_TRUE(!named || name == "f");
@@ -203,7 +203,7 @@ TEST(Constraints, UnderAutoTheReplyIsFreeUntilACallBeginsAndTheCallIsWellFormed)
     EXPECT_TRUE(subject.Allows("Hm</think>No call."));
     for (int sample = 0; sample < 5; ++sample) {
       const WholeReply reply =
-          ParseTokens(syntax, subject.Generate(random, "Hm</think>So:" + opening));
+          ReadReply(syntax, subject.Generate(random, "Hm</think>So:" + opening));
       EXPECT_EQ(reply.content, "So:");
       ASSERT_FALSE(reply.calls.empty());
       for (const ToolCall& call : reply.calls) {

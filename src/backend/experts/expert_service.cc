@@ -15,7 +15,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // A GPU cannot wake a thread, so this one spins between requests and naps when they stop coming.
-constexpr std::chrono::milliseconds kSpinTime{50};
+constexpr std::chrono::milliseconds kServiceSpinTime{50};
 constexpr std::chrono::microseconds kNapTime{500};
 
 constexpr size_t kAlignment = 128;
@@ -120,12 +120,12 @@ void ExpertService::Serve() {
     if (host_waits_) {
       Compute(host_request_, {mailbox_.tiles, static_cast<size_t>(host_request_.num_tiles)}, 0);
       host_waits_ = false;
-      spin_until = Clock::now() + kSpinTime;
+      spin_until = Clock::now() + kServiceSpinTime;
     } else if (has_work()) {
       answered = posted;
       AnswerGpu();
       std::atomic_ref(mailbox_.header->answered).store(answered, std::memory_order_release);
-      spin_until = Clock::now() + kSpinTime;
+      spin_until = Clock::now() + kServiceSpinTime;
     } else if (Clock::now() > spin_until) {
       while (!has_work() && gave_up == 0 && !stopping_) std::this_thread::sleep_for(kNapTime);
     }

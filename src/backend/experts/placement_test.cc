@@ -23,7 +23,7 @@ constexpr int kGarbage = -1;
 
 // A device and a host whose slots hold experts' numbers. The device follows a table that lags, and
 // a copy spoils its target from its start to its end.
-class Machine {
+class SimulatedMachine {
  public:
   struct Shape {
     int device = 0;
@@ -31,7 +31,7 @@ class Machine {
     int host = 0;  // 0: enough to do without the disk.
   };
 
-  Machine(const Shape& shape, uint64_t seed)
+  SimulatedMachine(const Shape& shape, uint64_t seed)
       : random(seed),
         popularity_(EvenLayers(), kAllExperts),
         table_(kAllExperts),
@@ -78,9 +78,9 @@ class Machine {
   }
 
   int OnDevice(int layer) const {
-    return static_cast<int>(std::ranges::count_if(
-        std::span(table_).subspan(layer * kLayerExperts, kLayerExperts),
-        [](int32_t place) { return place >= 0; }));
+    return static_cast<int>(
+        std::ranges::count_if(std::span(table_).subspan(layer * kLayerExperts, kLayerExperts),
+                              [](int32_t place) { return place >= 0; }));
   }
 
   struct Counts {
@@ -180,19 +180,19 @@ class Machine {
 };
 
 // Nine in ten choices fall on eight experts, from `first` on.
-auto Favouring(Machine& machine, int first) {
+auto Favouring(SimulatedMachine& machine, int first) {
   return [&machine, first](int /*layer*/) {
     const uint64_t span = machine.random() % 10 == 0 ? kLayerExperts : 8;
     return static_cast<int>((first + machine.random() % span) % kLayerExperts);
   };
 }
 
-auto Evenly(Machine& machine) {
+auto Evenly(SimulatedMachine& machine) {
   return [&machine](int /*layer*/) { return static_cast<int>(machine.random() % kLayerExperts); };
 }
 
 template <typename Choose>
-Machine::Counts CountSteps(Machine& machine, int steps, const Choose& choose) {
+SimulatedMachine::Counts CountSteps(SimulatedMachine& machine, int steps, const Choose& choose) {
   machine.counts = {};
   for (int step = 0; step < steps; ++step) machine.Step(choose);
   return machine.counts;
@@ -203,10 +203,11 @@ TEST(Placement, AnOpAlwaysFindsItsExpertWhileCopiesRunAndLoansComeAndGo) {
   int reads = 0;
   for (uint64_t seed = 0; seed < 12; ++seed) {
     SCOPED_TRACE(seed);
-    Machine machine({.device = 8 + static_cast<int>(seed) * 9,
-                     .lent = seed % 2 == 0 ? 0 : 10,
-                     .host = seed % 3 == 0 ? 0 : kLayerExperts + 2 + static_cast<int>(seed) * 3},
-                    seed);
+    SimulatedMachine machine(
+        {.device = 8 + static_cast<int>(seed) * 9,
+         .lent = seed % 2 == 0 ? 0 : 10,
+         .host = seed % 3 == 0 ? 0 : kLayerExperts + 2 + static_cast<int>(seed) * 3},
+        seed);
     for (int step = 0; step < 80; ++step) {
       ASSERT_NO_FATAL_FAILURE(machine.Step(Favouring(machine, step / 20 * 13), step % 40 < 30));
       if (step % 10 == 9) machine.SetLoansReclaimed(machine.random() % 2 == 0);
@@ -219,7 +220,7 @@ TEST(Placement, AnOpAlwaysFindsItsExpertWhileCopiesRunAndLoansComeAndGo) {
 }
 
 TEST(Placement, FollowsAChangeOfSubjectWithinTensOfSteps) {
-  Machine machine({.device = kAllExperts / 4}, 1);
+  SimulatedMachine machine({.device = kAllExperts / 4}, 1);
   for (const int first : {40, 20}) {
     CountSteps(machine, 30, Favouring(machine, first));
     EXPECT_GT(CountSteps(machine, 50, Favouring(machine, first)).DeviceShare(), 0.88);
@@ -227,13 +228,13 @@ TEST(Placement, FollowsAChangeOfSubjectWithinTensOfSteps) {
 }
 
 TEST(Placement, ComesToRestUnderEvenRouting) {
-  Machine machine({.device = kAllExperts / 2}, 2);
+  SimulatedMachine machine({.device = kAllExperts / 2}, 2);
   CountSteps(machine, 200, Evenly(machine));
   EXPECT_LT(CountSteps(machine, 200, Evenly(machine)).moves, 5);
 }
 
 TEST(Placement, GivesTheSlotsThatOneLayerDoesNotNeedToAnother) {
-  Machine machine({.device = kAllExperts / 2}, 3);
+  SimulatedMachine machine({.device = kAllExperts / 2}, 3);
   CountSteps(machine, 300, [&](int layer) {
     return static_cast<int>(machine.random() % (layer == 0 ? kLayerExperts : 8));
   });
@@ -241,9 +242,9 @@ TEST(Placement, GivesTheSlotsThatOneLayerDoesNotNeedToAnother) {
 }
 
 TEST(Placement, FillsLoansAndKeepsThePopularOffTheDisk) {
-  Machine machine({.device = 6, .lent = 40, .host = kLayerExperts + 20}, 4);
+  SimulatedMachine machine({.device = 6, .lent = 40, .host = kLayerExperts + 20}, 4);
   CountSteps(machine, 40, Favouring(machine, 50));
-  const Machine::Counts counts = CountSteps(machine, 50, Favouring(machine, 50));
+  const SimulatedMachine::Counts counts = CountSteps(machine, 50, Favouring(machine, 50));
   EXPECT_GT(counts.DeviceShare(), 0.85);
   EXPECT_LT(counts.reads, counts.choices / 10);
 }

@@ -12,7 +12,8 @@ constexpr int64_t kTierMib = int64_t{1} << 20;
 
 // Like R1's, and a drafter in wider numbers.
 std::vector<StoredLayer> LayersOfTwoSizes() {
-  std::vector<StoredLayer> layers(59, {.experts = {.gate = {{.groups = 256}}}, .expert_bytes = 42 * kTierMib});
+  std::vector<StoredLayer> layers(
+      59, {.experts = {.gate = {{.groups = 256}}}, .expert_bytes = 42 * kTierMib});
   layers.back().expert_bytes *= 2;
   return layers;
 }

@@ -400,7 +400,7 @@ void FollowsEveryRoutingRule(Checker& checker) {
   }
 }
 
-void RealShapes(Checker& checker) {
+void FeedForwardRealShapes(Checker& checker) {
   Router v3_router = kV3Router;
   v3_router.n_group = 3;
   v3_router.topk_group = 2;
@@ -432,7 +432,7 @@ std::vector<OpCheck> FeedForwardChecks() {
       {"FeedForward", "AddsSharedExpertsFusedOrNot", AddsSharedExpertsFusedOrNot},
       {"FeedForward", "LeavesOutExpertsThatAreElsewhere", LeavesOutExpertsThatAreElsewhere},
       {"FeedForward", "FollowsEveryRoutingRule", FollowsEveryRoutingRule},
-      {"FeedForward", "RealShapes", RealShapes},
+      {"FeedForward", "RealShapes", FeedForwardRealShapes},
       {"HostExperts", "RunInEveryFormat", RunsHostExpertsInEveryFormat},
       {"HostExperts", "AreSharedBetweenCpuAndLink", SharesHostExpertsBetweenCpuAndLink},
       {"HostExperts", "ChangePlaces", MovesExpertsBetweenOps},

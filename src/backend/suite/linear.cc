@@ -114,7 +114,7 @@ void GivesEachGroupItsOwnColumns(Checker& checker) {
   }
 }
 
-void RealShapes(Checker& checker) {
+void LinearRealShapes(Checker& checker) {
   const std::vector<std::vector<ProjectionCase>> layers = {
       {{{kBf16, 1, 3072, 2048}}, {{kBf16, 1, 576, 2048}}},           // V2-Lite q and kv_a
       {{{kFp8Block, 1, 1536, 7168}}, {{kFp8Block, 1, 576, 7168}}},   // V3 q_a and kv_a
@@ -144,7 +144,7 @@ void RealShapes(Checker& checker) {
   }
 }
 
-void RealShapeOfTheVocabulary(Checker& checker) {
+void LinearRealShapeOfTheVocabulary(Checker& checker) {
   const LinearCase test = {.projections = {{.shape = {kBf16, 1, 129280, 1024}, .f32 = true}},
                            .norm = true,
                            .token_counts = {1, 34},
@@ -206,8 +206,8 @@ std::vector<OpCheck> LinearChecks() {
       {"Linear", "AddsBiasAndAccumulates", AddsBiasAndAccumulates},
       {"Linear", "MixesFormatsOverOneInput", MixesFormatsOverOneInput},
       {"Linear", "GivesEachGroupItsOwnColumns", GivesEachGroupItsOwnColumns},
-      {"Linear", "RealShapes", RealShapes},
-      {"Linear", "RealShapeOfTheVocabulary", RealShapeOfTheVocabulary},
+      {"Linear", "RealShapes", LinearRealShapes},
+      {"Linear", "RealShapeOfTheVocabulary", LinearRealShapeOfTheVocabulary},
       {"Linear", "FillMatrixGivesIndependentValuesOfTheDeviationAskedFor",
        FillMatrixGivesIndependentValuesOfTheDeviationAskedFor},
   };

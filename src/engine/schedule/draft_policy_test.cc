@@ -18,7 +18,8 @@ constexpr StepCost kGpuCost{.dense_bytes = 17,
 
 // The mean depth over many steps, once the policy has settled. No more than `most_verified` drafts
 // take their experts.
-double SettledDepth(DraftPolicy& policy, int num_sequences, double acceptance, int most_verified = 5) {
+double SettledDepth(DraftPolicy& policy, int num_sequences, double acceptance,
+                    int most_verified = 5) {
   std::mt19937_64 random;
   std::geometric_distribution<int> right_drafts(1 - acceptance);
   double sum = 0;
