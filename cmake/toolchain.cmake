@@ -20,6 +20,10 @@ if(CMAKE_UNITY_BUILD)
   set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
   # Units name their sources by full paths. Without them in __FILE__, clones share ccache's objects.
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>")
+  # GCC takes a unit's sources for headers, where an anonymous type would be a mistake. clang-tidy's
+  # google-build-namespaces watches the real headers.
+  set(in_unit $<AND:$<COMPILE_LANG_AND_ID:CXX,GNU>,$<BOOL:$<TARGET_PROPERTY:UNITY_BUILD>>>)
+  add_compile_options($<${in_unit}:-Wno-subobject-linkage>)
 endif()
 
 # A switch over formats lists them all, so that a new one cannot be read as another.

@@ -39,7 +39,7 @@ xgrammar_unit(automata -O1 fsm fsm_builder grammar_builder grammar_functor gramm
 xgrammar_unit(rest -O0 compiled_grammar config converter_ext/* grammar grammar_printer
   lark_converter regex_converter structural_tag support/* testing)
 xgrammar_unit(schemas -O0 json_schema_converter)
-set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF UNITY_BUILD OFF
   HADAL_SOURCES ${xgrammar_dir})
 target_compile_options(xgrammar PRIVATE -w "SHELL:-include ${xgrammar_prelude}")
 target_include_directories(xgrammar PRIVATE ${xgrammar_dir}/cpp ${PROJECT_SOURCE_DIR}/src)

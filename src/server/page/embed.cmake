@@ -47,4 +47,6 @@ file(READ page/chat.css CHAT_CSS)
 file(READ page/chat.html page)
 string(CONFIGURE "${page}" page @ONLY)
 file(CONFIGURE OUTPUT chat_page.inc CONTENT "R\"page(@page@)page\"\n" @ONLY)
-set_source_files_properties(chat_page.cc PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
+# KaTeX's patterns hold Unicode's marks of direction.
+set_source_files_properties(chat_page.cc PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}
+  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-Wno-bidi-chars>)
