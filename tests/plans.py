@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""`hadal inspect` reads the published checkpoints' inventories, and plans them for several machines.
+"""`hadal inspect` reads the published checkpoints' inventories, and plans them for some machines.
 
 Standard library only.
 """
