@@ -19,7 +19,7 @@ RUN --mount=from=build,source=/src/build/packages,target=/packages \
     apt-get update && apt-get install --yes ca-certificates rccl /packages/hadal_*.deb && \
     rm -rf /var/lib/apt/lists/* && install --directory --owner 1000 /models
 USER 1000
-ENV HF_HOME=/models
+ENV HF_HOME=/models HADAL_CACHE=/models/hadal
 EXPOSE 30000
 ENTRYPOINT ["hadal", "serve", "--host", "0.0.0.0"]
 CMD ["/usr/share/hadal/examples/toy-v4"]

@@ -336,6 +336,13 @@ def asks_for_the_key(chat: Chat) -> str:
     return "and keeps the right one over a reload"
 
 
+def works_under_a_root_path(chat: Chat) -> str:
+    chat.page.goto(f"{chat.server.url}/llm")
+    with chat.page.expect_request("**/llm/**/completions"):
+        chat.ask_capital("Peru")
+    return "its requests keep the prefix"
+
+
 SCENARIOS: list[tuple[Callable[[Chat], str], list[str]]] = [
     (converses, []),
     (stops, []),
@@ -346,6 +353,7 @@ SCENARIOS: list[tuple[Callable[[Chat], str], list[str]]] = [
     (edits_and_retries, []),
     (survives_a_reload, []),
     (works_from_another_machine, []),
+    (works_under_a_root_path, ["--root-path", "/llm"]),
     (keeps_a_refused_message, ["--context-length", "256"]),
     (asks_for_the_key, ["--api-key", KEY]),
 ]
