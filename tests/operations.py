@@ -191,6 +191,7 @@ def costly_requests_are_refused_by_name(server: Server) -> str:
     for path, body, cause in [
         ("/v1/chat/completions", ambiguous, "less ambiguous"),
         (COMPLETIONS, scores, "log-probabilities"),
+        (COMPLETIONS, {"prompt": [5] * 300_000, "n": 128}, "lower n"),
     ]:
         status, text = call(server.port, path, body)
         require(status == 400 and cause in text, f"HTTP {status}: {text[:300]}")
@@ -198,7 +199,7 @@ def costly_requests_are_refused_by_name(server: Server) -> str:
         server.port, COMPLETIONS, gzip.compress(b"{}"), {"content-encoding": "gzip"}
     )
     require(status == 415 and "Content-Encoding" in text, text)
-    return "an ambiguous grammar, too many scores, and gzip"
+    return "an ambiguous grammar, too many scores or samples, and gzip"
 
 
 def an_abort_does_not_wait_for_the_grammar(server: Server) -> str:
@@ -230,6 +231,17 @@ def complex_schemas_wait_only_for_each_other(server: Server) -> str:
     return f"{waited} of 40 were cancelled"
 
 
+def a_small_request_continues_a_large_response(server: Server) -> str:
+    turns = [{"role": "user", "content": text} for text in ("word " * 40_000, "Hello")]
+    body: Json = {"truncation": "auto", "max_output_tokens": 1}
+    first = json.loads(server.request("/v1/responses", body | {"input": turns}))
+    body |= {"input": "Go on", "previous_response_id": first["id"]}
+    sizes = [first, json.loads(server.request("/v1/responses", body))]
+    before, after = (reply["usage"]["input_tokens"] for reply in sizes)
+    require(before < after < 100, f"the prompts have {before} and {after} tokens")
+    return "on the threads for its real size"
+
+
 def the_tokenizer_is_described(server: Server) -> str:
     eos = json.loads(server.request("/tokenizer_info"))["eos_token"]
     body = {"prompt": eos, "add_special_tokens": False}
@@ -250,6 +262,7 @@ def main() -> int:
         costly_requests_are_refused_by_name,
         an_abort_does_not_wait_for_the_grammar,
         complex_schemas_wait_only_for_each_other,
+        a_small_request_continues_a_large_response,
         the_tokenizer_is_described,
     ]
     with serve(binary, TOY, FLAGS) as server:

@@ -10,9 +10,6 @@
 namespace hadal {
 namespace {
 
-constexpr size_t kSmallBodyBytes = 128 << 10;
-constexpr size_t kMediumBodyBytes = 4 << 20;  // About a million tokens.
-
 // An id that no reply has is no error, since the reply may just have ended.
 Json AbortRequest(const Field& body, GenerationRunner& runner) {
   const Field rid = body["rid"];
@@ -41,7 +38,10 @@ void Dispatcher::Serve(Visit visit) {
   }
   if (const auto* page = std::get_if<Route::Page>(&visit.route.action))
     return visit.Send((*page)());
-  Enqueue(std::move(visit));
+  const auto client_left = std::make_shared<std::atomic<bool>>(false);
+  visit.reply->OnDisconnect([client_left] { *client_left = true; });
+  Lane& lane = LaneFor(visit.body.size());
+  Enqueue(std::move(visit), lane, client_left);
 }
 
 HttpResponse Dispatcher::Health() const {
@@ -60,24 +60,25 @@ HttpResponse Dispatcher::Metrics() const {
                                 traffic())};
 }
 
-Dispatcher::Lane& Dispatcher::LaneFor(size_t body_bytes) {
-  if (body_bytes <= kSmallBodyBytes) return small_bodies_;
-  return body_bytes <= kMediumBodyBytes ? medium_bodies_ : large_bodies_;
+Dispatcher::Lane& Dispatcher::LaneFor(size_t bytes) {
+  if (bytes <= small_bodies_.most_bytes) return small_bodies_;
+  return bytes <= medium_bodies_.most_bytes ? medium_bodies_ : large_bodies_;
 }
 
-void Dispatcher::Enqueue(Visit visit) {
+void Dispatcher::Enqueue(Visit visit, Lane& lane,
+                         const std::shared_ptr<std::atomic<bool>>& client_left) {
   const size_t bytes = visit.body.size();
-  Lane& lane = LaneFor(bytes);
   if (lane.waiting_bytes > 0 && lane.waiting_bytes + bytes > options_.max_waiting_bytes) {
     return visit.Fail(ToApiError(
         Error(ErrorCode::kOverloaded, "too many requests are waiting to be read; try again")));
   }
   lane.waiting_bytes += bytes;
-  const auto client_left = std::make_shared<std::atomic<bool>>(false);
-  visit.reply->OnDisconnect([client_left] { *client_left = true; });
+  visit.caller.most_recalled_bytes = lane.most_bytes;
   lane.workers.Post([this, &lane, bytes, visit = std::move(visit), client_left] {
     try {
       Answer(visit, *client_left);
+    } catch (const RecallsMore& more) {
+      Enqueue(visit, LaneFor(more.bytes), client_left);
     } catch (const std::exception& error) {
       visit.Fail(ToApiError(error));
     }

@@ -5,6 +5,8 @@
 #include <atomic>
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
+#include <memory>
 #include <string>
 
 #include "server/front_door.h"
@@ -34,6 +36,7 @@ class Dispatcher : public FrontDoor {
 
  private:
   struct Lane {
+    const size_t most_bytes;  // Of a body, and of the stored items that it refers to.
     std::atomic<size_t> waiting_bytes;
     Workers workers;
   };
@@ -41,18 +44,19 @@ class Dispatcher : public FrontDoor {
   void Serve(Visit visit) override;
   HttpResponse Health() const;
   HttpResponse Metrics() const;
-  Lane& LaneFor(size_t body_bytes);
-  void Enqueue(Visit visit);
+  Lane& LaneFor(size_t bytes);
+  void Enqueue(Visit visit, Lane& lane, const std::shared_ptr<std::atomic<bool>>& client_left);
   void Answer(const Visit& visit, const std::atomic<bool>& client_left);
 
   ServedModel& model_;
   GenerationRunner& runner_;
   DispatcherOptions options_;
   // So that a request never waits for a much larger prompt to be tokenised. The largest take much
-  // memory, so their lane never grows.
-  Lane small_bodies_{0, {/*num_threads=*/2, /*max_threads=*/16}};
-  Lane medium_bodies_{0, {/*num_threads=*/1, /*max_threads=*/8}};
-  Lane large_bodies_{0, {/*num_threads=*/2, /*max_threads=*/2}};
+  // memory, so their lane never grows. A lane hands requests to larger ones, and so ends before
+  // them.
+  Lane large_bodies_{SIZE_MAX, 0, {/*num_threads=*/2, /*max_threads=*/2}};
+  Lane medium_bodies_{4 << 20, 0, {/*num_threads=*/1, /*max_threads=*/8}};
+  Lane small_bodies_{128 << 10, 0, {/*num_threads=*/2, /*max_threads=*/16}};
 };
 
 }  // namespace hadal

@@ -20,6 +20,9 @@ constexpr int kPlannerThreads = 1;
 constexpr int kMaxPlannerThreads = 8;
 constexpr int kGrammarThreads = 2;
 constexpr int kMaxGrammarThreads = 256;
+// Each further sample of a prompt has its own copy, of 8 bytes a token in the engine.
+constexpr int64_t kMaxCopiedTokens = 32'000'000;
+constexpr int64_t kMaxCopiedTokensOfAll = 4 * kMaxCopiedTokens;
 
 double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
 
@@ -61,6 +64,7 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
 
   // Gets the grammar, if the request needs one, and begins.
   void Prepare() {
+    CountCopies();
     choices_.resize(request_.prompts.size() * request_.samples_per_prompt);
     for (int i = 0; i < std::ssize(choices_); ++i) {
       choices_[i].index = i;
@@ -109,6 +113,7 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
   // Choices that have not finished are counted under `outcome`.
   void End(Outcome outcome) {
     over_ = true;
+    owner_.copied_tokens_ -= std::exchange(copied_tokens_, 0);
     stop_.request_stop();
     for (Sequence& sequence : sequences_) {
       if (sequence.engine_request && accepted_) owner_.metrics_.CountFinish(outcome);
@@ -134,6 +139,24 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
       task(*this);
     } catch (const std::exception& error) {
       Fail(error);
+    }
+  }
+
+  void CountCopies() {
+    for (const Prompt& prompt : request_.prompts) {
+      copied_tokens_ += std::ssize(prompt.tokens) * (request_.samples_per_prompt - 1);
+    }
+    const int64_t of_all = owner_.copied_tokens_ += copied_tokens_;
+    if (copied_tokens_ > kMaxCopiedTokens) {
+      throw Error(
+          ErrorCode::kInvalidArgument,
+          fmt::format(
+              "the further samples of these prompts have {} tokens, and the limit is {}; lower n",
+              copied_tokens_, kMaxCopiedTokens));
+    }
+    if (copied_tokens_ > 0 && of_all > kMaxCopiedTokensOfAll) {
+      throw Error(ErrorCode::kOverloaded,
+                  "too many samples of long prompts are open; try again later");
     }
   }
 
@@ -264,6 +287,7 @@ class GenerationRunner::Generation : public std::enable_shared_from_this<Generat
   std::shared_ptr<const Grammar> grammar_;
   std::vector<Choice> choices_;
   std::vector<Sequence> sequences_;  // One for each choice.
+  int64_t copied_tokens_ = 0;
   size_t num_finished_ = 0;
   bool accepted_ = false;
   bool over_ = false;

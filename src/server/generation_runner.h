@@ -49,6 +49,7 @@ class GenerationRunner {
   // Shared with the engine's callbacks, which may outlive the runner.
   std::shared_ptr<Workers> workers_;
   std::atomic<uint64_t> num_started_ = 0;
+  std::atomic<int64_t> copied_tokens_ = 0;  // For the further samples of open requests.
   std::mutex mutex_;
   std::map<const Generation*, std::shared_ptr<Generation>> running_;
 };

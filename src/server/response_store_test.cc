@@ -56,6 +56,11 @@ TEST(StoredResponsesTest, AChainAndReferencesGiveThePromptOfTheWholeHistory) {
             prompt);
 }
 
+TEST(StoredResponsesTest, ALongChainIsLeftToAThreadForLargerRequests) {
+  const Json next = {{"input", "b"}, {"previous_response_id", Respond({{"input", "a"}})["id"]}};
+  EXPECT_THROW(ReadResponse(Field(next), Toy(), {.most_recalled_bytes = 10}), RecallsMore);
+}
+
 TEST(StoredResponsesTest, OnlyItsOwnKeyReachesAResponseUntilItIsDeleted) {
   Json response = Respond({{"input", "a"}});
   const std::string id = response["id"];

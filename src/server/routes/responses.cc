@@ -31,7 +31,10 @@ void DropMedia(Json& item) {
 class ResponseInput {
  public:
   ResponseInput(const Field& body, const ServedModel& model, const Caller& caller)
-      : store_(model.responses()), owner_(caller.key_name), reader_(body) {
+      : store_(model.responses()),
+        owner_(caller.key_name),
+        most_recalled_bytes_(caller.most_recalled_bytes),
+        reader_(body) {
     RefuseField(body["conversation"], "use previous_response_id");
     RefuseField(body["prompt"], "prompts are not stored; send instructions and input");
     const Field previous = body["previous_response_id"];
@@ -103,6 +106,7 @@ class ResponseInput {
     if (recalled_bytes_ > kMaxRecalledBytes) {
       cause.Reject(fmt::format("the stored items are over {} bytes", kMaxRecalledBytes));
     }
+    if (recalled_bytes_ > most_recalled_bytes_) throw RecallsMore{recalled_bytes_};
     return ParseClientJson(text, "a stored response");
   }
 
@@ -127,6 +131,7 @@ class ResponseInput {
 
   ResponseStore& store_;
   std::string owner_;
+  size_t most_recalled_bytes_;
   ResponsesReader reader_;
   Json::array_t items_;  // The request's own, with references resolved.
   size_t recalled_bytes_ = 0;
