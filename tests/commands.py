@@ -75,7 +75,7 @@ def check_bad_lines(args: argparse.Namespace, folder: Path) -> str:
         require(words in result["error"]["message"] and words in log, f"{words!r}: {result}")
     answers = [answer_in(result) for result in results if result["error"] is None]
     require(answers == ["Lima", *["Paris"] * 6], f"it answered {answers}")
-    require("7 answered, 6 failed" in log and "a step and not 16" in log, log)
+    require("7 answered, 6 failed" in log and "is lowered to 7" in log, log)
     source.write_text("[]")
     run(args, "batch", EXAMPLE, source, folder / "none.jsonl", status=1)
     return "each is reported, and the rest are answered in order"

@@ -89,7 +89,7 @@ void AddParallelFlags(CLI::App& app, EngineOptions& engine, ParallelSwitches& sw
   flags.Count("--tp", "GPUs on all machines, which divide each layer", parallel.tp_size);
   flags.Count("--dp", "Groups of them that attend for their own requests", parallel.dp_size);
   flags.Switch("--enable-dp-attention", "Needed with --dp", switches.dp_attention, true);
-  flags.Count("--ep", "Ways in which whole experts are dealt out", parallel.ep_size);
+  flags.Count("--ep", "Groups of them, each with its own part of the experts", parallel.ep_size);
   flags.Count("--nnodes", "Machines", parallel.nnodes);
   flags.Count("--node-rank", "This machine; 0 takes the requests", parallel.node_rank, 0);
   flags.Value("--dist-init-addr", "HOST:PORT", "Where machine 0 listens for the others",
