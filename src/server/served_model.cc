@@ -8,13 +8,8 @@ namespace {
 
 std::optional<PromptEncoder> LoadEncoder(const ServedModelOptions& options,
                                          const std::optional<Tokenizer>& tokenizer) {
-  if (!tokenizer) {
-    Log(LogLevel::kWarning, "the model has no tokenizer.json, so only token ids are served");
-    return std::nullopt;
-  }
-  PromptEncoder encoder = PromptEncoder::Load(options.engine.model_path, *tokenizer, options.chat);
-  Log(LogLevel::kInfo, "{}", encoder.Describe());
-  return encoder;
+  if (!tokenizer) return std::nullopt;
+  return PromptEncoder::Load(options.engine.model_path, *tokenizer, options.chat);
 }
 
 }  // namespace
@@ -42,7 +37,14 @@ ServedModel::ServedModel(const ServedModelOptions& options)
       tokenizer_(LoadTokenizerIfAny(folder())),
       encoder_(LoadEncoder(options, tokenizer_)),
       defaults_(LoadRequestDefaults(folder(), options.defaults)),
-      engine_(options.engine) {}
+      engine_(options.engine) {
+  // Only now, so that a refusal of the engine is all that the log says.
+  if (encoder_) {
+    Log(LogLevel::kInfo, "{}", encoder_->Describe());
+  } else {
+    Log(LogLevel::kWarning, "the model has no tokenizer.json, so only token ids are served");
+  }
+}
 
 const Tokenizer& ServedModel::tokenizer() const {
   if (!tokenizer_) {
