@@ -105,11 +105,9 @@ class TurnWriter {
     bool begun = false;
     for (const Message& message : plan_.history) {
       begun = begun || (message.role != Role::kSystem && message.role != Role::kLatestReminder);
-      if (!IsSystem(message)) {
-        turns.push_back(&message);
-      } else if (!begun && (opening.empty() || !HasSystemTurns())) {
+      if (IsSystem(message) && !begun && (opening.empty() || !HasSystemTurns())) {
         opening.push_back(&message);
-      } else if (!message.content.empty() || ShowsTools(message)) {
+      } else if (!IsSystem(message) || !message.content.empty() || ShowsTools(message)) {
         turns.push_back(&message);
       }
     }

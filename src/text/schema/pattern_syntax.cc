@@ -224,9 +224,8 @@ class PatternParser {
 
   static char32_t Hex(std::string_view digits) {
     uint32_t value = 0;
-    const char* const end = digits.data() + digits.size();
-    const auto [stop, error] = std::from_chars(digits.data(), end, value, 16);
-    if (error != std::errc() || stop != end || value > kLastCodePoint) {
+    const auto [stop, error] = std::from_chars(digits.begin(), digits.end(), value, 16);
+    if (error != std::errc() || stop != digits.end() || value > kLastCodePoint) {
       throw Unenforceable("it has a malformed escape");
     }
     return value;
