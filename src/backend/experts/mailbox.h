@@ -87,10 +87,11 @@ HADAL_HOST_DEVICE inline bool TakesLink(const int32_t* rows, int count, int inde
 
 // The hidden channels of each expert that the link takes, where whole experts would divide badly.
 // 0 if an expert is too narrow to be cut between scale blocks.
-HADAL_HOST_DEVICE inline int LinkWidth(int width, const TileCosts& costs) {
+HADAL_HOST_DEVICE inline int LinkWidth(int width, int tiles, int rows, const TileCosts& costs) {
   constexpr int kBlock = 128;
   const int most = (width - 1) / kBlock;
-  const float share = costs.Cpu(1, 1) / (costs.Cpu(1, 1) + costs.link);
+  const float cpu = costs.Cpu(tiles, rows);
+  const float share = cpu / (cpu + costs.link * static_cast<float>(tiles));
   const int blocks = static_cast<int>(share * static_cast<float>(width) / kBlock + 0.5F);
   return (blocks >= most ? most : blocks > 0 ? blocks : 1) * kBlock;
 }

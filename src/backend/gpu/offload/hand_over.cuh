@@ -8,8 +8,8 @@
 
 namespace hadal::gpu {
 
-// With a token or two, whole tiles divide badly, so the link takes some channels of each instead.
-inline constexpr int kMaxTokensToCutExperts = 4;
+// A few whole tiles divide badly, so the link takes some channels of each instead.
+inline constexpr int kMaxTilesToCut = 8;
 
 __device__ inline experts::TileCosts LoadCosts(const experts::TileCosts* costs) {
   const int4 words = __ldcg(reinterpret_cast<const int4*>(costs));
@@ -62,8 +62,16 @@ __device__ inline void ShareMisses(const HandOver& args, const experts::TileCost
   }
   __syncthreads();
   const bool shares = args.workers == HostExpertWorkers::kBoth;
-  const int link_width =
-      shares && args.x.rows <= kMaxTokensToCutExperts ? experts::LinkWidth(args.width, costs) : 0;
+  int host_tiles = 0;
+  int weighed_rows = 0;
+  for (int i = LaneIndex(); i < num_tiles; i += kWarpSize) {
+    host_tiles += host_rows[i] > 0;
+    weighed_rows += host_rows[i];
+  }
+  host_tiles = WarpSum(host_tiles);
+  weighed_rows = WarpSum(weighed_rows);
+  const bool cuts = shares && host_tiles > 0 && host_tiles <= kMaxTilesToCut;
+  const int link_width = cuts ? experts::LinkWidth(args.width, host_tiles, weighed_rows, costs) : 0;
   bool unlisted = false;
   for (int i = threadIdx.x; i < num_tiles; i += blockDim.x) {
     const int32_t place = places[i];
