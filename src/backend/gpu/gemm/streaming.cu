@@ -8,6 +8,7 @@
 // the blocks that write its own input.
 
 #include <algorithm>
+#include <bit>
 
 #include "backend/gpu/gemm/epilogue.cuh"
 #include "backend/gpu/gemm/streaming.h"
@@ -56,15 +57,33 @@ struct Link {
   }
 };
 
+// Divides numbers below 2^31 by a product and a shift. A real division takes some 30 instructions,
+// which a block would spend before it fetches any weight.
+struct Divisor {
+  int value;
+  int shift;
+  uint32_t factor;
+
+  static Divisor Of(int value) {
+    const int shift = std::bit_width(static_cast<uint32_t>(value - 1));
+    return {value, shift, static_cast<uint32_t>((((1ULL << shift) - value) << 32) / value + 1)};
+  }
+  __device__ int Quotient(uint32_t number) const {
+    return (__umulhi(number, factor) + number) >> shift;
+  }
+};
+
 struct Job {
   Gemm gemm;
-  int end_block;      // Of this job, in the grid.
-  int units;          // Of a strip.
-  int splits;         // Warps that share a strip.
-  int block_rows;     // Sets of those in a block.
-  int row_blocks;     // Blocks that cover a group's rows.
-  int token_tiles;    // 1 when routed.
-  int staged_tokens;  // A block with more reads them from global memory as it goes.
+  int end_block;  // Of this job, in the grid.
+  int units;      // Of a strip.
+  int splits;     // Warps that share a strip: 2 to the power of `split_bits`.
+  int split_bits;
+  int step_bits;        // Likewise for those in all parts.
+  int block_rows;       // Sets of those in a block.
+  Divisor row_blocks;   // Blocks that cover a group's rows.
+  Divisor token_tiles;  // 1 when routed.
+  int staged_tokens;    // A block with more reads them from global memory as it goes.
   Link link;
 };
 
@@ -123,31 +142,32 @@ struct Assignment {
   int channels;  // As in ExpertTile.
 };
 
+// Of a routed product, it leaves out what the tile says.
 __device__ Assignment Assign(const Job& job, int block, int tile_tokens) {
   const Gemm& gemm = job.gemm;
-  const int row_block = block / job.token_tiles % job.row_blocks;
-  const int outer = block / job.token_tiles / job.row_blocks;
-  if (gemm.routed()) {
-    // Admitting the next kernel only after this wait is what lets it read the tiles at once.
-    if (!gemm.routing.awaited) AwaitInputs();
-    const int4 tile = LoadInOrder(gemm.routing.tiles + outer);
-    return {.outer = outer,
-            .group = tile.x,
-            .row_block = row_block,
-            .first_token = tile.y,
-            .tokens = tile.z,
-            .channels = tile.w};
-  }
-  const int first_token = block % job.token_tiles * tile_tokens;
+  const int rest = job.token_tiles.Quotient(block);
+  const int outer = job.row_blocks.Quotient(rest);
+  const int first_token = (block - rest * job.token_tiles.value) * tile_tokens;
   const bool cut = gemm.parts > 1;
+  const int group = cut || gemm.routed() ? 0 : outer;
   return {.outer = outer,
-          .group = cut ? 0 : outer,
-          .x_group = cut ? 0 : outer,
-          .out_group = outer,
+          .group = group,
+          .x_group = group,
+          .out_group = gemm.routed() ? 0 : outer,
           .part = cut ? outer : 0,
-          .row_block = row_block,
+          .row_block = rest - outer * job.row_blocks.value,
           .first_token = first_token,
           .tokens = min(tile_tokens, static_cast<int>(gemm.x.rows) - first_token)};
+}
+
+__device__ void ReadTile(const Gemm& gemm, Assignment& mine) {
+  // Admitting the next kernel only after this wait is what lets it read the tiles at once.
+  if (!gemm.routing.awaited) AwaitInputs();
+  const int4 tile = LoadInOrder(gemm.routing.tiles + mine.outer);
+  mine.group = tile.x;
+  mine.first_token = tile.y;
+  mine.tokens = tile.z;
+  mine.channels = tile.w;
 }
 
 // The row of Gemm::x for one of the block's tokens.
@@ -247,31 +267,40 @@ __global__ void __launch_bounds__(kThreads, ResidentWarps(kRuns, kStrips) / kWar
   while (blockIdx.x >= all.jobs[index].end_block) ++index;
   const Job& job = all.jobs[index];
   const Gemm& gemm = job.gemm;
-  const Assignment mine = Assign(job, blockIdx.x - (index > 0 ? all.jobs[index - 1].end_block : 0),
-                                 kRuns * kTokensPerMma);
-  AdmitNextKernel();
-  if (mine.tokens == 0) return;
-  // A tile's channels are the rows of its first product and the columns of its second.
-  const bool is_cut = mine.channels > 0;
-  if (is_cut && gemm.gated() && mine.row_block * job.block_rows * kStripRows >= mine.channels) {
-    return job.link.AnnounceOutput(mine.outer);
-  }
-
+  Assignment mine = Assign(job, blockIdx.x - (index > 0 ? all.jobs[index - 1].end_block : 0),
+                           kRuns * kTokensPerMma);
+  // All that does not depend on the router's choice comes before the wait for it.
   const Element element = gemm.weight.element;
-  const int warp_row = mine.row_block * job.block_rows + WarpIndex() / job.splits;
-  const int first_unit = mine.part * job.splits + WarpIndex() % job.splits;
-  const int step = job.splits * gemm.parts;
-  const int units = is_cut && !gemm.gated() ? mine.channels / UnitCols(element) : job.units;
+  const int warp_row = mine.row_block * job.block_rows + (WarpIndex() >> job.split_bits);
+  const int first_unit = (mine.part << job.split_bits) + (WarpIndex() & (job.splits - 1));
   WeightRing<kStrips> ring = {.ring = shared + WarpIndex() * kRingBytes,
-                              .step = step,
-                              .count = CeilDiv(units - first_unit, step),
-                              .cache_policy = CachePolicy(job.token_tiles == 1)};
+                              .step = 1 << job.step_bits,
+                              .cache_policy = CachePolicy(job.token_tiles.value == 1)};
 #pragma unroll
   for (int i = 0; i < kStrips; ++i) {
     const PackedMatrix& matrix = i == 1 && gemm.gated() ? gemm.up : gemm.weight;
     const int strip = gemm.gated() ? warp_row : warp_row * kStrips + i;
-    ring.units[i] = matrix.Units(mine.group, strip) + first_unit * UnitBytes(element);
-    ring.scales[i] = matrix.BlockScales(mine.group, strip) + first_unit;
+    ring.units[i] = matrix.Units(0, strip) + first_unit * UnitBytes(element);
+    ring.scales[i] = matrix.BlockScales(0, strip) + first_unit;
+  }
+  if (gemm.routed()) ReadTile(gemm, mine);
+  AdmitNextKernel();
+  if (mine.tokens == 0) return;
+  int units = job.units;
+  // A tile's channels are the rows of its first product and the columns of its second.
+  if (mine.channels > 0) {
+    if (!gemm.gated()) {
+      units = mine.channels / UnitCols(element);
+    } else if (mine.row_block * job.block_rows * kStripRows >= mine.channels) {
+      return job.link.AnnounceOutput(mine.outer);
+    }
+  }
+  ring.count = (units - first_unit + ring.step - 1) >> job.step_bits;
+  const int64_t group_offset = gemm.weight.GroupOffset(mine.group);  // The same for `up`.
+#pragma unroll
+  for (int i = 0; i < kStrips; ++i) {
+    ring.units[i] += group_offset;
+    ring.scales[i] += group_offset >> 2;
   }
   Bf16* staged = reinterpret_cast<Bf16*>(shared + kWarps * kRingBytes);
   const bool is_staged = kRuns == 1 && mine.tokens <= job.staged_tokens;
@@ -356,6 +385,8 @@ Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_warp, int num_sms)
   constexpr int kShortShareBytes = 24 << 10;
   constexpr int kEnoughWarps = 12;  // For each SM.
   const PackedMatrix& weight = gemm.weight;
+  HADAL_CHECK(std::has_single_bit<unsigned>(gemm.parts));
+  HADAL_CHECK(!gemm.gated() || gemm.up.GroupOffset(-1) == weight.GroupOffset(-1));
   const int warp_rows = CeilDiv(weight.strips(), gemm.gated() ? 1 : strips_per_warp);
   const int token_tiles = gemm.routed() ? 1 : CeilDiv(gemm.x.rows, tile_tokens);
   const int outer = OuterCount(gemm);
@@ -375,9 +406,11 @@ Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_warp, int num_sms)
           .end_block = blocks(splits),
           .units = strip_units,
           .splits = splits,
+          .split_bits = std::countr_zero<unsigned>(splits),
+          .step_bits = std::countr_zero<unsigned>(splits * gemm.parts),
           .block_rows = kWarps / splits,
-          .row_blocks = CeilDiv(warp_rows, kWarps / splits),
-          .token_tiles = token_tiles};
+          .row_blocks = Divisor::Of(CeilDiv(warp_rows, kWarps / splits)),
+          .token_tiles = Divisor::Of(token_tiles)};
 }
 
 // One kernel's worth of products.
@@ -445,8 +478,8 @@ void StreamChainedGemms(Stream& stream, std::span<const Gemm> first, std::span<c
     counters -= OuterCount(first[i]);
     writer.link =
         reader.link = {.counters = reinterpret_cast<uint32_t*>(stream.counters() + counters),
-                       .writers = writer.row_blocks * writer.token_tiles,
-                       .readers = reader.row_blocks * reader.token_tiles};
+                       .writers = writer.row_blocks.value * writer.token_tiles.value,
+                       .readers = reader.row_blocks.value * reader.token_tiles.value};
     reader.link.reads = true;
   }
   writing.Run(stream);
