@@ -60,14 +60,17 @@ def run_checker(server: Server, minis: Path, name: str, arguments: list[str]) ->
     return shorten(result.stdout)
 
 
+def expert_counts(server: Server) -> dict[str, int]:
+    """Hits by tier, and bytes moved by direction."""
+    metrics = server.request("/metrics").decode()
+    found = re.findall(r'^hadal_expert_\w+{.*="(\w+)"} (\S+)$', metrics, re.M)
+    return {label: int(float(count)) for label, count in found}
+
+
 def require_tiers_used(server: Server, device: str, tiers: str) -> str:
     if not TIERS[tiers]:
         return ""
-    metrics = server.request("/metrics").decode()
-    counts = {
-        label: int(float(count))
-        for label, count in re.findall(r'^hadal_expert_\w+{.*="(\w+)"} (\S+)$', metrics, re.M)
-    }
+    counts = expert_counts(server)
     wanted = ["host"]
     if "--disk-expert-share" in TIERS[tiers]:
         wanted += ["disk"]
