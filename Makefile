@@ -48,7 +48,7 @@ lint: configure tools
 	$(TOOLS)/ruff format --check
 	$(TOOLS)/ruff check
 	$(TOOLS)/mypy
-	python3 scripts/tidy.py --jobs $(JOBS) --cache "$(HADAL_CACHE)/tidy"
+	python3 scripts/tidy.py --jobs $(JOBS)
 
 format: tools
 	scripts/format.sh -i
@@ -84,14 +84,15 @@ check-page: build browser
 check-coders: build coders
 	$(HADAL_CACHE)/coders/bin/python tests/coding_agents.py $(ARGS)
 
-check-python: build wheel
+check-python: build tools wheel
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel.sh $(HADAL_CACHE)/wheel/bin/python
 	$(HADAL_CACHE)/wheel/bin/python tests/python_package.py --minis "$(MINIS)"
+	python3 scripts/tidy.py --build build-wheel src/library/python
 
-check-hip: configure
+check-hip: configure tools
 	scripts/check-hip.sh $(JOBS)
 
-check-chips: configure
+check-chips: configure tools
 	scripts/check-chips.sh $(JOBS)
 
 fuzz-briefly: configure

@@ -63,6 +63,4 @@ function(hadal_hip_library target)
   target_compile_options(${target} PRIVATE -Wno-unused-result)
   target_include_directories(${target} SYSTEM PRIVATE ${HADAL_HIP_INCLUDE})
   target_link_libraries(${target} PRIVATE ${HADAL_HIP_RUNTIME})
-  # clang-tidy sees the same sources in the CUDA build.
-  set_target_properties(${target} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endfunction()

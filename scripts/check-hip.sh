@@ -20,3 +20,4 @@ fi
 cmake -S . -B "$folder" -G Ninja "${flags[@]}"
 cmake --build "$folder" --parallel "$1" --target "$program"
 python3 tests/without_gpu.py --binary "$folder/$program"
+python3 scripts/tidy.py --build "$folder" src/backend/gpu/amd/runtime.cc

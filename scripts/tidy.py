@@ -10,6 +10,7 @@ import argparse
 import functools
 import hashlib
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -20,6 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CONFIG = ROOT / ".clang-tidy"
+CACHE = Path(os.environ.get("HADAL_CACHE", Path.home() / ".cache/hadal"), "tidy")
 TIDY = "clang-tidy-19"
 
 
@@ -65,9 +67,9 @@ def cache_key(unit: Unit) -> str:
     return hashlib.sha256("\n".join(parts).replace(str(ROOT), "").encode()).hexdigest()
 
 
-def is_clean(unit: Unit, cache: Path) -> bool:
+def is_clean(unit: Unit) -> bool:
     """Prints the findings, if there are any."""
-    record = cache / cache_key(unit)
+    record = CACHE / cache_key(unit)
     if record.exists():
         return True
     # GCC's flags include warnings that Clang does not know.
@@ -84,14 +86,13 @@ def is_clean(unit: Unit, cache: Path) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paths", nargs="*", type=Path, help="files or folders (default: src)")
+    parser.add_argument("paths", nargs="*", type=Path, help="files or folders (default: ours)")
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/hadal/tidy")
     args = parser.parse_args()
 
-    args.cache.mkdir(parents=True, exist_ok=True)
-    wanted = [path.resolve() for path in args.paths] or [ROOT / "src"]
+    CACHE.mkdir(parents=True, exist_ok=True)
+    wanted = [path.resolve() for path in args.paths] or [ROOT / "src", ROOT / "examples"]
     units = [
         unit
         for unit in list_units(args.build.resolve())
@@ -100,7 +101,7 @@ def main() -> int:
     if not units:
         parser.error("the build has no such sources")
     with ThreadPoolExecutor(args.jobs) as pool:
-        passed = sum(pool.map(lambda unit: is_clean(unit, args.cache), units))
+        passed = sum(pool.map(is_clean, units))
     print(f"clang-tidy: {passed} of {len(units)} units are clean")
     return 0 if passed == len(units) else 1
 

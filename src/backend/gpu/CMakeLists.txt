@@ -21,6 +21,8 @@ endif()
 if(HADAL_WITH_HIP)
   hadal_sources(sources ${portable} amd)
   hadal_hip_library(hadal_hip ${sources})
+  # Alone it is quick for clang-tidy, which has seen the other sources in the CUDA build.
+  set_source_files_properties(amd/runtime.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(hadal_hip PUBLIC hadal_checkpoint PRIVATE hadal_experts)
 endif()
 
