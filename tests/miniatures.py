@@ -38,6 +38,8 @@ TIERS = {
     "disk": ["--disk-expert-share", "0.5"],
     "all": ["--host-expert-share", "0.2", "--disk-expert-share", "0.5", "--expert-churn"],
 }
+# Memory always has room for one layer's experts, so these never read the disk.
+ONE_LAYER_OF_EXPERTS = {"v2-bf16"}
 
 
 def shorten(output: str) -> str:
@@ -67,13 +69,16 @@ def expert_counts(server: Server) -> dict[str, int]:
     return {label: int(float(count)) for label, count in found}
 
 
-def require_tiers_used(server: Server, device: str, tiers: str) -> str:
+def require_tiers_used(server: Server, name: str, device: str, tiers: str) -> str:
     if not TIERS[tiers]:
         return ""
     counts = expert_counts(server)
     wanted = ["host"]
     if "--disk-expert-share" in TIERS[tiers]:
-        wanted += ["disk"]
+        if name in ONE_LAYER_OF_EXPERTS:
+            require(counts["disk"] == 0, f"one layer's experts did not stay in memory: {counts}")
+        else:
+            wanted += ["disk"]
     if "--expert-churn" in TIERS[tiers] and device in ("cuda", "hip"):
         wanted += ["device", "to_device", "to_host"]
     require(all(counts[label] > 0 for label in wanted), f"a tier was never used: {counts}")
@@ -99,7 +104,7 @@ def check_miniature(
     with serve(args.binary, args.minis / name, flags + TIERS[tiers] + args.flags) as server:
         exact = ["--exact"] if device == "reference" else []
         figures = run_checker(server, args.minis, name, checks + exact)
-        figures += require_tiers_used(server, device, tiers)
+        figures += require_tiers_used(server, name, device, tiers)
     return f"ready in {server.startup_s:.2f} s, {figures}"
 
 
