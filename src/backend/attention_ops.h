@@ -55,8 +55,11 @@ struct StoreIndexKeysArgs {
   PagedCache cache;  // kF32, kBf16 or kIndexFp8
 };
 
-// V4's compressor. Each token that completes a group of cache.ratio tokens stores one entry. With
+// The compressor. Each token that completes a group of cache.ratio tokens stores one entry. With
 // ratio 4 the groups overlap and W = 2 * cache.width; otherwise W = cache.width.
+//
+// V4.1's has no `ape`. If it has no gates either, then nothing is pooled: an entry is made from
+// the values of the token that completes its group, and `rows` is not used.
 struct CompressArgs {
   Tensor values;               // [T, W], f32, rows on 16-byte boundaries
   Tensor gates;                // [T, W], likewise; before `ape` is added
@@ -64,7 +67,10 @@ struct CompressArgs {
   Norm norm;
   Rope rope;       // Interleaved, on the last kRopeDim values.
   RingCache rows;  // kF32, width 2 * W. A token reads back 8 positions with ratio 4, else `ratio`.
-  PagedCache cache;  // Width kLatentDim (kF32, kBf16, kEntryFp8) or kIndexDim (.., kIndexFp4).
+  PagedCache cache;  // Width kLatentDim or kIndexDim.
+  // Optional result without `ape`, [T, cache.width], act: the entry that a token completes, after
+  // its norm and before its rotation, or else zeros.
+  Tensor latents;
 };
 
 enum class IndexRope {
@@ -72,9 +78,13 @@ enum class IndexRope {
   kInterleavedLast,  // V4
 };
 
+// V4.1 selects in two levels. One layer ranks blocks of entries by their best score, and later ones
+// select only inside the best blocks.
+inline constexpr int kCandidateBlock = 8;
+enum class CandidateUse { kNone, kChoose, kKeepTo };
+
 // The lightning indexer. An entry scores sum_j weights[j] * relu(q_j . key) / sqrt(heads *
-// kIndexDim), with q rotated and then, in the packed formats, transformed and rounded like the
-// keys.
+// kIndexDim), with q rotated and then, in the packed formats, rounded like the keys.
 struct SelectEntriesArgs {
   Tensor q;        // [T, heads * kIndexDim], act; at most 64 heads
   Tensor weights;  // [T, heads], f32
@@ -84,6 +94,11 @@ struct SelectEntriesArgs {
   // [T, top_k], i32. A row starts with the min(top_k, visible) best entries of its sequence in
   // ascending order, the lower index winning a tie. The rest of the row holds anything.
   Tensor selection;
+  CandidateUse candidate_use = CandidateUse::kNone;
+  // [T, n], i32, with (n - 1) * kCandidateBlock >= top_k. For a row that sees more than n blocks:
+  // the n - 1 best of the older ones in ascending order, and then the newest. Other rows may select
+  // anywhere, and hold anything here.
+  Tensor candidates;
 };
 
 enum class WindowMode {
@@ -97,16 +112,18 @@ enum class WindowMode {
 // and is undone on the output. The softmax scale is kLatentDim^-1/2.
 struct WindowAttentionArgs {
   WindowMode mode = WindowMode::kCausal;
-  Tensor q;   // [T, heads * kLatentDim], act, before its per-head norm (kv_norm.eps, no gain)
+  Tensor q;   // [T, heads * kLatentDim], act
   Tensor kv;  // [T, kLatentDim], act, neither normalised nor rotated
   Norm kv_norm;
   Rope rope;
   const float* sinks = nullptr;  // [heads]
   int window = 0;
-  RingCache recent;       // kF32, kBf16 or kEntryFp8
-  PagedCache compressed;  // Optional; in the format of `recent`.
+  RingCache recent;       // kF32, kBf16, kEntryFp8 or kWindowFp8
+  PagedCache compressed;  // Optional; kEntryFp4 beside kWindowFp8, else in the same format.
   Tensor selection;       // From SelectEntries. Absent: every visible compressed entry.
   Tensor out;             // [T, heads * kLatentDim], act
+  bool normalizes_queries = true;  // Each head of q first, with kv_norm.eps and no gain.
+  bool rounds_output = false;      // Each head of `out` at last, like a kWindowFp8 entry.
 };
 
 }  // namespace hadal

@@ -15,6 +15,7 @@
 #include "backend/attention_ops.h"
 #include "backend/batch.h"
 #include "backend/dense_ops.h"
+#include "backend/engram_ops.h"
 #include "backend/matrix.h"
 #include "backend/sampling_ops.h"
 
@@ -26,12 +27,14 @@ struct BackendInfo {
   std::string name;         // As --device spells it.
   std::string description;  // The chip, and the kernels chosen for it.
   DType activation_dtype = DType::kF32;
-  // The format of a cache that is not packed. Every back end also takes kBf16 and the packed ones.
+  // The format of a cache that is not packed. Every back end also takes kBf16 and the packed ones,
+  // though those of IsV41Format only with `packs_v41_cache`.
   CacheFormat plain_cache_format = CacheFormat::kF32;
   bool prefers_packed_cache = false;  // Round V3.2's and V4's caches as in training by default.
   bool asynchronous = false;          // Work runs beside the caller, and graphs pay.
   bool shares_host_memory = true;     // The device's memory and the host's are one.
   bool addresses_host_memory = true;  // It has MemoryKind::kMapped, and so an expert store.
+  bool packs_v41_cache = true;
 };
 
 enum class MemoryKind {
@@ -115,6 +118,9 @@ class Backend {
   virtual void Compress(const Batch& batch, const CompressArgs& args) = 0;
   virtual void SelectEntries(const Batch& batch, const SelectEntriesArgs& args) = 0;
   virtual void WindowAttention(const Batch& batch, const WindowAttentionArgs& args) = 0;
+
+  virtual void LookUpNgrams(const Batch& batch, const LookUpNgramsArgs& args) = 0;
+  virtual void AddMemory(const AddMemoryArgs& args) = 0;
 
   virtual void Sample(const SampleArgs& args) = 0;
   virtual void ArgMax(const ArgMaxArgs& args) = 0;

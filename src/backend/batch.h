@@ -62,7 +62,13 @@ enum class CacheFormat {
   kEntryFp8,   // V4: 448 E4M3, 64 BF16, 7 E8M0 scales (one per 64), one byte of padding.
   kIndexFp8,   // V3.2: Hadamard transform, then 128 E4M3 and one f32 scale.
   kIndexFp4,   // V4: Hadamard transform, then 128 E2M1 and 4 E8M0 scales (one per 32).
+  // V4.1's, which have no BF16 part and no transform.
+  kWindowFp8,  // 512 E4M3 and 16 E8M0 scales (one per 32).
+  kEntryFp4,   // 512 E2M1 and 32 E4M3 scales (one per 16), each the nearest to the largest / 6.
+  kKeyFp4,     // 128 E2M1 and 4 E8M0 scales (one per 32).
 };
+
+constexpr bool IsV41Format(CacheFormat format) { return format >= CacheFormat::kWindowFp8; }
 
 HADAL_HOST_DEVICE constexpr int64_t EntryBytes(CacheFormat format, int width) {
   switch (format) {
@@ -76,13 +82,18 @@ HADAL_HOST_DEVICE constexpr int64_t EntryBytes(CacheFormat format, int width) {
       return 584;
     case CacheFormat::kIndexFp8:
       return 132;
+    case CacheFormat::kWindowFp8:
+      return 528;
+    case CacheFormat::kEntryFp4:
+      return 288;
     case CacheFormat::kIndexFp4:
+    case CacheFormat::kKeyFp4:
       break;
   }
   return 68;
 }
 
-// Whether index keys may be in this format, on a back end without kF32.
+// Whether index keys may be in this format on a GPU.
 constexpr bool HoldsIndexKeys(CacheFormat format) {
   return format == CacheFormat::kBf16 || format == CacheFormat::kIndexFp8 ||
          format == CacheFormat::kIndexFp4;

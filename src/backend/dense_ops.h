@@ -140,6 +140,13 @@ struct FeedForwardArgs {
 // One row of HyperConnectArgs::mix: post[j], then M[i][j] for source i and destination j.
 inline constexpr int kHyperMixWidth = 20;
 
+// Which weights collapse the streams. V4.1 delays them: each hc_pre makes those of the next.
+enum class PreWeights {
+  kOwn,
+  kFirstStream,  // (1, 0, 0, 0)
+  kCarried,      // With these the streams are collapsed even if there is no `fn`.
+};
+
 // mHC between two sublayers: hc_post of the one that ended, then hc_pre and the input norm of the
 // next. Either half may be absent.
 struct HyperConnectArgs {
@@ -156,6 +163,11 @@ struct HyperConnectArgs {
   Norm norm;               // Of the collapsed streams. Its eps also serves the norm before `fn`.
   Tensor out;              // [T, d], act; may be y
   bool normalizes = true;  // Otherwise `out` gets the collapsed streams as they are.
+
+  PreWeights pre_weights = PreWeights::kOwn;
+  Tensor carried;  // [T, kStreams], f32, contiguous. Unless kOwn, hc_pre leaves its own here.
+
+  bool collapses() const { return fn_rows > 0 || pre_weights == PreWeights::kCarried; }
 };
 
 }  // namespace hadal

@@ -4,6 +4,7 @@
 
 #include "backend/batch.h"
 #include "base/error.h"
+#include "base/numeric.h"
 
 namespace hadal {
 namespace {
@@ -13,6 +14,7 @@ Element ElementOf(WeightFormat format) {
     case WeightFormat::kF32:
       return Element::kSplitF32;
     case WeightFormat::kBf16:
+    case WeightFormat::kFp8SmallBlock:
       return Element::kBf16;
     case WeightFormat::kF16:
       return Element::kF16;
@@ -93,6 +95,23 @@ void CheckE2m1Scales(const StoredMatrix& stored) {
          "an MXFP4 scale is 2^{}, above the limit of 2^{}; is the file damaged?", largest - 127,
          kLargestE2m1Scale - 127);
   }
+}
+
+StoredMatrix Packable(const StoredMatrix& stored, std::vector<uint16_t>& storage) {
+  if (stored.format != WeightFormat::kFp8SmallBlock) return stored;
+  storage.resize(stored.rows * stored.cols);
+  std::vector<float> values(stored.cols);
+  for (int64_t row = 0; row < stored.rows; ++row) {
+    stored.DecodeRow(row, values.data());
+    for (int64_t col = 0; col < stored.cols; ++col) {
+      storage[row * stored.cols + col] = FloatToBf16(values[col]);
+    }
+  }
+  return {.format = WeightFormat::kBf16,
+          .rows = stored.rows,
+          .cols = stored.cols,
+          .values = reinterpret_cast<const std::byte*>(storage.data()),
+          .row_stride_bytes = 2 * stored.cols};
 }
 
 size_t PackedBytes(const MatrixShape& shape) {

@@ -10,6 +10,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "backend/matrix.h"
 #include "base/portable.h"
@@ -121,6 +122,10 @@ struct PackedMatrix {
 
 // Throws kInvalidArgument if a scale of an MXFP4 matrix is too large for this layout.
 void CheckE2m1Scales(const StoredMatrix& stored);
+
+// The layout has no room for the scales of kFp8SmallBlock, so it holds such a matrix as BF16, which
+// is exact with scales that are powers of two. Any other is returned as it is.
+StoredMatrix Packable(const StoredMatrix& stored, std::vector<uint16_t>& storage);
 
 size_t PackedBytes(const MatrixShape& shape);
 PackedMatrix Packed(const Matrix& matrix);

@@ -81,6 +81,21 @@ StoredMatrix Checkpoint::GetMatrix(std::string_view name, int64_t rows, int64_t 
   return DetectMatrix(values, scales, rows, cols);
 }
 
+RowTableFiles Checkpoint::GetRowTable(std::string_view name, int64_t rows, int64_t cols) {
+  const StoredTensor& values = GetTensor(name, {rows, cols});
+  if (values.dtype != DType::kE4m3) {
+    values.RequireFloats();
+    return {.format = GetMatrix(name, rows, cols).format, .values = PlaceOf(values)};
+  }
+  const StoredTensor& scales = GetTensor(fmt::format("{}.scale", name.substr(0, name.rfind('.'))),
+                                         {rows, CeilDiv(cols, kFp8SmallBlockSize)});
+  if (scales.dtype != DType::kE8m0 && scales.dtype != DType::kU8) {
+    Fail(ErrorCode::kUnsupported, "{}: a table's scales must be F8_E8M0, not {}", scales.name,
+         DTypeName(scales.dtype));
+  }
+  return {WeightFormat::kFp8SmallBlock, PlaceOf(values), PlaceOf(scales)};
+}
+
 void Checkpoint::Ignore(std::string_view prefix) {
   for (auto next = entries_.lower_bound(prefix);
        next != entries_.end() && next->first.starts_with(prefix); ++next) {
@@ -134,6 +149,13 @@ const StoredTensor* Checkpoint::UseScales(std::string_view module) {
     if (const StoredTensor* scales = Use(fmt::format("{}{}", module, suffix))) return scales;
   }
   return nullptr;
+}
+
+FilePlace Checkpoint::PlaceOf(const StoredTensor& tensor) const {
+  for (const SafetensorsFile& file : files_) {
+    if (const auto offset = file.OffsetOf(tensor.bytes.data())) return {file.path(), *offset};
+  }
+  Fail(ErrorCode::kInternal, "{} is in no file", tensor.name);
 }
 
 void Checkpoint::ReleaseBytes(std::span<const std::byte> bytes) const {

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/row_table_files.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/stored_matrix.h"
 
@@ -36,6 +37,10 @@ class Checkpoint {
   // and the scales beside it decide the format; one that Hadal lacks is refused by name.
   StoredMatrix GetMatrix(std::string_view name, int64_t rows, int64_t cols);
 
+  // Where the rows of a [rows, cols] table lie. They are floats, or E4M3 with an E8M0 scale for
+  // every 32 values.
+  RowTableFiles GetRowTable(std::string_view name, int64_t rows, int64_t cols);
+
   // Counts as used every tensor whose name starts with `prefix`.
   void Ignore(std::string_view prefix);
   // Throws if a tensor was neither asked for nor ignored.
@@ -56,6 +61,7 @@ class Checkpoint {
   const StoredTensor* Use(std::string_view name);
   const StoredTensor& Require(std::string_view name);
   const StoredTensor* UseScales(std::string_view module);
+  FilePlace PlaceOf(const StoredTensor& tensor) const;
   void ReleaseBytes(std::span<const std::byte> bytes) const;
 
   std::vector<SafetensorsFile> files_;

@@ -11,6 +11,7 @@
 #include "base/file.h"
 #include "base/testing/errors.h"
 #include "base/testing/temp_folder.h"
+#include "checkpoint/row_table.h"
 #include "checkpoint/shards.h"
 #include "checkpoint/testing/write_safetensors.h"
 
@@ -125,6 +126,33 @@ TEST_F(CheckpointTest, Mxfp4HasTheEvenColumnInTheLowNibble) {
   }
 }
 
+TEST_F(CheckpointTest, Fp8BlocksMayBe32Wide) {
+  Checkpoint checkpoint = Open({Make("w.weight", kE4m3, {40, 64}, {kE4m3Two}),
+                                Make("w.scale", kE8m0, {2, 2}, {127, 128, 129, 130})});
+  const StoredMatrix matrix = checkpoint.GetMatrix("w.weight", 40, 64);
+  EXPECT_EQ(matrix.format, WeightFormat::kFp8SmallBlock);
+  EXPECT_EQ(At(matrix, 31, 31), 2);
+  EXPECT_EQ(At(matrix, 31, 32), 4);
+  EXPECT_EQ(At(matrix, 32, 31), 8);
+  EXPECT_EQ(At(matrix.Rows(32, 8).Cols(32, 32), 7, 31), 16);
+}
+
+TEST_F(CheckpointTest, ATableIsReadRowByRowAndReportsAFileThatWasCut) {
+  Checkpoint checkpoint = Open({Make("t.scale", kE8m0, {3, 2}, {127, 128, 129, 130, 131, 132}),
+                                Make("t.weight", kE4m3, {3, 64}, {kE4m3Two})});
+  RowTable table(checkpoint.GetRowTable("t.weight", 3, 64), 64);
+  checkpoint.CheckAllUsed();
+  table.Open();
+  std::vector<float> out(128);
+  table.Read(std::vector{2, 0}, Tensor::Dense(out.data(), kF32, 1, 128));
+  table.Check();
+  EXPECT_EQ((std::vector{out[0], out[63], out[64], out[127]}), (std::vector<float>{32, 64, 2, 4}));
+
+  std::filesystem::resize_file(file, std::filesystem::file_size(file) - 1);
+  table.Read(std::vector{0, 2}, Tensor::Dense(out.data(), kF32, 1, 128));
+  EXPECT_TRUE(FailsWith("row 2 of a table: the file has been cut short", [&] { table.Check(); }));
+}
+
 TEST_F(CheckpointTest, OtherFormatsAndShapesAreRefusedByName) {
   const StoredTensor fp8 = Make("w.weight", kE4m3, {64, 64});
   const StoredTensor fp4 = Make("w.weight", kU8, {64, 32});
@@ -133,7 +161,6 @@ TEST_F(CheckpointTest, OtherFormatsAndShapesAreRefusedByName) {
       {"w.weight: expected shape [64, 64], found [64, 8]", {Make("w.weight", kBf16, {64, 8})}},
       {"has no scale", {fp8}},
       {"yet has the scales", {Make("w.weight", kBf16, {64, 64}), Make("w.scale", kF32, {1, 1})}},
-      {"32 x 32 blocks", {fp8, Make("w.scale", kE8m0, {2, 2})}},
       {"w.scale: expected shape [1, 1]", {fp8, Make("w.scale", kF32, {3, 1})}},
       {"w.scale: expected shape [64, 2]", {fp4, Make("w.scale", kE8m0, {64, 1})}},
       {"NVFP4", {fp4, Make("w.weight_scale", kE4m3, {64, 4})}},

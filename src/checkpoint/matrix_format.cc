@@ -15,17 +15,17 @@ WeightFormat DetectFp8(const StoredTensor& scales, int64_t rows, int64_t cols) {
          DTypeName(scales.dtype));
   }
   const Shape blocks = ScaleGrid(rows, cols, kFp8BlockSize, kFp8BlockSize);
+  const Shape small_blocks = ScaleGrid(rows, cols, kFp8SmallBlockSize, kFp8SmallBlockSize);
   if (scales.shape == blocks) return WeightFormat::kFp8Block;
   if (scales.shape == Shape{rows} || scales.shape == Shape{rows, 1}) {
     return WeightFormat::kFp8Channel;
   }
-  if (scales.shape == ScaleGrid(rows, cols, 32, 32)) {
-    Fail(ErrorCode::kUnsupported,
-         "{}: FP8 in 32 x 32 blocks, as in DeepSeek V4.1, is not supported", scales.name);
-  }
+  if (scales.shape == small_blocks) return WeightFormat::kFp8SmallBlock;
   Fail(ErrorCode::kInvalidArgument,
-       "{}: expected shape {} for FP8 in 128 x 128 blocks or [{}] for FP8 per channel, found {}",
-       scales.name, FormatShape(blocks), rows, FormatShape(scales.shape));
+       "{}: expected shape {} for FP8 in 128 x 128 blocks, {} for 32 x 32 blocks or [{}] for FP8 "
+       "per channel, found {}",
+       scales.name, FormatShape(blocks), FormatShape(small_blocks), rows,
+       FormatShape(scales.shape));
 }
 
 void CheckMxfp4(const StoredTensor& values, const StoredTensor& scales, int64_t rows,

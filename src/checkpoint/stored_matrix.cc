@@ -47,6 +47,7 @@ void DecodeRun(WeightFormat format, const std::byte* row, int64_t first, int64_t
       }
       return;
     case WeightFormat::kFp8Block:
+    case WeightFormat::kFp8SmallBlock:
     case WeightFormat::kFp8Channel:
       for (int64_t i = first; i < end; ++i) out[i] = scale * kE4m3[LoadUnaligned<uint8_t>(row, i)];
   }
@@ -65,6 +66,8 @@ FormatTraits TraitsOf(WeightFormat format) {
       return {"F16", 16, 0, 0, 8, kMxfp4GroupSize};
     case WeightFormat::kFp8Block:
       return {"FP8 blocks", 8, kFp8BlockSize, kFp8BlockSize, 8, kFp8BlockSize};
+    case WeightFormat::kFp8SmallBlock:
+      return {"FP8 blocks of 32", 8, kFp8SmallBlockSize, kFp8SmallBlockSize, 8, kFp8SmallBlockSize};
     case WeightFormat::kFp8Channel:
       return {"FP8 per channel", 8, 1, 0, 8, kMxfp4GroupSize};
     case WeightFormat::kMxfp4:

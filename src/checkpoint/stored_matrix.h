@@ -14,12 +14,14 @@ enum class WeightFormat {
   kF32,
   kBf16,
   kF16,
-  kFp8Block,    // E4M3 with one scale per 128 x 128 block; edge blocks are partial.
-  kFp8Channel,  // E4M3 with one scale per row.
-  kMxfp4,       // E2M1, the even column in the low nibble, with one E8M0 scale per 32 columns.
+  kFp8Block,       // E4M3 with one scale per 128 x 128 block; edge blocks are partial.
+  kFp8Channel,     // E4M3 with one scale per row.
+  kMxfp4,          // E2M1, the even column in the low nibble, with one E8M0 scale per 32 columns.
+  kFp8SmallBlock,  // As kFp8Block, with blocks of 32 x 32.
 };
 
 inline constexpr int kFp8BlockSize = 128;
+inline constexpr int kFp8SmallBlockSize = 32;
 inline constexpr int kMxfp4GroupSize = 32;
 
 struct FormatTraits {

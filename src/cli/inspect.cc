@@ -41,7 +41,11 @@ std::string_view NameOf(CacheFormat format) {
     case CacheFormat::kIndexFp8:
       return "FP8 index keys";
     case CacheFormat::kIndexFp4:
+    case CacheFormat::kKeyFp4:
       return "FP4 index keys";
+    case CacheFormat::kEntryFp4:
+      return "FP4 entries";
+    case CacheFormat::kWindowFp8:
     case CacheFormat::kLatentFp8:
     case CacheFormat::kEntryFp8:
       break;

@@ -31,10 +31,11 @@ class PagedEntries final : public EntryFinder {
     return ChosenEntries(batch_, cache_, selection_, row).size();
   }
 
-  void Find(int row, int first, std::span<const std::byte*> entries) const override {
+  void Find(int row, int first, std::span<FoundEntry> entries) const override {
     const ChosenEntries chosen(batch_, cache_, selection_, row);
     for (size_t i = 0; i < entries.size(); ++i) {
-      entries[i] = PagedEntry(batch_, cache_, batch_.slots[row], chosen[first + i]);
+      entries[i] = {PagedEntry(batch_, cache_, batch_.slots[row], chosen[first + i]),
+                    cache_.format};
     }
   }
 
@@ -58,7 +59,7 @@ class WindowEntries final : public EntryFinder {
     return newest - oldest + 1 + compressed_.Count(row);
   }
 
-  void Find(int row, int first, std::span<const std::byte*> entries) const override {
+  void Find(int row, int first, std::span<FoundEntry> entries) const override {
     const auto [oldest, newest] = reference::WindowOf(batch_, args_, row);
     const int window_size = newest - oldest + 1;
     const int first_row = row - batch_.offsets[row];
@@ -66,7 +67,8 @@ class WindowEntries final : public EntryFinder {
     for (int i = 0; i < num_recent; ++i) {
       const int position = oldest + first + i;
       const int offset = position - batch_.positions[first_row];
-      entries[i] =
+      entries[i].format = args_.recent.format;
+      entries[i].bytes =
           offset < 0 ? RingEntry(args_.recent, batch_.slots[row], position)
                      : fresh_ + (first_row + offset) * EntryBytes(args_.recent.format, kLatentDim);
     }
@@ -157,15 +159,13 @@ void AttendToWindow(ThreadPool& pool, const Batch& batch, const WindowAttentionA
       });
     };
     for_each_head([&](int row, int head, const Rotation& rotation) {
-      reference::NormalizeAndRotate({.eps = args.kv_norm.eps}, rotation,
-                                    Block(RowOf(args.q, first + row), head, kLatentDim),
-                                    attention.Query(row, head));
+      reference::PrepareWindowQuery(args, rotation, first + row, head, attention.Query(row, head));
     });
     attention.Run(WindowEntries(batch, args, fresh), first, count);
     for_each_head([&](int row, int head, const Rotation& rotation) {
       const Vector out = Block(RowOf(args.out, first + row), head, kLatentDim);
       attention.ReadOutput(row, head, out, args.sinks[head]);
-      rotation.UndoInterleaved(out.last(kRopeDim));
+      reference::FinishWindowOutput(args, rotation, out);
     });
   });
 }
@@ -179,7 +179,6 @@ void GqaAttention(Context context, const Batch& batch, const GqaAttentionArgs& a
                             .key_dim = args.head_dim,
                             .value_dim = args.head_dim,
                             .kv_heads = static_cast<int>(args.k.cols / args.head_dim),
-                            .format = args.cache.format,
                             .scale = args.scale},
                            batch.num_tokens);
   const Tensor entries = context.TakeRows(context.pool.num_threads(), args.cache.width);
@@ -210,13 +209,10 @@ void MlaAttention(Context context, const Batch& batch, const MlaAttentionArgs& a
   constexpr int kDecodedRows = 32;
   const int heads = args.kv_b.shape.groups;
   const int num_threads = context.pool.num_threads();
-  TiledAttention attention(context,
-                           {.heads = heads,
-                            .key_dim = kLatentEntryDim,
-                            .value_dim = kLatentDim,
-                            .format = args.cache.format,
-                            .scale = args.scale},
-                           batch.num_tokens);
+  TiledAttention attention(
+      context,
+      {.heads = heads, .key_dim = kLatentEntryDim, .value_dim = kLatentDim, .scale = args.scale},
+      batch.num_tokens);
   const Tensor decoded = context.TakeRows(num_threads * kDecodedRows, kLatentDim);
   const Activations latents(context, num_threads * kAttentionRows, kLatentDim, IsMxfp4(args.kv_b));
   if (context.scratch.measuring()) return;
@@ -257,7 +253,6 @@ void WindowAttention(Context context, const Batch& batch, const WindowAttentionA
                       AttentionShape{.heads = static_cast<int>(args.q.cols / kLatentDim),
                                      .key_dim = kLatentDim,
                                      .value_dim = kLatentDim,
-                                     .format = args.recent.format,
                                      .scale = 1 / std::sqrt(float{kLatentDim})},
                       batch.num_tokens);
   }

@@ -120,11 +120,14 @@ void MultiplyPanel(const Panel& panel, const float* const* x, int num_tokens, fl
                .b_stride = kPanelRows,
                .c = tile,
                .c_stride = kPanelRows};
-  for (int first = 0; first < panel.cols; first += kDepth) {
+  const bool small_blocks = panel.format == WeightFormat::kFp8SmallBlock;
+  const bool has_blocks = small_blocks || panel.format == WeightFormat::kFp8Block;
+  const int depth = small_blocks ? kFp8SmallBlockSize : kDepth;
+  for (int first = 0, block = 0; first < panel.cols; first += depth, ++block) {
     const auto* values = reinterpret_cast<const Stored*>(panel.values) + first * kPanelRows;
-    const float scale = panel.format == WeightFormat::kFp8Block ? scales[first / kDepth] : 1;
+    const float scale = has_blocks ? scales[block] : 1;
     for (int token = 0; token < num_tokens; ++token) rows[token] = x[token] + first;
-    gemm.depth = std::min(kDepth, panel.cols - first);
+    gemm.depth = std::min(depth, panel.cols - first);
     gemm.accumulate = first > 0;
     if (num_tokens <= kMaxUndecodedTokens) {
       Lookahead lookahead = {values + kPrefetchBytes / sizeof(Stored), kColumnBytes};
@@ -151,6 +154,7 @@ inline void MultiplyFloats(const Panel& panel, const float* const* x, int num_to
     case WeightFormat::kF16:
       return MultiplyPanel<HalfValues<hwy::float16_t>>(panel, x, num_tokens, tile);
     case WeightFormat::kFp8Block:
+    case WeightFormat::kFp8SmallBlock:
     case WeightFormat::kFp8Channel:
       return MultiplyPanel<E4m3Values>(panel, x, num_tokens, tile);
     case WeightFormat::kMxfp4:

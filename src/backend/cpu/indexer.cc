@@ -95,7 +95,7 @@ void SelectEntries(Context context, const Batch& batch, const SelectEntriesArgs&
           RowOf(scores, row).subspan(entry, std::min(kEntriesPerTask, num_scored[row] - entry)));
     });
     context.pool.ParallelFor(count, [&](int64_t row, int) {
-      reference::SelectBest(RowOf(scores, row).first(num_scored[row]), args.selection, first + row);
+      reference::SelectBest(RowOf(scores, row).first(num_scored[row]), args, first + row);
     });
   });
 }

@@ -39,7 +39,7 @@ struct EncodedRun {
   int count;  // A multiple of kMaxLanes, like group_size.
   int group_size = count;
   const std::byte* scales = nullptr;
-  DType scale_dtype = DType::kF32;  // Or kE8m0.
+  DType scale_dtype = DType::kF32;  // Or kE8m0 or kE4m3.
 };
 
 // c[i][j] = sum over k of a[i][k * a_step] * b[k][j], plus the old c[i][j] with `accumulate`.

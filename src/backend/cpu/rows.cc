@@ -33,7 +33,7 @@ void HyperConnect(Context context, const HyperConnectArgs& args) {
   if (!args.y.absent()) {
     context.pool.ParallelFor(num_rows, [&](int64_t row, int) { reference::HyperPost(args, row); });
   }
-  if (args.fn_rows == 0) return;
+  if (!args.collapses()) return;
   // Split by the rows of `fn`, since reading it is most of the work for one token.
   context.pool.ParallelFor(CeilDiv(num_rows, kRowsPerTask) * args.fn_rows, [&](int64_t task, int) {
     const int n = task % args.fn_rows;

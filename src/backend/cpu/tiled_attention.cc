@@ -67,13 +67,14 @@ void TiledAttention::Run(const EntryFinder& finder, int first_row, int num_rows)
       });
 }
 
-void TiledAttention::DecodeTile(std::span<const std::byte* const> entries, int kv_head,
+void TiledAttention::DecodeTile(std::span<const FoundEntry> entries, int kv_head,
                                 const Tensor& tile) const {
   const int width = shape_.key_dim;
   for (size_t i = 0; i < entries.size(); ++i) {
-    DecodeEntry(kernels_, shape_.format, entries[i], kv_head * width, width, tile.Row<float>(i));
+    const auto [bytes, format] = entries[i];
+    DecodeEntry(kernels_, format, bytes, kv_head * width, width, tile.Row<float>(i));
     if (shape_.kv_heads == 0) continue;
-    DecodeEntry(kernels_, shape_.format, entries[i], (shape_.kv_heads + kv_head) * width, width,
+    DecodeEntry(kernels_, format, bytes, (shape_.kv_heads + kv_head) * width, width,
                 tile.Row<float>(i) + width);
   }
 }
@@ -103,7 +104,7 @@ void TiledAttention::Attend(const EntryFinder& finder, int batch_row, const Task
   const int begin = num_entries * task.split / num_splits_;
   const int end = num_entries * (task.split + 1) / num_splits_;
   ForEachChunk(end - begin, kTileEntries, [&](int offset, int count) {
-    std::array<const std::byte*, kTileEntries> entries;
+    std::array<FoundEntry, kTileEntries> entries;
     finder.Find(batch_row, begin + offset, std::span(entries).first(count));
     DecodeTile(std::span(entries).first(count), task.kv_head, tile);
     kernels_.gemm({.rows = count,

@@ -10,12 +10,17 @@
 
 namespace hadal::cpu {
 
+struct FoundEntry {
+  const std::byte* bytes;
+  CacheFormat format;
+};
+
 // Finds the entries that each row of the batch attends to.
 class EntryFinder {
  public:
   virtual ~EntryFinder() = default;
   virtual int Count(int row) const = 0;
-  virtual void Find(int row, int first, std::span<const std::byte*> entries) const = 0;
+  virtual void Find(int row, int first, std::span<FoundEntry> entries) const = 0;
 };
 
 struct AttentionShape {
@@ -24,7 +29,6 @@ struct AttentionShape {
   int value_dim;
   // 0: a value is the start of its key. Otherwise an entry has this many keys, then their values.
   int kv_heads = 0;
-  CacheFormat format;
   float scale;
 };
 
@@ -52,7 +56,7 @@ class TiledAttention {
   };
 
   void Attend(const EntryFinder& finder, int batch_row, const Task& task, int thread) const;
-  void DecodeTile(std::span<const std::byte* const> entries, int kv_head, const Tensor& tile) const;
+  void DecodeTile(std::span<const FoundEntry> entries, int kv_head, const Tensor& tile) const;
   int64_t PartIndex(int row, int split, int head) const;
   int value_offset() const { return shape_.kv_heads > 0 ? shape_.key_dim : 0; }
 

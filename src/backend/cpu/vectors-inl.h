@@ -65,6 +65,8 @@ HWY_INLINE void DecodeValues(const typename Values::Stored* values, int count, f
 HWY_INLINE float ScaleOf(const EncodedRun& run, int group) {
   if (run.scales == nullptr) return 1;
   if (run.scale_dtype == DType::kF32) return reinterpret_cast<const float*>(run.scales)[group];
+  if (run.scale_dtype == DType::kE4m3)
+    return E4m3ToFloat(std::to_integer<uint8_t>(run.scales[group]));
   return std::bit_cast<float>(std::to_integer<uint32_t>(run.scales[group]) << 23);
 }
 
@@ -102,6 +104,7 @@ inline void Decode(const EncodedRun& run, float* out) {
     case WeightFormat::kMxfp4:
       return DecodeE2m1Groups(run, out);
     case WeightFormat::kFp8Block:
+    case WeightFormat::kFp8SmallBlock:
     case WeightFormat::kFp8Channel:
       return DecodeGroups<E4m3Values>(run, out);
   }

@@ -68,7 +68,9 @@ void PackFp8Scales(const PackedMatrix& part, const StoredMatrix& rows) {
 
 }  // namespace
 
-void PackRowsForGpu(const Matrix& target, int first_row, const StoredMatrix& rows) {
+void PackRowsForGpu(const Matrix& target, int first_row, const StoredMatrix& stored) {
+  std::vector<uint16_t> widened;
+  const StoredMatrix rows = Packable(stored, widened);
   const PackedMatrix part = Packed(target).Rows(first_row, static_cast<int>(rows.rows));
   const bool narrow = part.element == Element::kE2m1;
   if (narrow) CheckE2m1Scales(rows);

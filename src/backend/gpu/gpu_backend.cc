@@ -85,12 +85,14 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
               .prefers_packed_cache = true,
               .asynchronous = true,
               .shares_host_memory = device.integrated != 0,
-              .addresses_host_memory = gpu::AddressesHostMemory(device)},
+              .addresses_host_memory = gpu::AddressesHostMemory(device),
+              .packs_v41_cache = false},
         node_(NodeOf(device)) {}
 
   void Open() {
     stream_.Open();
     transit_ = AllocateOnDevice(gpu::kTransitBytes);
+    row_staging_ = Allocate(gpu::kRowStagingBytes, MemoryKind::kStaging);
   }
 
   void* native_stream() const override { return stream_.handle(); }
@@ -132,7 +134,8 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
 
   size_t MatrixBytes(const MatrixShape& shape) const override { return PackedBytes(shape); }
   void LoadMatrix(const Matrix& matrix, int group, const StoredMatrix& stored) override {
-    gpu::LoadMatrix(stream_, matrix, group, stored, transit_.get());
+    std::vector<uint16_t> widened;
+    gpu::LoadMatrix(stream_, matrix, group, Packable(stored, widened), transit_.get());
   }
   void FillMatrix(const Matrix& matrix, uint64_t seed, float deviation) override {
     gpu::FillMatrix(stream_, matrix, seed, deviation);
@@ -197,6 +200,11 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
     gpu::WindowAttention(stream_, batch, args);
   }
 
+  void LookUpNgrams(const Batch& batch, const LookUpNgramsArgs& args) override {
+    gpu::LookUpNgrams(stream_, batch, args, row_staging_.get());
+  }
+  void AddMemory(const AddMemoryArgs& args) override { gpu::AddMemory(stream_, args); }
+
   void Sample(const SampleArgs& args) override { gpu::Sample(stream_, args); }
   void ArgMax(const ArgMaxArgs& args) override { gpu::ArgMax(stream_, args); }
   void Logprobs(const LogprobsArgs& args) override { gpu::Logprobs(stream_, args); }
@@ -222,6 +230,7 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
   BackendInfo info_;
   std::optional<int> node_;
   Buffer transit_;
+  Buffer row_staging_;
 };
 
 // An H100's or an H200's. Other sizes are taken for cards with the portable kernels.

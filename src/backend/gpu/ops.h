@@ -3,6 +3,7 @@
 
 #include "backend/attention_ops.h"
 #include "backend/dense_ops.h"
+#include "backend/engram_ops.h"
 #include "backend/gpu/core/stream.h"
 #include "backend/sampling_ops.h"
 
@@ -13,6 +14,13 @@ void RmsNorm(Stream& stream, const RmsNormArgs& args);
 void CopyRows(Stream& stream, const CopyRowsArgs& args);
 void AddBlocks(Stream& stream, const AddBlocksArgs& args);
 void HyperConnect(Stream& stream, const HyperConnectArgs& args);
+// `staging` is kRowStagingBytes of MemoryKind::kStaging, which nothing else uses.
+inline constexpr size_t kRowStagingBytes = size_t{8} << 20;
+void LookUpNgrams(Stream& stream, const Batch& batch, const LookUpNgramsArgs& args,
+                  std::byte* staging);
+void AddMemory(Stream& stream, const AddMemoryArgs& args);
+// Rounds each kLatentDim values of `x` like a kWindowFp8 entry, in place.
+void RoundHeads(Stream& stream, const Tensor& x);
 
 // gemm/
 void Embed(Stream& stream, const EmbedArgs& args);

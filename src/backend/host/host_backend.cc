@@ -11,6 +11,7 @@
 #include "backend/host/host_matrix.h"
 #include "backend/reference/attention.h"
 #include "backend/reference/dense.h"
+#include "backend/reference/engram.h"
 #include "backend/reference/sampling.h"
 #include "base/error.h"
 #include "base/machine.h"
@@ -151,6 +152,16 @@ void HostBackend::StoreIndexKeys(const Batch& batch, const StoreIndexKeysArgs& a
 
 void HostBackend::Compress(const Batch& batch, const CompressArgs& args) {
   if (!measuring_) reference::Compress(batch, args);
+}
+
+void HostBackend::LookUpNgrams(const Batch& batch, const LookUpNgramsArgs& args) {
+  if (!measuring_) reference::LookUpNgrams(batch, args);
+}
+
+void HostBackend::AddMemory(const AddMemoryArgs& args) {
+  if (measuring_) return;
+  pool_.ParallelFor(args.streams.rows,
+                    [&](int64_t row, int) { reference::AddMemoryToRow(args, row); });
 }
 
 void HostBackend::ArgMax(const ArgMaxArgs& args) {

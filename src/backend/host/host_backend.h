@@ -35,6 +35,8 @@ class HostBackend : public Backend {
   void AddBlocks(const AddBlocksArgs& args) final;
   void StoreIndexKeys(const Batch& batch, const StoreIndexKeysArgs& args) final;
   void Compress(const Batch& batch, const CompressArgs& args) final;
+  void LookUpNgrams(const Batch& batch, const LookUpNgramsArgs& args) final;
+  void AddMemory(const AddMemoryArgs& args) final;
   void ArgMax(const ArgMaxArgs& args) final;
   void Logprobs(const LogprobsArgs& args) final;
   void BuildRows(const BuildRowsArgs& args) final;

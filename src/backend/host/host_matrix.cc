@@ -161,7 +161,7 @@ void HostMatrix::CopyIn(int group, int first_row, const StoredMatrix& stored, in
        row += rows_per_scale_) {
     auto* scales = reinterpret_cast<float*>(Scales(group, row));
     for (int i = 0; i < scales_per_row_; ++i)
-      scales[i] = stored.ScaleAt(row - stored_first, i * kFp8BlockSize);
+      scales[i] = stored.ScaleAt(row - stored_first, i * TraitsOf(shape_.format).scale_cols);
   }
 }
 
@@ -184,6 +184,7 @@ void HostMatrix::Fill(uint64_t seed, float deviation, ThreadPool& pool) const {
       });
       return FillFrom(E8m0Choices(deviation / kE2m1Deviation), scales, MixBits(seed), pool);
     case WeightFormat::kFp8Block:
+    case WeightFormat::kFp8SmallBlock:
     case WeightFormat::kFp8Channel:
       FillFrom(UniformChoices(kFp8Deviation, FloatToE4m3), values, seed, pool);
       std::fill_n(reinterpret_cast<float*>(scales.data()), scales.size() / sizeof(float),

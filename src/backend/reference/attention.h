@@ -25,6 +25,11 @@ void StoreMlaEntry(const Batch& batch, const MlaAttentionArgs& args, int row);
 // V4's entries and queries alike: the norm, then RoPE on the last kRopeDim values.
 void NormalizeAndRotate(const Norm& norm, const Rotation& rotation, ConstVector x, Vector out);
 
+// What WindowAttention does to one head before and after it attends.
+void PrepareWindowQuery(const WindowAttentionArgs& args, const Rotation& rotation, int row,
+                        int head, Vector query);
+void FinishWindowOutput(const WindowAttentionArgs& args, const Rotation& rotation, Vector out);
+
 // Prepares one head of an indexer's query, in place.
 void PrepareIndexQuery(const SelectEntriesArgs& args, const Rotation& rotation, Vector query);
 
@@ -32,8 +37,8 @@ void PrepareIndexQuery(const SelectEntriesArgs& args, const Rotation& rotation, 
 std::vector<float> IndexScores(const Batch& batch, const SelectEntriesArgs& args, int row,
                                const Rows& keys);
 
-// Fills a row of `selection` from the scores of the entries that it sees.
-void SelectBest(ConstVector scores, const Tensor& selection, int row);
+// Fills a row of the op's results from the scores of the entries that it sees, and spoils those.
+void SelectBest(Vector scores, const SelectEntriesArgs& args, int row);
 
 // The entries of a paged cache that a row attends to: all that are visible, or its selection.
 class ChosenEntries {

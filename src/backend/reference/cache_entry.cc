@@ -38,6 +38,23 @@ void DecodeBf16(const std::byte* in, std::span<float> values) {
   std::transform(bits, bits + values.size(), values.begin(), Bf16ToFloat);
 }
 
+// Writes the scale of a group whose largest magnitude is `largest`, and returns it.
+float EncodeScale(const PackedLayout& layout, float largest, int group, uint8_t* scales) {
+  if (layout.scale_dtype == DType::kE4m3) {
+    constexpr float kLeastE4m3 = 0x1p-9F;
+    scales[group] = FloatToE4m3(std::max(largest / kE2m1Max, kLeastE4m3));
+    return E4m3ToFloat(scales[group]);
+  }
+  const uint8_t exponent = CeilToE8m0(largest / (layout.narrow_bits == 8 ? kE4m3Max : kE2m1Max));
+  const float scale = E8m0ToFloat(exponent);
+  if (layout.scale_dtype == DType::kE8m0) {
+    scales[group] = exponent;
+  } else {
+    std::memcpy(scales + group * sizeof(scale), &scale, sizeof(scale));
+  }
+  return scale;
+}
+
 void EncodePacked(const PackedLayout& layout, std::span<const float> values, std::byte* entry) {
   const bool fp8 = layout.narrow_bits == 8;
   auto* bytes = reinterpret_cast<uint8_t*>(entry);
@@ -46,13 +63,7 @@ void EncodePacked(const PackedLayout& layout, std::span<const float> values, std
     const int end = first + layout.group_size;
     float largest = fp8 ? 1e-4F : kE2m1Max * 0x1p-126F;
     for (int i = first; i < end; ++i) largest = std::max(largest, std::fabs(values[i]));
-    const uint8_t exponent = CeilToE8m0(largest / (fp8 ? kE4m3Max : kE2m1Max));
-    const float scale = E8m0ToFloat(exponent);
-    if (layout.scale_dtype == DType::kE8m0) {
-      bytes[layout.scales_offset + group] = exponent;
-    } else {
-      std::memcpy(bytes + layout.scales_offset + group * sizeof(scale), &scale, sizeof(scale));
-    }
+    const float scale = EncodeScale(layout, largest, group, bytes + layout.scales_offset);
     if (fp8) {
       for (int i = first; i < end; ++i) bytes[i] = FloatToE4m3(values[i] / scale);
     } else {
@@ -88,7 +99,12 @@ PackedLayout LayoutOf(CacheFormat packed_format) {
     case CacheFormat::kIndexFp8:
       return {128, 8, 128, DType::kF32, 128, 132};
     case CacheFormat::kIndexFp4:
+    case CacheFormat::kKeyFp4:
       return {128, 4, 32, DType::kE8m0, 64, 68};
+    case CacheFormat::kWindowFp8:
+      return {512, 8, 32, DType::kE8m0, 512, 528};
+    case CacheFormat::kEntryFp4:
+      return {512, 4, 16, DType::kE4m3, 256, 288};
     case CacheFormat::kF32:
     case CacheFormat::kBf16:
       break;
@@ -108,6 +124,9 @@ void EncodeEntry(CacheFormat format, std::span<const float> values, std::byte* e
       return EncodePacked(LayoutOf(format), Hadamard(values), entry);
     case CacheFormat::kLatentFp8:
     case CacheFormat::kEntryFp8:
+    case CacheFormat::kWindowFp8:
+    case CacheFormat::kEntryFp4:
+    case CacheFormat::kKeyFp4:
       return EncodePacked(LayoutOf(format), values, entry);
   }
 }
@@ -123,6 +142,9 @@ void DecodeEntry(CacheFormat format, const std::byte* entry, std::span<float> va
     case CacheFormat::kEntryFp8:
     case CacheFormat::kIndexFp8:
     case CacheFormat::kIndexFp4:
+    case CacheFormat::kWindowFp8:
+    case CacheFormat::kEntryFp4:
+    case CacheFormat::kKeyFp4:
       return DecodePacked(LayoutOf(format), entry, values);
   }
 }

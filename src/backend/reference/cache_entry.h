@@ -13,7 +13,7 @@ struct PackedLayout {
   int num_narrow;
   int narrow_bits;  // 8: E4M3. 4: E2M1, the even value in the low nibble.
   int group_size;
-  DType scale_dtype;  // kF32 or kE8m0
+  DType scale_dtype;  // kF32, kE8m0 or kE4m3
   int scales_offset;
   int bf16_offset;
 };
@@ -24,7 +24,7 @@ inline bool IsPacked(CacheFormat format) {
 
 PackedLayout LayoutOf(CacheFormat packed_format);
 
-// The index formats store the Hadamard transform of the values, and that is what is decoded.
+// kIndexFp8 and kIndexFp4 store the Hadamard transform of the values, and that is what is decoded.
 void EncodeEntry(CacheFormat format, std::span<const float> values, std::byte* entry);
 void DecodeEntry(CacheFormat format, const std::byte* entry, std::span<float> values);
 

@@ -58,10 +58,17 @@ void HyperPre(const HyperConnectArgs& args, int64_t row, ConstVector products) {
   const Vector out = RowOf(args.out, row);
   std::ranges::fill(out, 0.0F);
   for (int i = 0; i < kStreams; ++i) {
-    AddScaled(Sigmoid(logit(i)) + args.hc_eps, Block(streams, i, out.size()), out);
+    float weight = args.fn_rows > 0 ? Sigmoid(logit(i)) + args.hc_eps : 0;
+    if (args.pre_weights != PreWeights::kOwn) {
+      float& carried = RowOf(args.carried, row)[i];
+      const float delayed = args.pre_weights == PreWeights::kCarried ? carried : i == 0 ? 1 : 0;
+      if (args.fn_rows > 0) carried = weight;
+      weight = delayed;
+    }
+    AddScaled(weight, Block(streams, i, out.size()), out);
   }
   if (args.normalizes) Normalize(args.norm, out, out);
-  if (args.fn_rows == kStreams) return;
+  if (args.fn_rows <= kStreams) return;
 
   const Vector mix = RowOf(args.mix, row);
   for (int j = 0; j < kStreams; ++j) mix[j] = 2 * Sigmoid(logit(kStreams + j));
@@ -72,7 +79,7 @@ void HyperPre(const HyperConnectArgs& args, int64_t row, ConstVector products) {
 void HyperConnect(const HyperConnectArgs& args) {
   for (int64_t row = 0; row < args.streams.rows; ++row) {
     if (!args.y.absent()) HyperPost(args, row);
-    if (args.fn_rows == 0) continue;
+    if (!args.collapses()) continue;
     const ConstVector streams = RowOf(args.streams, row);
     std::array<float, kMaxFnRows> products;
     for (int n = 0; n < args.fn_rows; ++n) {

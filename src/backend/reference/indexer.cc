@@ -1,4 +1,4 @@
-// The lightning indexer of V3.2 and V4.
+// The lightning indexer from V3.2 on.
 #include <algorithm>
 #include <numeric>
 
@@ -7,6 +7,33 @@
 #include "backend/reference/cache_entry.h"
 
 namespace hadal::reference {
+namespace {
+
+Vector BlockOfScores(Vector scores, size_t block) {
+  const Vector rest = scores.subspan(block * kCandidateBlock);
+  return rest.first(std::min<size_t>(rest.size(), kCandidateBlock));
+}
+
+void DropAllButCandidates(Vector scores, std::span<const int32_t> candidates) {
+  for (size_t block = 0; block < CeilDiv(scores.size(), kCandidateBlock); ++block) {
+    if (std::ranges::binary_search(candidates, static_cast<int32_t>(block))) continue;
+    std::ranges::fill(BlockOfScores(scores, block), kMinusInfinity);
+  }
+}
+
+// The best score of each block takes the place of the first scores.
+void ChooseCandidates(Vector scores, std::span<int32_t> candidates) {
+  const size_t newest = (scores.size() - 1) / kCandidateBlock;
+  for (size_t block = 0; block < newest; ++block) {
+    scores[block] = std::ranges::max(BlockOfScores(scores, block));
+  }
+  const std::span older = candidates.first(candidates.size() - 1);
+  FindBest(scores.first(newest), older);
+  std::ranges::sort(older);
+  candidates.back() = static_cast<int32_t>(newest);
+}
+
+}  // namespace
 
 void StoreIndexKeys(const Batch& batch, const StoreIndexKeysArgs& args) {
   for (int row = 0; row < batch.num_tokens; ++row) {
@@ -50,11 +77,17 @@ std::vector<float> IndexScores(const Batch& batch, const SelectEntriesArgs& args
   return scores;
 }
 
-void SelectBest(ConstVector scores, const Tensor& selection, int row) {
-  const std::span best(selection.Row<int32_t>(row),
-                       std::min<size_t>(selection.cols, scores.size()));
+void SelectBest(Vector scores, const SelectEntriesArgs& args, int row) {
+  const std::span candidates(args.candidates.Row<int32_t>(row), args.candidates.cols);
+  const CandidateUse use = scores.size() > candidates.size() * kCandidateBlock
+                               ? args.candidate_use
+                               : CandidateUse::kNone;
+  if (use == CandidateUse::kKeepTo) DropAllButCandidates(scores, candidates);
+  const std::span best(args.selection.Row<int32_t>(row),
+                       std::min<size_t>(args.selection.cols, scores.size()));
   FindBest(scores, best);
   std::ranges::sort(best);
+  if (use == CandidateUse::kChoose) ChooseCandidates(scores, candidates);
 }
 
 void SelectEntries(const Batch& batch, const SelectEntriesArgs& args) {
@@ -62,7 +95,8 @@ void SelectEntries(const Batch& batch, const SelectEntriesArgs& args) {
     const Segment sequence = SequenceAt(batch, s);
     const Rows keys = DecodeVisibleEntries(batch, args.keys, sequence);
     for (int row = sequence.first_row; row < EndRow(sequence); ++row) {
-      SelectBest(IndexScores(batch, args, row, keys), args.selection, row);
+      std::vector<float> scores = IndexScores(batch, args, row, keys);
+      SelectBest(scores, args, row);
     }
   }
 }

@@ -59,6 +59,16 @@ TEST(Reference, Fp8EntriesScaleEachGroupByAPowerOfTwo) {
               ElementsAre(448, 16, 0, 0x1p-10F, 260));
 }
 
+TEST(Reference, Fp4EntriesTakeTheNearestE4m3AsTheirScale) {
+  std::vector<float> entry(kLatentDim);
+  entry[0] = 7;         // 7 / 6 is nearest to 1.125, which leaves 7 just out of range.
+  entry[1] = -2.8125F;  // A tie between 2 and 3 times that.
+  entry[16] = 0.001F;   // In a group of its own, with the least scale.
+  RoundLikeEntry(CacheFormat::kEntryFp4, entry);
+  EXPECT_THAT((std::vector{entry[0], entry[1], entry[16], entry[32]}),
+              ElementsAre(6.75F, -2.25F, 0x1p-10F, 0));
+}
+
 TEST(Reference, IndexKeysAreTransformedBeforeRounding) {
   std::vector<float> key(kIndexDim);
   key[0] = 3.6F * std::sqrt(128.0F);

@@ -1,4 +1,4 @@
-// V4's compressor, and its attention over a window and compressed entries.
+// The compressor of V4 and V4.1, and their attention over a window and compressed entries.
 #include <algorithm>
 
 #include "backend/host/sequences.h"
@@ -14,7 +14,9 @@ constexpr int kOverlappingRatio = 4;
 struct Member {
   const float* values;
   const float* gates;
-  const float* ape;
+  const float* ape;  // May be null.
+
+  float Logit(int channel) const { return gates[channel] + (ape != nullptr ? ape[channel] : 0); }
 };
 
 // A ring entry holds a token's values and then its gates.
@@ -24,7 +26,8 @@ float* RingRow(const CompressArgs& args, int slot, int position) {
 
 Member MemberAt(const CompressArgs& args, const Segment& sequence, int position, int first_col) {
   const int64_t width = args.values.cols;
-  const float* ape = args.ape + position % args.cache.ratio * width + first_col;
+  const float* ape =
+      args.ape != nullptr ? args.ape + position % args.cache.ratio * width + first_col : nullptr;
   if (position < sequence.first_position) {
     const float* kept = RingRow(args, sequence.slot, position) + first_col;
     return {kept, kept + width, ape};
@@ -34,8 +37,7 @@ Member MemberAt(const CompressArgs& args, const Segment& sequence, int position,
 }
 
 // Overlapping groups take the first halves of the group before, and their own second halves.
-void StoreCompressedEntry(const Batch& batch, const CompressArgs& args, const Segment& sequence,
-                          int entry) {
+void PoolGroup(const CompressArgs& args, const Segment& sequence, int entry, Vector pooled) {
   const PagedCache& cache = args.cache;
   const bool overlaps = cache.ratio == kOverlappingRatio;
   const int start = entry * cache.ratio;
@@ -45,16 +47,29 @@ void StoreCompressedEntry(const Batch& batch, const CompressArgs& args, const Se
     members[count++] = MemberAt(args, sequence, p, overlaps && p >= start ? cache.width : 0);
   }
 
-  std::array<float, kLatentDim> storage = {};
-  const Vector pooled = std::span(storage).first(cache.width);
   for (int channel = 0; channel < cache.width; ++channel) {
     std::array<float, kPageTokens> weights;
-    for (int i = 0; i < count; ++i)
-      weights[i] = members[i].gates[channel] + members[i].ape[channel];
+    for (int i = 0; i < count; ++i) weights[i] = members[i].Logit(channel);
     Softmax(std::span(weights).first(count));
     for (int i = 0; i < count; ++i) pooled[channel] += weights[i] * members[i].values[channel];
   }
-  NormalizeAndRotate(args.norm, Rotation(args.rope, start), pooled, pooled);
+}
+
+// `row` completes a group.
+void StoreCompressedEntry(const Batch& batch, const CompressArgs& args, const Segment& sequence,
+                          int row) {
+  const PagedCache& cache = args.cache;
+  const int entry = batch.positions[row] / cache.ratio;
+  std::array<float, kLatentDim> storage = {};
+  const Vector pooled = std::span(storage).first(cache.width);
+  if (args.gates.absent()) {
+    std::ranges::copy(RowOf(args.values, row), pooled.begin());
+  } else {
+    PoolGroup(args, sequence, entry, pooled);
+  }
+  Normalize(args.norm, pooled, pooled);
+  if (!args.latents.absent()) std::ranges::copy(pooled, RowOf(args.latents, row).begin());
+  Rotation(args.rope, entry * cache.ratio).Interleaved(pooled.last(kRopeDim));
   EncodeEntry(cache.format, pooled, PagedEntry(batch, cache, sequence.slot, entry));
 }
 
@@ -79,15 +94,14 @@ void AttendWithAllHeads(const WindowAttentionArgs& args, int row, int position,
   const Rotation rotation(args.rope, position);
   for (int head = 0; head < args.q.cols / kLatentDim; ++head) {
     std::array<float, kLatentDim> query;
-    NormalizeAndRotate({.eps = args.kv_norm.eps}, rotation,
-                       Block(RowOf(args.q, row), head, kLatentDim), query);
+    PrepareWindowQuery(args, rotation, row, head, query);
     const Vector out = Block(RowOf(args.out, row), head, kLatentDim);
     Attend({.query = query,
             .scale = 1 / std::sqrt(float{kLatentDim}),
             .sink = args.sinks[head],
             .out = out},
            entries);
-    rotation.UndoInterleaved(out.last(kRopeDim));
+    FinishWindowOutput(args, rotation, out);
   }
 }
 
@@ -113,15 +127,29 @@ void NormalizeAndRotate(const Norm& norm, const Rotation& rotation, ConstVector 
   rotation.Interleaved(out.last(kRopeDim));
 }
 
+void PrepareWindowQuery(const WindowAttentionArgs& args, const Rotation& rotation, int row,
+                        int head, Vector query) {
+  NormalizeAndRotate({.eps = args.normalizes_queries ? args.kv_norm.eps : 0}, rotation,
+                     Block(RowOf(args.q, row), head, kLatentDim), query);
+}
+
+void FinishWindowOutput(const WindowAttentionArgs& args, const Rotation& rotation, Vector out) {
+  rotation.UndoInterleaved(out.last(kRopeDim));
+  if (args.rounds_output) RoundLikeEntry(CacheFormat::kWindowFp8, out);
+}
+
 void Compress(const Batch& batch, const CompressArgs& args) {
   const int ratio = args.cache.ratio;
   for (int s = 0; s < NumSequences(batch); ++s) {
     const Segment sequence = SequenceAt(batch, s);
     for (int row = sequence.first_row; row < EndRow(sequence); ++row) {
-      const int position = batch.positions[row];
-      if ((position + 1) % ratio == 0)
-        StoreCompressedEntry(batch, args, sequence, position / ratio);
+      if ((batch.positions[row] + 1) % ratio == 0) {
+        StoreCompressedEntry(batch, args, sequence, row);
+      } else if (!args.latents.absent()) {
+        std::ranges::fill(RowOf(args.latents, row), 0.0F);
+      }
     }
+    if (args.gates.absent()) continue;
     const int first_kept = std::max(sequence.first_row, EndRow(sequence) - args.rows.capacity);
     for (int row = first_kept; row < EndRow(sequence); ++row) {
       float* kept = RingRow(args, sequence.slot, batch.positions[row]);

@@ -83,6 +83,7 @@ void Checker::Check(const std::string& description, const std::function<void(Rig
 }
 
 std::vector<CacheFormat> Checker::CacheFormats(std::vector<CacheFormat> packed) const {
+  if (!subject_->info().packs_v41_cache) std::erase_if(packed, IsV41Format);
   packed.insert(packed.begin(), CacheFormat::kBf16);
   const CacheFormat plain = subject_->info().plain_cache_format;
   if (plain != CacheFormat::kBf16) packed.insert(packed.begin(), plain);
@@ -95,7 +96,8 @@ std::string Describe(const MatrixShape& shape) {
 }
 
 std::string Describe(CacheFormat format) {
-  constexpr std::array kNames = {"F32", "BF16", "LatentFp8", "EntryFp8", "IndexFp8", "IndexFp4"};
+  constexpr std::array kNames = {"F32",      "BF16",      "LatentFp8", "EntryFp8", "IndexFp8",
+                                 "IndexFp4", "WindowFp8", "EntryFp4",  "KeyFp4"};
   return fmt::format("{} cache", kNames[static_cast<int>(format)]);
 }
 

@@ -23,7 +23,7 @@ class Checker {
   // The description seeds the case's data. An Error from the subject is rethrown with its place.
   void Check(const std::string& description, const std::function<void(Rig&)>& run_case);
 
-  // The subject's plain format, BF16, and these.
+  // The subject's plain format, BF16, and those of these that it has.
   std::vector<CacheFormat> CacheFormats(std::vector<CacheFormat> packed = {}) const;
 
   const BackendInfo& subject_info() const { return subject_->info(); }

@@ -85,6 +85,7 @@ RandomWeights::RandomWeights(const MatrixShape& shape, float deviation, Random& 
       scale = deviation / 3;
       break;
     case WeightFormat::kFp8Block:
+    case WeightFormat::kFp8SmallBlock:
     case WeightFormat::kFp8Channel:
       // Some of the values are subnormal.
       fill([&] { return FloatToE4m3((random.Below(16) == 0 ? 0.01F : 128) * random.Normal()); });
@@ -95,7 +96,8 @@ RandomWeights::RandomWeights(const MatrixShape& shape, float deviation, Random& 
   const int64_t count =
       CeilDiv(shape.rows, traits.scale_rows) * stored.scale_stride + shape.groups * kGroupShift;
   const auto any_scale = [&] { return scale * std::exp2(random.Normal() / 2 - 0.2F); };
-  if (shape.format == WeightFormat::kMxfp4 || random.Below(3) == 0) {
+  if (shape.format == WeightFormat::kMxfp4 || shape.format == WeightFormat::kFp8SmallBlock ||
+      random.Below(3) == 0) {
     stored.scale_dtype = DType::kE8m0;
     scales_ = UnalignedElements(count, random, [&] { return CeilToE8m0(0.7F * any_scale()); });
   } else {

@@ -15,19 +15,27 @@ void RunHyperConnections(Rig& rig, int d, int tokens) {
     const char* name;
     bool post;
     int fn_rows;
+    PreWeights pre_weights = PreWeights::kOwn;
   };
   constexpr TensorOptions kStreamsOptions = {.layout = Layout::kContiguous, .writable = true};
   constexpr TensorOptions kMixOptions = {
       .f32 = true, .layout = Layout::kContiguous, .writable = true};
   rig.RepeatRowsAfter(kDistinctRows);
   const int rows = rig.Rows(tokens);
-  for (const auto [name, post, fn_rows] : {Stage{"pre", false, 24},
-                                           {"post and pre", true, 24},
-                                           {"post", true, 0},
-                                           {"post and head", true, 4},
-                                           {"head", false, 4}}) {
+  for (const auto [name, post, fn_rows, pre_weights] :
+       {Stage{"pre", false, 24},
+        {"post and pre", true, 24},
+        {"post", true, 0},
+        {"post and head", true, 4},
+        {"head", false, 4},
+        {"first delayed pre", false, 24, PreWeights::kFirstStream},
+        {"post and delayed pre", true, 24, PreWeights::kCarried},
+        {"post and delayed head", true, 0, PreWeights::kCarried},
+        {"delayed head", false, 0, PreWeights::kCarried}}) {
     HyperConnectArgs args = {.streams = rig.Input(rows, kStreams * d, kStreamsOptions),
-                             .mix = rig.Input(rows, kHyperMixWidth, kMixOptions)};
+                             .mix = rig.Input(rows, kHyperMixWidth, kMixOptions),
+                             .pre_weights = pre_weights};
+    if (pre_weights != PreWeights::kOwn) args.carried = rig.Input(rows, kStreams, kMixOptions);
     if (post) args.y = rig.Input(rows, d, {.writable = true});
     if (fn_rows > 0) {
       args.fn_rows = fn_rows;
@@ -36,6 +44,8 @@ void RunHyperConnections(Rig& rig, int d, int tokens) {
       args.scale = rig.Upload(std::vector{0.7F, 0.4F, 1.1F});
       args.hc_eps = 1e-6F;
       args.sinkhorn_iters = tokens % 2 == 0 ? 2 : 20;
+    }
+    if (args.collapses()) {
       args.norm = rig.RandomNorm(d);
       args.normalizes = post || fn_rows == 24;
       args.out = post && fn_rows == 24 ? args.y : rig.Output(rows, d);
@@ -45,7 +55,9 @@ void RunHyperConnections(Rig& rig, int d, int tokens) {
     // collapsed streams are rounded before and after their norm.
     rig.Expect("streams", args.streams, post ? rig.Roundings(1) : 0);
     rig.Expect("mix", args.mix, fn_rows == 24 ? rig.Roundings(2) : 0);
-    if (fn_rows > 0) rig.Expect("out", args.out, rig.Roundings(4));
+    if (args.collapses()) rig.Expect("out", args.out, rig.Roundings(4));
+    if (!args.carried.absent())
+      rig.Expect("carried", args.carried, fn_rows > 0 ? rig.Roundings(2) : 0);
   }
 }
 
@@ -59,7 +71,7 @@ void TakesAwkwardSizes(Checker& checker) {
 
 void HyperConnectRealShapes(Checker& checker) {
   for (const auto& [d, tokens] :
-       {std::pair{4096, 1}, {4096, 17}, {4096, 301}, {7168, 1}, {7168, 40}}) {
+       {std::pair{4096, 1}, {4096, 17}, {4096, 301}, {5120, 6}, {7168, 1}, {7168, 40}}) {
     checker.Check(fmt::format("d {}, {} tokens", d, tokens),
                   [d = d, tokens = tokens](Rig& rig) { RunHyperConnections(rig, d, tokens); });
   }

@@ -4,8 +4,8 @@ namespace hadal::suite {
 
 std::vector<OpCheck> AllOpChecks() {
   std::vector<OpCheck> all;
-  for (const auto list :
-       {RowChecks, LinearChecks, FeedForwardChecks, AttentionChecks, SamplingChecks}) {
+  for (const auto list : {RowChecks, LinearChecks, FeedForwardChecks, AttentionChecks,
+                          SharedEntryChecks, EngramChecks, SamplingChecks}) {
     for (const OpCheck& check : list()) all.push_back(check);
   }
   return all;

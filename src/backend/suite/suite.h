@@ -30,11 +30,14 @@ std::vector<OpCheck> RowChecks();
 std::vector<OpCheck> LinearChecks();
 std::vector<OpCheck> FeedForwardChecks();
 std::vector<OpCheck> AttentionChecks();
+std::vector<OpCheck> SharedEntryChecks();
+std::vector<OpCheck> EngramChecks();
 std::vector<OpCheck> SamplingChecks();
 
-inline constexpr std::array kWeightFormats = {WeightFormat::kBf16,  WeightFormat::kFp8Block,
-                                              WeightFormat::kMxfp4, WeightFormat::kFp8Channel,
-                                              WeightFormat::kF16,   WeightFormat::kF32};
+inline constexpr std::array kWeightFormats = {
+    WeightFormat::kBf16,         WeightFormat::kFp8Block, WeightFormat::kMxfp4,
+    WeightFormat::kFp8Channel,   WeightFormat::kF16,      WeightFormat::kF32,
+    WeightFormat::kFp8SmallBlock};
 inline constexpr std::array kAwkwardTokens = {0, 1, 2, 4, 7, 9, 17, 32, 33, 65, 130, 301};
 // Counts of distinct rows are primes, so that no tile size hides a misplaced row.
 inline constexpr int kDistinctRows = 37;

@@ -108,6 +108,7 @@ class DeferredBackend final : public Backend {
   void AddBlocks(const AddBlocksArgs& args) override { Defer(&Backend::AddBlocks, args); }
   void FeedForward(const FeedForwardArgs& args) override { Defer(&Backend::FeedForward, args); }
   void HyperConnect(const HyperConnectArgs& args) override { Defer(&Backend::HyperConnect, args); }
+  void AddMemory(const AddMemoryArgs& args) override { Defer(&Backend::AddMemory, args); }
   void Sample(const SampleArgs& args) override { Defer(&Backend::Sample, args); }
   void ArgMax(const ArgMaxArgs& args) override { Defer(&Backend::ArgMax, args); }
   void Logprobs(const LogprobsArgs& args) override { Defer(&Backend::Logprobs, args); }
@@ -125,6 +126,9 @@ class DeferredBackend final : public Backend {
   }
   void Compress(const Batch& batch, const CompressArgs& args) override {
     Defer(&Backend::Compress, batch, args);
+  }
+  void LookUpNgrams(const Batch& batch, const LookUpNgramsArgs& args) override {
+    Defer(&Backend::LookUpNgrams, batch, args);
   }
   void SelectEntries(const Batch& batch, const SelectEntriesArgs& args) override {
     Defer(&Backend::SelectEntries, batch, args);

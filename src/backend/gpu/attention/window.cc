@@ -1,4 +1,4 @@
-// V4's attention.
+// The attention of V4 and V4.1.
 #include <cmath>
 
 #include "backend/gpu/attention/shared_kv.h"
@@ -8,6 +8,10 @@
 namespace hadal::gpu {
 namespace {
 
+// The kernels always divide a head's scores by sqrt(mean(q^2) + eps). With the square of this as
+// eps, they divide by it whatever q is, and the scale makes up for that.
+constexpr float kFixedQueryNorm = 0x1p40F;
+
 SharedKvArgs ArgsForRows(const Batch& batch, const WindowAttentionArgs& args, int first,
                          int count) {
   return {.rows = TokenRows(batch, first, count),
@@ -15,8 +19,8 @@ SharedKvArgs ArgsForRows(const Batch& batch, const WindowAttentionArgs& args, in
           .heads = static_cast<int>(args.q.cols / kLatentDim),
           .q = args.q.Rows(first, count),
           .rope = args.rope,
-          .scale = 1 / std::sqrt(float{kLatentDim}),
-          .q_eps = args.kv_norm.eps,
+          .scale = (args.normalizes_queries ? 1 : kFixedQueryNorm) / std::sqrt(float{kLatentDim}),
+          .q_eps = args.normalizes_queries ? args.kv_norm.eps : kFixedQueryNorm * kFixedQueryNorm,
           .sinks = args.sinks,
           .format = args.recent.format,
           .paged = args.compressed,
@@ -78,6 +82,7 @@ void WindowAttention(Stream& stream, const Batch& batch, const WindowAttentionAr
       AttendPrompts(stream, batch, args);
       break;
   }
+  if (args.rounds_output && args.mode != WindowMode::kStoreOnly) RoundHeads(stream, args.out);
 }
 
 }  // namespace hadal::gpu

@@ -61,4 +61,8 @@ void ScorePagedKeys(Stream& stream, const Batch& batch, const SelectEntriesArgs&
 void SelectBestScores(Stream& stream, const Batch& batch, const SelectEntriesArgs& args,
                       const Scores& scores);
 
+// Does what args.candidate_use asks, before SelectBestScores.
+void UseCandidates(Stream& stream, const Batch& batch, const SelectEntriesArgs& args,
+                   const Scores& scores);
+
 }  // namespace hadal::gpu

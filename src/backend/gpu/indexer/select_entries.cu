@@ -23,6 +23,7 @@ struct RowRange {
     args.q = all.q.Rows(first, end - first);
     args.weights = all.weights.Rows(first, end - first);
     args.selection = all.selection.Rows(first, end - first);
+    args.candidates = all.candidates.Rows(first, end - first);
   }
 
   Batch batch;
@@ -87,6 +88,7 @@ void SelectEntries(Stream& stream, const Batch& batch, const SelectEntriesArgs& 
     } else {
       ScorePagedKeys(stream, range.batch, range.args, queries, scores);
     }
+    UseCandidates(stream, range.batch, range.args, scores);
     SelectBestScores(stream, range.batch, range.args, scores);
   }
 }

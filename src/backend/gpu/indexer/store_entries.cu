@@ -1,4 +1,4 @@
-// The ops that build index keys and V4's compressed entries.
+// The ops that build index keys and compressed entries.
 #include "backend/gpu/attention/entries.cuh"
 #include "backend/gpu/core/batch_rows.cuh"
 #include "backend/gpu/indexer/index_vector.cuh"
@@ -206,6 +206,39 @@ __global__ void __launch_bounds__(kCompressThreads, 2)
   if (WarpIndex() == 0) destination.Store(args, pooled, gain);
 }
 
+// The same without `ape`, for V4.1's groups of one or two tokens. It leaves the ring as it is.
+__global__ void __launch_bounds__(kCompressThreads)
+    CompressShortGroupKernel(Batch batch, CompressArgs args) {
+  __shared__ __align__(16) float pooled[kLatentDim];
+  BeginKernel();
+  const Token token(batch, blockIdx.x);
+  const int channel = threadIdx.x;
+  const int width = args.cache.width;
+  float latent = 0;
+  if ((token.position + 1) % args.cache.ratio == 0) {
+    float value = args.values.Row<float>(token.row)[channel];
+    if (!args.gates.absent()) {
+      Pool pool;
+      for (int age = 0; age < args.cache.ratio; ++age) {
+        const float* saved = RingRow(args, token, age);
+        const bool in_batch = age <= token.offset;
+        pool.Merge({(in_batch ? args.gates.Row<float>(token.row - age) : saved + width)[channel], 1,
+                    (in_batch ? args.values.Row<float>(token.row - age) : saved)[channel]});
+      }
+      value = pool.sum / pool.weight;
+    }
+    pooled[channel] = value;  // The sum's barriers publish it.
+    latent = value * rsqrtf(BlockSum(value * value) / width + args.norm.eps);
+    latent *= args.norm.gain[channel];
+    if (WarpIndex() == 0) {
+      Destination destination;
+      destination.Find(batch, args, token);
+      destination.Store(args, pooled, args.norm.gain);
+    }
+  }
+  if (!args.latents.absent()) args.latents.Row<Bf16>(token.row)[channel] = __float2bfloat16(latent);
+}
+
 // A prompt's rows may overwrite what its first groups read, so they are saved afterwards. Only a
 // sequence's last `capacity` rows are.
 __global__ void SavePrefillRowsKernel(Batch batch, CompressArgs args) {
@@ -228,9 +261,14 @@ void StoreIndexKeys(Stream& stream, const Batch& batch, const StoreIndexKeysArgs
 void Compress(Stream& stream, const Batch& batch, const CompressArgs& args) {
   HADAL_CHECK(HoldsIndexKeys(args.cache.format) || args.cache.format == CacheFormat::kEntryFp8);
   HADAL_CHECK(args.cache.width == kLatentDim || args.cache.width == kIndexDim);
-  stream.Launch(CompressKernel, {dim3(batch.num_tokens), dim3(args.cache.width)}, batch, args);
-  stream.Launch(SavePrefillRowsKernel, {dim3(batch.num_tokens - batch.num_decode_tokens), 128},
-                batch, args);
+  const bool short_groups = args.ape == nullptr;
+  stream.Launch(short_groups ? CompressShortGroupKernel : CompressKernel,
+                {dim3(batch.num_tokens), dim3(args.cache.width)}, batch, args);
+  if (args.gates.absent()) return;
+  Batch unsaved = batch;
+  if (short_groups) unsaved.num_decode_tokens = 0;
+  stream.Launch(SavePrefillRowsKernel, {dim3(unsaved.num_tokens - unsaved.num_decode_tokens), 128},
+                unsaved, args);
 }
 
 }  // namespace hadal::gpu

@@ -143,7 +143,63 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   }
 }
 
+static_assert(kCandidateBlock == kScoreGroup, "a block's best score is among the maxima");
+
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    ChooseCandidatesKernel(const int32_t* positions, PagedCache keys, Scores scores,
+                           Tensor candidates) {
+  __shared__ uint32_t bins[kRadixBins];
+  BeginKernel();
+  const int groups = CeilDiv(keys.VisibleEntries(positions[blockIdx.x]), kScoreGroup);
+  const int count = candidates.cols;
+  if (groups <= count) return;
+  int32_t* out = candidates.Row<int32_t>(blockIdx.x);
+  if (threadIdx.x == 0) out[count - 1] = groups - 1;
+  const uint32_t* maxima = scores.maxima + blockIdx.x * (scores.stride / kScoreGroup);
+  SelectBest(
+      bins, groups - 1, count - 1, [&](int i) { return maxima + i * kScoreGroup; },
+      [&](int rank, int group) { out[rank] = group; });
+}
+
+// One thread for each row and group. The groups that are not candidates get the lowest key.
+__global__ void KeepToCandidatesKernel(const int32_t* positions, PagedCache keys, Scores scores,
+                                       Tensor candidates) {
+  BeginKernel();
+  const int groups = CeilDiv(keys.VisibleEntries(positions[blockIdx.x]), kScoreGroup);
+  const int group = blockIdx.y * kBulkThreads + threadIdx.x;
+  if (groups <= candidates.cols || group >= groups) return;
+  const int32_t* listed = candidates.Row<int32_t>(blockIdx.x);
+  int low = 0;
+  for (int high = candidates.cols - 1; low < high;) {
+    const int middle = (low + high) / 2;
+    if (listed[middle] < group) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  if (listed[low] == group) return;
+  const int64_t first = blockIdx.x * scores.stride + group * kScoreGroup;
+  auto* entries = reinterpret_cast<uint4*>(scores.entries + first);
+  entries[0] = entries[1] = uint4{};
+  scores.maxima[first / kScoreGroup] = 0;
+}
+
 }  // namespace
+
+void UseCandidates(Stream& stream, const Batch& batch, const SelectEntriesArgs& args,
+                   const Scores& scores) {
+  const int groups = CeilDiv(args.keys.VisibleEntries(batch.position_limit - 1), kScoreGroup);
+  if (args.candidate_use == CandidateUse::kNone || groups <= args.candidates.cols) return;
+  if (args.candidate_use == CandidateUse::kChoose) {
+    stream.Launch(ChooseCandidatesKernel, {dim3(batch.num_tokens), kMaxBlockThreads},
+                  batch.positions, args.keys, scores, args.candidates);
+  } else {
+    stream.Launch(KeepToCandidatesKernel,
+                  {dim3(batch.num_tokens, CeilDiv(groups, kBulkThreads)), kBulkThreads},
+                  batch.positions, args.keys, scores, args.candidates);
+  }
+}
 
 void SelectBestScores(Stream& stream, const Batch& batch, const SelectEntriesArgs& args,
                       const Scores& scores) {

@@ -250,12 +250,57 @@ __device__ void WriteMix(const HyperConnectArgs& args, const float* slice_sums, 
   for (int i = 0; i < kStreams; ++i) out[1 + i] = {m[i][0], m[i][1], m[i][2], m[i][3]};
 }
 
+// The weights with which a block collapses a token's streams, in PreWeights::kOwn.
+class OwnWeights {
+ public:
+  // Reads only weights.
+  __device__ explicit OwnWeights(const HyperConnectArgs& args) : logits_(args) {}
+
+  __device__ void Find(const HyperConnectArgs& args, const float* slice_sums, int slices,
+                       int64_t token) {
+    logits_.Add(args, slice_sums + token * slices * kSumsWidth, slices);
+  }
+  __device__ float Of(const HyperConnectArgs& args, int stream) const {
+    return Sigmoid(logits_[stream]) + args.hc_eps;
+  }
+
+ private:
+  Logits<0, kStreams> logits_;
+};
+
+// The same in the other modes. It passes the connection's own weights on.
+class DelayedWeights {
+ public:
+  __device__ explicit DelayedWeights(const HyperConnectArgs& /*args*/) {}
+
+  __device__ void Find(const HyperConnectArgs& args, const float* slice_sums, int slices,
+                       int64_t token) {
+    float* carried = args.carried.Row<float>(token);
+    if (args.pre_weights == PreWeights::kCarried) {
+      for (int i = 0; i < kStreams; ++i) weights_[i] = carried[i];
+    }
+    if (args.fn_rows == 0) return;
+    OwnWeights own(args);
+    own.Find(args, slice_sums, slices, token);
+    __syncthreads();  // Every thread has read what is replaced.
+    if (threadIdx.x != 0) return;
+    for (int i = 0; i < kStreams; ++i) carried[i] = own.Of(args, i);
+  }
+  __device__ float Of(const HyperConnectArgs& /*args*/, int stream) const {
+    return weights_[stream];
+  }
+
+ private:
+  float weights_[kStreams] = {1, 0, 0, 0};
+};
+
 // A block collapses and normalises a token's streams, kRuns runs of eight columns to a thread.
+template <typename Weights>
 __device__ void Collapse(const HyperConnectArgs& args, const float* slice_sums, int slices,
                          int64_t token) {
   const int width = args.streams.cols / kStreams;
   const auto column = [](int run) -> int { return 8 * (run * blockDim.x + threadIdx.x); };
-  Logits<0, kStreams> logits(args);
+  Weights weights(args);
   float gains[kRuns][8];
   for (int run = 0; run < kRuns; ++run) {
     for (float& gain : gains[run]) gain = 1;
@@ -272,11 +317,11 @@ __device__ void Collapse(const HyperConnectArgs& args, const float* slice_sums, 
       x[run][i] = *reinterpret_cast<const uint4*>(streams + i * width);
     }
   }
-  logits.Add(args, slice_sums + token * slices * kSumsWidth, slices);
+  weights.Find(args, slice_sums, slices, token);
   float collapsed[kRuns][8] = {};
 #pragma unroll
   for (int stream = 0; stream < kStreams; ++stream) {
-    const float weight = Sigmoid(logits[stream]) + args.hc_eps;
+    const float weight = weights.Of(args, stream);
     for (int run = 0; run < kRuns; ++run) {
       float values[8];
       Unpack8(x[run][stream], values);
@@ -297,11 +342,12 @@ __device__ void Collapse(const HyperConnectArgs& args, const float* slice_sums, 
 
 // The first `mix_blocks` blocks run Sinkhorn, the longest chain, beside those that collapse. These
 // start from the last token, whose streams are most likely still in L2.
+template <typename Weights>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     FinishKernel(HyperConnectArgs args, const float* slice_sums, int slices, int mix_blocks) {
   AdmitNextKernel();
   if (blockIdx.x >= mix_blocks) {
-    Collapse(args, slice_sums, slices, gridDim.x - 1 - blockIdx.x);
+    Collapse<Weights>(args, slice_sums, slices, gridDim.x - 1 - blockIdx.x);
     return;
   }
   const int token = blockIdx.x * kMixesPerBlock + WarpIndex();
@@ -327,13 +373,15 @@ void HyperConnect(Stream& stream, const HyperConnectArgs& args) {
   const int walkers =
       std::min(CeilDiv(num_tokens, kTileTokens), std::max(3 * stream.num_sms() / slices, 1));
   stream.Launch(MixAndProjectKernel, {dim3(slices, walkers), kSliceThreads}, args, slice_sums);
-  if (args.fn_rows == 0) return;
+  if (!args.collapses()) return;
 
   const int mix_blocks = args.fn_rows == kFnRows ? CeilDiv(num_tokens, kMixesPerBlock) : 0;
   const int threads =
       std::max(RoundUp(CeilDiv(width / 8, kRuns), kWarpSize), kMixesPerBlock * kWarpSize);
-  stream.Launch(FinishKernel, {dim3(mix_blocks + num_tokens), dim3(threads)}, args, slice_sums,
-                slices, mix_blocks);
+  const auto finish = args.pre_weights == PreWeights::kOwn ? FinishKernel<OwnWeights>
+                                                           : FinishKernel<DelayedWeights>;
+  stream.Launch(finish, {dim3(mix_blocks + num_tokens), dim3(threads)}, args, slice_sums, slices,
+                mix_blocks);
 }
 
 }  // namespace hadal::gpu

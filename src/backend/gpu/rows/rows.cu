@@ -2,6 +2,7 @@
 // decode and by memory in prefill.
 #include <algorithm>
 
+#include "backend/gpu/attention/entries.cuh"
 #include "backend/gpu/core/device.cuh"
 #include "backend/gpu/ops.h"
 
@@ -89,6 +90,30 @@ __global__ void AddBlocksKernel(AddBlocksArgs args) {
   }
 }
 
+constexpr int kRoundedHeadsPerBlock = 4;
+
+// One warp for each head.
+__global__ void RoundHeadsKernel(Tensor x) {
+  BeginKernel();
+  const int first = (blockIdx.y * kRoundedHeadsPerBlock + WarpIndex()) * kLatentDim;
+  if (first >= x.cols) return;
+  Bf16* head = x.Row<Bf16>(blockIdx.x) + first;
+  WarpVector vector = WarpVector::Load(head);
+#pragma unroll
+  for (int run = 0; run < WarpVector::kRuns; ++run) {
+    uint32_t scale_code;
+    const uint2 bytes = vector.Quantize<32>(run, scale_code);
+    const float scale = __uint_as_float(scale_code << 23);
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const float2 rounded = UnpackE4m3((pair < 2 ? bytes.x : bytes.y) >> (pair % 2 * 16));
+      vector.values[run][2 * pair] = rounded.x * scale;
+      vector.values[run][2 * pair + 1] = rounded.y * scale;
+    }
+  }
+  vector.Store(head);
+}
+
 }  // namespace
 
 void RmsNorm(Stream& stream, const RmsNormArgs& args) {
@@ -105,6 +130,13 @@ void CopyRows(Stream& stream, const CopyRowsArgs& args) {
 
 void AddBlocks(Stream& stream, const AddBlocksArgs& args) {
   stream.Launch(AddBlocksKernel, BlockPerRow(args.x.rows, args.width / 8), args);
+}
+
+void RoundHeads(Stream& stream, const Tensor& x) {
+  stream.Launch(RoundHeadsKernel,
+                {dim3(x.rows, CeilDiv(x.cols / kLatentDim, kRoundedHeadsPerBlock)),
+                 kRoundedHeadsPerBlock * kWarpSize},
+                x);
 }
 
 }  // namespace hadal::gpu
