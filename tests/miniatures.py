@@ -27,6 +27,7 @@ CHECKS = {
     "v32-fp8": (*BASIC, "tools", "cache", "drafts"),
     "v4-mtp": (*BASIC, "tools", "cache", "drafts"),
     "v4-dspark": (*BASIC, "tools", "cache", "drafts"),
+    "v41-flash": (*BASIC, "tools", "cache", "drafts"),
 }
 ALL_CHECKS = CHECKS["v4-mtp"]
 DEFAULT_CHUNK = "default"
@@ -90,7 +91,7 @@ def flags_for_checks(args: argparse.Namespace, name: str, checks: list[str]) -> 
     if name == "v3-fp8" and "tools" in checks:
         flags += ["--tool-instructions", str(args.minis / "../data/chat/prompts/tools_v3.1.txt")]
     if "drafts" in checks and "--speculative-num-steps" not in args.flags:
-        flags += ["--speculative-num-steps", "5" if name == "v4-dspark" else "1"]
+        flags += ["--speculative-num-steps", "5" if name in ("v4-dspark", "v41-flash") else "1"]
     return flags
 
 
@@ -134,7 +135,8 @@ def check_together(args: argparse.Namespace) -> str:
 def list_checks(args: argparse.Namespace) -> Iterator[Check]:
     for device in args.devices:
         for name in args.models:
-            if set(CHECKS[name]).isdisjoint(args.checks):
+            refused = name == "v41-flash" and device not in ("reference", "cpu")
+            if refused or set(CHECKS[name]).isdisjoint(args.checks):
                 continue
             for chunk, tiers in itertools.product(args.chunks, args.tiers):
                 check = functools.partial(check_miniature, args, name, device, chunk, tiers)

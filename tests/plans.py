@@ -96,9 +96,9 @@ def check_inventory(binary: Path, shared: Path, inventory: Path, flags: list[str
 
 
 def list_plans(binary: Path, configs: Path) -> list[Check]:
-    fp8, flash = (
+    fp8, flash, v41 = (
         json.loads((configs / f"DeepSeek-{name}.json").read_text())
-        for name in ("R1", "V4-Flash-0731")
+        for name in ("R1", "V4-Flash-0731", "V4.1-Flash")
     )
     mxfp4 = fp8 | {"quantization_config": MXFP4}
     fits = functools.partial(functools.partial, check_fits, binary)
@@ -117,6 +117,8 @@ def list_plans(binary: Path, configs: Path) -> list[Check]:
         ("V4-Flash on 24 GiB with little RAM", runs(flash, 24, 64, 131072, True)),
         ("V4-Flash with no RAM to speak of", too_large(flash, machine(24, 2), "host memory")),
         ("V4-Flash on two cards", functools.partial(check_second_card, binary, flash)),
+        ("V4.1-Flash on 96 GiB", runs(v41, 96, 128, 131072, True)),
+        ("V4.1-Flash on 32 GiB", runs(v41, 32, 256, 131072, True)),
     ]
 
 
@@ -133,9 +135,8 @@ def main() -> int:
     else:
         checks += list_plans(args.binary, args.shared / "spec/configs")
     for inventory in sorted(args.shared.glob("data/inventories/*.tsv")):
-        if "V4.1" not in inventory.name:
-            check = functools.partial(check_inventory, args.binary, args.shared, inventory, flags)
-            checks.append((inventory.stem, check))
+        check = functools.partial(check_inventory, args.binary, args.shared, inventory, flags)
+        checks.append((inventory.stem, check))
     return run_checks(checks)
 
 

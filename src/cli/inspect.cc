@@ -99,6 +99,7 @@ void PrintModel(const Model& model, std::string_view chat_format) {
             fmt::format("{}, {} layers, hidden size {}, {} heads, vocabulary {}",
                         NameOf(config.architecture), config.num_hidden_layers, config.hidden_size,
                         config.num_attention_heads, config.vocab_size));
+  if (!config.v41.release.empty()) PrintFact("release", config.v41.release);
   PrintFact("trained context", fmt::format("{} tokens", config.max_position_embeddings));
   PrintFact("prompt format", chat_format);
   PrintFact("drafter", drafter.kind == DrafterKind::kNone
@@ -150,6 +151,9 @@ void PrintMemory(const MemoryPlan& plan, const ModelPlan& model, const BackendIn
                                         FormatBytes(plan.HostBytes())));
   }
   if (tiers.UsesDisk()) PrintFact("left on the disk", experts(tiers.DiskBytes()));
+  if (model.disk_table_bytes > 0) {
+    PrintFact("Engram tables", FormatBytes(model.disk_table_bytes) + ", read from the disk");
+  }
   PrintFact("requests at once", std::to_string(plan.limits.max_sequences));
   PrintFact("longest context", fmt::format("{} tokens", plan.limits.context_length));
 }
@@ -234,7 +238,8 @@ struct Findings {
         {"gpu_bytes",
          planned([&] { return backend.info().asynchronous ? plan->TotalBytes() : 0; })},
         {"host_bytes", planned([&] { return ranks * HostBytesOf(*plan, backend.info()); })},
-        {"disk_bytes", planned([&] { return ranks * plan->tiers.DiskBytes(); })},
+        {"disk_bytes",
+         planned([&] { return ranks * plan->tiers.DiskBytes() + model.plan().disk_table_bytes; })},
         {"download_bytes", options.download_bytes},
         {"decode_tokens_per_s", planned([&] { return estimate.tokens_per_second; })},
         {"decode_assumptions", planned([&] { return speeds.source; })},

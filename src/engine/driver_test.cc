@@ -107,8 +107,8 @@ INSTANTIATE_TEST_SUITE_P(Driver, RandomLoad,
                          testing::Values(LoadCase{"llama", 0, 100},
                                          LoadCase{"deepseek_v3", std::nullopt, 200},
                                          LoadCase{"deepseek_v32", 1, 12},
-                                         LoadCase{"deepseek_v4", 3, 100},
-                                         LoadCase{"dspark", 5, 64}),
+                                         LoadCase{"deepseek_v4", 3, 100}, LoadCase{"dspark", 5, 64},
+                                         LoadCase{"deepseek_v41", 3, 61}),
                          testing::PrintToStringParamName());
 
 TEST(Driver, AHitRestoresRingsWhoseSnapshotWrapsAround) {

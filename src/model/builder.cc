@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "model/config/rope.h"
 
 namespace hadal {
@@ -28,11 +29,20 @@ Rope Builder::Rotary(const RopeConfig& rope, int width) {
           .magnitude = static_cast<float>(rope.magnitude)};
 }
 
+bool Builder::RoundsAsInTraining() const {
+  return (family().trained_with_packed_cache && backend_.info().prefers_packed_cache) ||
+         options_.kv_cache_dtype == KvCacheDtype::kFp8E4m3;
+}
+
 CacheFormat Builder::ChooseCacheFormat(CacheFormat packed) const {
+  const bool is_missing = IsV41Format(packed) && !backend_.info().packs_v41_cache;
+  if (is_missing && options_.kv_cache_dtype == KvCacheDtype::kFp8E4m3) {
+    Fail(ErrorCode::kUnsupported,
+         "--kv-cache-dtype: --device {} keeps V4.1's cache only as bf16; leave the flag out",
+         backend_.info().name);
+  }
   const bool use_packed =
-      options_.kv_cache_dtype == KvCacheDtype::kAuto
-          ? family().trained_with_packed_cache && backend_.info().prefers_packed_cache
-          : options_.kv_cache_dtype == KvCacheDtype::kFp8E4m3;
+      !is_missing && options_.kv_cache_dtype != KvCacheDtype::kBf16 && RoundsAsInTraining();
   return use_packed ? packed : PlainCacheFormat();
 }
 
@@ -112,7 +122,7 @@ void Builder::NoteSharding(const std::string& note) {
 
 int32_t* Builder::ExpertCounters() {
   expert_counters_.back() =
-      static_cast<int32_t*>(activations_.Take(config_.moe.n_routed_experts * sizeof(int32_t)));
+      static_cast<int32_t*>(activations_.Take(moe().n_routed_experts * sizeof(int32_t)));
   return expert_counters_.back();
 }
 

@@ -59,7 +59,9 @@ class Builder {
   Norm RmsNorm(const std::string& module, int width);
   Rope Rotary(const RopeConfig& rope, int width);
 
-  // `packed`, or the plain format, as the options ask.
+  // Whether values are to be rounded to the formats that the model was trained with.
+  bool RoundsAsInTraining() const;
+  // `packed`, or the plain format, as the options ask and the back end allows.
   CacheFormat ChooseCacheFormat(CacheFormat packed) const;
   CacheFormat PlainCacheFormat() const;
 
@@ -78,6 +80,10 @@ class Builder {
   void BeginLayer(const LayerSpec& layer);
   LayerPlan& layer_plan() { return layer_plans_.back(); }
   const std::vector<LayerPlan>& layer_plans() const { return layer_plans_; }
+  // Of the current layer.
+  const MoeConfig& moe() const {
+    return layer_plans_.back().drafter ? config_.drafter_moe : config_.moe;
+  }
   // Declares a projection of the current layer's attention, and notes its format in the plan.
   Matrix AttentionLinear(const std::string& module, int rows, int cols,
                          MatrixRole role = MatrixRole::kLinear);

@@ -29,6 +29,13 @@ const RingCache* CacheTable::Ring(const RingDeclaration& ring) {
   return &rings_.back();
 }
 
+const PagedCache* CacheTable::Share(const PagedCache* pool) {
+  for (size_t i = 0; i < pools_.size(); ++i) {
+    if (&pools_[i] == pool) ++pool_plans_[i].readers;
+  }
+  return pool;
+}
+
 void CacheTable::Bind(std::span<void* const> pools, std::span<void* const> rings) {
   HADAL_CHECK(pools.size() == pools_.size() && rings.size() == rings_.size(),
               "{} pools and {} rings", pools.size(), rings.size());

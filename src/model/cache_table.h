@@ -36,6 +36,8 @@ class CacheTable {
   // The results live as long as the table, and Bind fills in their addresses.
   const PagedCache* Pool(const PoolDeclaration& pool);
   const RingCache* Ring(const RingDeclaration& ring);
+  // Notes that one more layer reads a pool.
+  const PagedCache* Share(const PagedCache* pool);
 
   // One address for each declaration, in their order.
   void Bind(std::span<void* const> pools, std::span<void* const> rings);

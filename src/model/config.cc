@@ -13,6 +13,7 @@
 #include "model/config/config_fields.h"
 #include "model/config/quantization.h"
 #include "model/config/rope.h"
+#include "model/config/v41.h"
 
 namespace hadal {
 namespace {
@@ -34,11 +35,12 @@ constexpr int kMaxExpertGroups = 32;
 constexpr int kMaxHeadDim = 128;
 constexpr int kPublishedDsparkStages = 3;
 
-constexpr std::array<Choice<Architecture>, 6> kArchitectures = {{
+constexpr std::array<Choice<Architecture>, 7> kArchitectures = {{
     {"deepseek_v2", Architecture::kDeepseekV2},
     {"deepseek_v3", Architecture::kDeepseekV3},
     {"deepseek_v32", Architecture::kDeepseekV32},
     {"deepseek_v4", Architecture::kDeepseekV4},
+    {"deepseek_v41", Architecture::kDeepseekV41},
     {"qwen2", Architecture::kQwen2},
     {"llama", Architecture::kLlama},
 }};
@@ -69,9 +71,7 @@ Architecture ParseArchitecture(const ConfigFields& fields) {
                   "is missing: this is a config of DeepSeek's native inference demo, which is not "
                   "supported; use the config.json that comes with the checkpoint");
   }
-  if (fields.Word("model_type").starts_with("deepseek_v41")) {
-    fields.Refuse("model_type", "DeepSeek V4.1 (deepseek_v41) is not supported");
-  }
+  if (fields.Word("model_type") == "deepseek_v41_text") return Architecture::kDeepseekV41;
   return fields.OneOf("model_type", kArchitectures);
 }
 
@@ -87,6 +87,12 @@ void AddEosTokens(const ConfigFields& fields, ModelConfig& config) {
   }
 }
 
+void AddSpecialTokens(const ConfigFields& fields, ModelConfig& config) {
+  const int bos = fields.Int("bos_token_id", {-1, INT_MAX}, config.bos_token_id);
+  config.bos_token_id = bos < config.vocab_size ? bos : -1;
+  AddEosTokens(fields, config);
+}
+
 void ParseCommon(const ConfigFields& fields, ModelConfig& config) {
   config.vocab_size = fields.Int("vocab_size", kVocabSize);
   config.hidden_size = fields.Int("hidden_size", kWidth);
@@ -95,9 +101,7 @@ void ParseCommon(const ConfigFields& fields, ModelConfig& config) {
   config.max_position_embeddings = fields.Int("max_position_embeddings", {2, kMaxPositions});
   config.rms_norm_eps = static_cast<float>(fields.Number("rms_norm_eps", kEpsilon, 1e-6));
   config.tie_word_embeddings = fields.Flag("tie_word_embeddings", false);
-  const int bos = fields.Int("bos_token_id", {-1, INT_MAX}, -1);
-  config.bos_token_id = bos < config.vocab_size ? bos : -1;
-  AddEosTokens(fields, config);
+  AddSpecialTokens(fields, config);
   fields.OneOf("hidden_act", std::array<Choice<bool>, 2>{{{"silu", true}, {"swish", true}}},
                "silu");
   fields.ExpectFlag("mlp_bias", false);
@@ -140,7 +144,8 @@ void ParseExpertGroups(const ConfigFields& fields, MoeConfig& moe) {
 
 MoeConfig ParseMoe(const ConfigFields& fields, Architecture architecture) {
   const bool is_v2 = architecture == Architecture::kDeepseekV2;
-  const bool is_v4 = architecture == Architecture::kDeepseekV4;
+  const bool is_v4 =
+      architecture == Architecture::kDeepseekV4 || architecture == Architecture::kDeepseekV41;
   MoeConfig moe;
   moe.n_routed_experts = fields.Int("n_routed_experts", {1, kMaxRoutedExperts});
   moe.n_shared_experts = fields.Int("n_shared_experts", {0, kMaxExpertsPerToken}, 0);
@@ -177,7 +182,7 @@ void ParseDeepseek(const ConfigFields& fields, ModelConfig& config) {
   fields.Expect("qk_rope_head_dim", kRopeDim);
   fields.ExpectFlag("attention_bias", false);
   fields.ExpectFlag("rope_interleave", true);
-  config.moe = ParseMoe(fields, config.architecture);
+  config.drafter_moe = config.moe = ParseMoe(fields, config.architecture);
   config.num_nextn_predict_layers = fields.Int("num_nextn_predict_layers", kLayerCount,
                                                fields.Int("num_mtp_layers", kLayerCount, 0));
 }
@@ -195,7 +200,8 @@ void ParseMla(const ConfigFields& fields, ModelConfig& config) {
 }
 
 // With the entries of the draft layers, if there are any.
-std::vector<int> ParseCompressRatios(const ConfigFields& fields, int num_layers) {
+std::vector<int> ParseCompressRatios(const ConfigFields& fields, const ModelConfig& config) {
+  const int num_layers = config.num_hidden_layers;
   std::vector<int> ratios = fields.Ints("compress_ratios", {0, INT_MAX});
   if (ratios.empty()) {
     for (const auto& [type, ratio] : kV4LayerTypes)
@@ -208,10 +214,13 @@ std::vector<int> ParseCompressRatios(const ConfigFields& fields, int num_layers)
     fields.Reject("compress_ratios",
                   fmt::format("has {} entries for {} layers", ratios.size(), num_layers));
   }
+  const auto [small, large] = config.architecture == Architecture::kDeepseekV41
+                                  ? std::pair{1, 2}
+                                  : std::pair{kCsaRatio, kHcaRatio};
   for (const int ratio : ratios) {
-    if (ratio == 0 || ratio == kCsaRatio || ratio == kHcaRatio) continue;
-    fields.Refuse("compress_ratios",
-                  fmt::format("{} is not supported; Hadal supports 0, 4 and 128", ratio));
+    if (ratio == 0 || ratio == small || ratio == large) continue;
+    fields.Refuse("compress_ratios", fmt::format("{} is not supported; Hadal supports 0, {} and {}",
+                                                 ratio, small, large));
   }
   return ratios;
 }
@@ -253,7 +262,7 @@ void ParseV4(const ConfigFields& fields, ModelConfig& config) {
   v4.hc_sinkhorn_iters = fields.Int("hc_sinkhorn_iters", {1, 1000}, 20);
   config.rope = ParseV4WindowRope(fields);
   v4.compress_rope = ParseV4CompressRope(fields);
-  v4.compress_ratios = ParseCompressRatios(fields, config.num_hidden_layers);
+  v4.compress_ratios = ParseCompressRatios(fields, config);
   config.dspark = ParseDspark(fields, config);
   v4.compress_ratios.resize(config.num_hidden_layers);
 }
@@ -267,9 +276,11 @@ std::string_view NameOf(Architecture architecture) {
 ModelConfig ParseModelConfig(std::string_view text, std::string_view source) {
   const nlohmann::json json = ParseJson(text, source);
   if (!json.is_object()) Fail(ErrorCode::kInvalidArgument, "{}: expected a JSON object", source);
-  const ConfigFields fields(json, fmt::format("{}: ", source));
-  ModelConfig config = {.architecture = ParseArchitecture(fields),
-                        .quantization = ParseQuantization(fields, text)};
+  const ConfigFields whole(json, fmt::format("{}: ", source));
+  ModelConfig config = {.architecture = ParseArchitecture(whole),
+                        .quantization = ParseQuantization(whole, text)};
+  const bool nested = config.architecture == Architecture::kDeepseekV41 && whole.Has("text_config");
+  const ConfigFields fields = nested ? whole.Object("text_config") : whole;
   ParseCommon(fields, config);
   switch (config.architecture) {
     case Architecture::kQwen2:
@@ -278,6 +289,11 @@ ModelConfig ParseModelConfig(std::string_view text, std::string_view source) {
       break;
     case Architecture::kDeepseekV4:
       ParseV4(fields, config);
+      break;
+    case Architecture::kDeepseekV41:
+      AddSpecialTokens(whole, config);
+      ParseV4(fields, config);
+      ParseV41(fields, config);
       break;
     case Architecture::kDeepseekV2:
     case Architecture::kDeepseekV3:
@@ -310,6 +326,7 @@ ModelConfig ReadModelConfig(const fs::path& path) {
               [](const ConfigFields& fields) { RefuseNvfp4(fields.Object("quantization")); });
   read_beside("generation_config.json",
               [&](const ConfigFields& fields) { AddEosTokens(fields, config); });
+  if (config.architecture == Architecture::kDeepseekV41) ChooseV41Release(file, config.v41);
   return config;
 }
 

@@ -8,11 +8,20 @@
 #include <vector>
 
 #include "backend/dense_ops.h"
+#include "backend/engram_ops.h"
 #include "checkpoint/stored_matrix.h"
 
 namespace hadal {
 
-enum class Architecture { kDeepseekV2, kDeepseekV3, kDeepseekV32, kDeepseekV4, kQwen2, kLlama };
+enum class Architecture {
+  kDeepseekV2,
+  kDeepseekV3,
+  kDeepseekV32,
+  kDeepseekV4,
+  kDeepseekV41,
+  kQwen2,
+  kLlama
+};
 
 // The architecture's `model_type`.
 std::string_view NameOf(Architecture architecture);
@@ -57,7 +66,7 @@ inline constexpr int kCsaRatio = 4;
 inline constexpr int kHcaRatio = 128;
 
 struct V4Config {
-  std::vector<int> compress_ratios;  // One for each layer: 0, 4 or 128.
+  std::vector<int> compress_ratios;  // One for each layer: 0, 4 or 128, and in V4.1 0, 1 or 2.
   RopeConfig compress_rope;          // Of the layers whose ratio is not 0.
   int sliding_window = 0;
   int o_groups = 0;
@@ -66,12 +75,36 @@ struct V4Config {
   int hc_sinkhorn_iters = 0;
 };
 
+struct EngramConfig {
+  struct Table {
+    int layer = 0;  // It adds to this layer's input.
+    int rows = 0;
+    NgramHash hash;
+  };
+
+  std::vector<Table> tables;
+  int head_dim = 0;
+  int pad_token_id = 0;
+  int compressed_vocab_size = 0;  // The number of classes of tokens.
+};
+
+// What V4.1 has besides V4's fields.
+struct V41Config {
+  std::vector<int> kv_source_layer_ids;  // These two are ascending.
+  std::vector<int> index_source_layer_ids;
+  int candidate_source_layer_id = -1;  // -1: selections have one level.
+  int candidate_topk_blocks = 0;
+  EngramConfig engram;
+  bool rounds_attention_output = false;  // The 1017 release does, and September's does not.
+  std::string release;                   // Which of those it is taken for and why, in words.
+};
+
 struct DsparkConfig {
   int block_size = 0;  // 0: the model has no DSpark drafter.
   int num_stages = 0;  // As far as the config tells; a checkpoint's tensors decide.
   int noise_token_id = 0;
   int markov_rank = 0;
-  std::vector<int> target_layer_ids;
+  std::vector<int> target_layer_ids;  // The layers whose outputs it reads.
 };
 
 // The formats that the config announces. Only random weights follow them: a real tensor's format
@@ -111,8 +144,10 @@ struct ModelConfig {
   int intermediate_size = 0;  // Of a dense layer.
   float swiglu_limit = 0;
   MoeConfig moe;
+  MoeConfig drafter_moe;
 
   V4Config v4;
+  V41Config v41;
   int num_nextn_predict_layers = 0;
   DsparkConfig dspark;
   QuantizationConfig quantization;
@@ -122,7 +157,7 @@ struct ModelConfig {
 ModelConfig ParseModelConfig(std::string_view text, std::string_view source = "config.json");
 
 // `path` is a checkpoint's folder or a config file. Also reads generation_config.json and
-// hf_quant_config.json where they exist.
+// hf_quant_config.json where they exist, and tells V4.1's releases apart.
 ModelConfig ReadModelConfig(const std::filesystem::path& path);
 
 }  // namespace hadal

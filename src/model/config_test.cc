@@ -42,7 +42,6 @@ TEST(Config, RefusalsNameTheField) {
     const char* message;
   } cases[] = {
       {"llama", R"({"model_type": "mamba"})", "model_type: 'mamba' is not supported"},
-      {"llama", R"({"model_type": "deepseek_v41"})", "V4.1"},
       {"llama", R"({"model_type": null, "n_layers": 27})", "native"},
       {"llama", R"({"hidden_size": null})", "hidden_size: this field is missing"},
       {"llama", R"({"hidden_size": "64"})", "hidden_size: expected an integer"},
@@ -60,11 +59,18 @@ TEST(Config, RefusalsNameTheField) {
       {"deepseek_v3", R"({"num_experts_per_tok": 5})", "topk_group"},
       {"deepseek_v3", R"({"quantization_config": {"moe_quant_algo": "NVFP4"}})", "NVFP4"},
       {"deepseek_v3",
-       R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}})",
+       R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}})",
        "weight_block_size"},
       {"deepseek_v32", R"({"q_lora_rank": null})", "q_lora_rank"},
       {"deepseek_v4", R"({"compress_ratios": [0, 4]})", "2 entries for 3 layers"},
       {"deepseek_v4", R"({"compress_ratios": [0, 2, 1]})", "compress_ratios: 2 is not supported"},
+      {"deepseek_v41", R"({"compress_ratios": [0, 4, 4, 1, 1]})", "supports 0, 1 and 2"},
+      {"deepseek_v41", R"({"kv_source_layer_ids": [3]})", "gives layer 1 no entries"},
+      {"deepseek_v41", R"({"kv_source_layer_ids": [3, 1]})", "ascending"},
+      {"deepseek_v41", R"({"index_source_layer_ids": [3, 4]})", "must include"},
+      {"deepseek_v41", R"({"candidate_source_layer_id": 1})", "another ratio than layer 3"},
+      {"deepseek_v41", R"({"candidate_topk_blocks": 2})", "candidate_topk_blocks"},
+      {"deepseek_v41", R"({"engram_num_embeddings": [60, 121]})", "its table 120 rows"},
       {"dspark", R"({"dspark_block_size": 8})", "dspark_block_size"},
       {"dspark", R"({"dspark_target_layer_ids": [3]})", "dspark_target_layer_ids"},
   };
@@ -72,6 +78,21 @@ TEST(Config, RefusalsNameTheField) {
     EXPECT_TRUE(FailsWith(bad.message, [&] { Parse(bad.model, bad.patch); }));
   }
   EXPECT_TRUE(FailsWith("expected a JSON object", [] { ParseModelConfig("[]"); }));
+}
+
+TEST(Config, V41sReleaseFollowsItsNameAndThenItsCode) {
+  const TempFolder folder;
+  const auto is_1017 = [&](const char* name, std::string_view code = "") {
+    WriteFile(folder.path() / name / "config.json", TinyConfig("deepseek_v41"));
+    if (!code.empty()) WriteFile(folder.path() / name / "inference/model.py", code);
+    return ReadModelConfig(folder.path() / name).v41.rounds_attention_output;
+  };
+  EXPECT_TRUE(is_1017("DeepSeek-V4.1-Flash-1017/"));
+  EXPECT_FALSE(is_1017("DeepSeek-V4.1-Flash", "act_quant(o, 32)"));
+  EXPECT_FALSE(is_1017("models--deepseek-ai--DeepSeek-V4.1-Flash/snapshots/ab1017"));
+  EXPECT_FALSE(is_1017("old", "act_quant(kv, 32)"));
+  EXPECT_TRUE(is_1017("new", "act_quant(o, 32)"));
+  EXPECT_TRUE(is_1017("unknown"));
 }
 
 TEST(Config, ReadsTheFilesBesideIt) {

@@ -7,7 +7,7 @@
 
 namespace hadal {
 
-enum class LayerKind { kGqa, kMla, kSparseMla, kWindow, kCsa, kHca };
+enum class LayerKind { kGqa, kMla, kSparseMla, kWindow, kCsa, kHca, kSharedCsa };
 
 // Of its attention, such as "sparse MLA".
 std::string_view NameOf(LayerKind kind);

@@ -166,6 +166,8 @@ void Model::Draft(const DraftArgs& args) {
   state_->network.drafter->Draft(state_->backend, args);
 }
 
+void Model::CheckReads() const { state_->builder->weights().CheckReads(); }
+
 void Model::CountExperts(bool enabled) { state_->count_experts = enabled; }
 
 std::vector<std::vector<int32_t>> Model::TakeExpertCounts() {

@@ -117,6 +117,9 @@ class Model {
   // Drafts greedily, once after each ExtendDrafter.
   void Draft(const DraftArgs& args);
 
+  // Throws kUnavailable if a step that has ended could not read a row of a table on the disk.
+  void CheckReads() const;
+
   // Whether steps enqueued or captured from now on count the router's choices.
   void CountExperts(bool enabled);
   // Waits for the back end. Returns the choices of each expert for each of the plan's layers (none

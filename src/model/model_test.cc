@@ -51,10 +51,11 @@ class EveryDrafter : public EveryArchitecture {};
 std::string NameOfParam(const testing::TestParamInfo<const char*>& info) { return info.param; }
 INSTANTIATE_TEST_SUITE_P(, EveryArchitecture,
                          testing::Values("llama", "qwen2", "deepseek_v2", "deepseek_v3",
-                                         "deepseek_v32", "deepseek_v4"),
+                                         "deepseek_v32", "deepseek_v4", "deepseek_v41"),
                          NameOfParam);
 INSTANTIATE_TEST_SUITE_P(, EveryDrafter,
-                         testing::Values("deepseek_v3", "deepseek_v32", "deepseek_v4", "dspark"),
+                         testing::Values("deepseek_v3", "deepseek_v32", "deepseek_v4", "dspark",
+                                         "deepseek_v41"),
                          NameOfParam);
 
 TEST_P(EveryArchitecture, ChunkedPrefillEqualsWhole) {

@@ -130,6 +130,7 @@ Network BuildNetwork(Builder& builder, int stored_layers) {
 
   plan.weight_bytes = builder.weights().bytes();
   plan.host_weight_bytes = builder.weights().host_bytes();
+  plan.disk_table_bytes = builder.weights().disk_bytes();
   plan.activation_bytes = builder.activation_bytes();
   plan.pools = builder.caches().pool_plans();
   plan.rings = builder.caches().ring_plans();

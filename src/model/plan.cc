@@ -32,6 +32,8 @@ std::string_view NameOf(LayerKind kind) {
       return "window";
     case LayerKind::kCsa:
       return "CSA";
+    case LayerKind::kSharedCsa:
+      return "shared CSA";
     case LayerKind::kHca:
       break;
   }
@@ -55,7 +57,8 @@ int64_t ModelPlan::CacheBytesRead(int64_t context) const {
   for (const PoolPlan& pool : pools) {
     if (pool.drafter) continue;
     const int64_t entries = context / pool.ratio;
-    bytes += pool.entry_bytes * (pool.top_k > 0 ? std::min<int64_t>(entries, pool.top_k) : entries);
+    bytes += pool.readers * pool.entry_bytes *
+             (pool.top_k > 0 ? std::min<int64_t>(entries, pool.top_k) : entries);
   }
   for (const RingPlan& ring : rings) {
     if (ring.drafter) continue;

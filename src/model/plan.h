@@ -13,14 +13,15 @@
 
 namespace hadal {
 
-// One layer's PagedCache. A page holds the same kPageTokens positions in every pool.
+// A PagedCache. A page holds the same kPageTokens positions in every pool.
 struct PoolPlan {
   std::string name;
   CacheFormat format = CacheFormat::kF32;
   int64_t page_bytes = 0;
   int64_t entry_bytes = 0;
-  int ratio = 1;  // Tokens in an entry.
-  int top_k = 0;  // The most entries that a token reads; 0: all.
+  int ratio = 1;    // Tokens in an entry.
+  int top_k = 0;    // The most entries that a token reads; 0: all.
+  int readers = 1;  // The layers that read it.
   bool drafter = false;
 };
 
@@ -78,6 +79,7 @@ struct LayerPlan {
 struct ModelPlan {
   int64_t weight_bytes = 0;  // On the device. These two leave out the experts of a store.
   int64_t host_weight_bytes = 0;
+  int64_t disk_table_bytes = 0;  // Engram's, which are never loaded. Ranks share them.
   int64_t activation_bytes = 0;
   std::vector<PoolPlan> pools;
   std::vector<RingPlan> rings;

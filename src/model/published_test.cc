@@ -8,6 +8,7 @@
 #include "base/json.h"
 #include "base/testing/errors.h"
 #include "base/testing/shared_data.h"
+#include "model/engram/token_classes.h"
 #include "model/testing/model_runner.h"
 
 namespace hadal {
@@ -49,6 +50,7 @@ TEST_F(Shared, PlansMatchThePublishedSizes) {
       {"DeepSeek-V4-Flash.json", 156.0, 11.2, 6, 6880},
       {"DeepSeek-V4-Flash-0731.json", 166.9, 11.2, 6, 6880},
       {"DeepSeek-V4-Pro.json", 850.7, 39.7, 6, 9848},
+      {"DeepSeek-V4.1-Flash.json", 298.6, 13.0, 6, 3200},
   };
   for (const auto& model : models) {
     SCOPED_TRACE(model.config);
@@ -64,6 +66,9 @@ TEST_F(Shared, PlansMatchThePublishedSizes) {
   }
   const ModelPlan packed = Plan("DeepSeek-V3.2.json", KvCacheDtype::kFp8E4m3);
   EXPECT_EQ(packed.CacheBytesRead(10000), 61 * (132 * 10000 + 656 * 2048));
+  const ModelPlan v41 = Plan("DeepSeek-V4.1-Flash.json", KvCacheDtype::kFp8E4m3);
+  EXPECT_EQ(v41.PageBytes() / kPageTokens, 890);
+  EXPECT_NEAR(v41.disk_table_bytes / 1e9, 202.76, 0.005);
   EXPECT_EQ(Plan("0xSero-DeepSeek-V4-Flash-0731-REAP.json").layers[0].n_routed_experts, 160);
   const LayerPlan quark = Plan("not-verbatim/synthetic-V2-Lite-MXFP4.json").layers[1];
   EXPECT_EQ(quark.attention_formats, std::vector{WeightFormat::kBf16});
@@ -71,7 +76,6 @@ TEST_F(Shared, PlansMatchThePublishedSizes) {
 }
 
 TEST_F(Shared, UnsupportedConfigsAreRefusedByName) {
-  EXPECT_TRUE(FailsWith("V4.1 (", [] { Plan("DeepSeek-V4.1-Flash.json"); }));
   for (const std::string name : {"V3.1", "V3.2", "V4-Flash"}) {
     EXPECT_TRUE(
         FailsWith("NVFP4 is not", [&] { Plan("nvidia-DeepSeek-" + name + "-NVFP4.json"); }));
@@ -79,6 +83,20 @@ TEST_F(Shared, UnsupportedConfigsAreRefusedByName) {
   for (const auto& entry : fs::directory_iterator(kSharedFolder / "spec/configs/native")) {
     EXPECT_TRUE(FailsWith("native inference", [&] { Plan("native" / entry.path().filename()); }));
   }
+}
+
+TEST_F(Shared, EngramsConstantsAreThePublishedOnes) {
+  const EngramConfig real =
+      ReadModelConfig(kSharedFolder / "spec/configs/DeepSeek-V4.1-Flash.json").v41.engram;
+  EXPECT_EQ(real.tables[0].hash.multipliers[0], 76632096046245);
+  EXPECT_EQ(real.tables[1].hash.multipliers[3], 82619226485591);
+  EXPECT_EQ(real.tables[1].hash.primes[23], 16000889);
+
+  const fs::path tokenizer = kSharedFolder / "minis/v41-flash/tokenizer.json";
+  const nlohmann::json expected = ReadJsonFile(kSharedFolder / "minis/expected/v41-flash.json");
+  EXPECT_EQ(ReadTokenClasses(tokenizer, 2048, 1592),
+            expected.at("engram").at("classes").get<Tokens>());
+  EXPECT_TRUE(FailsWith("has 1592 classes", [&] { ReadTokenClasses(tokenizer, 2048, 1593); }));
 }
 
 TEST_F(Shared, FusedSharedExpertsGiveTheSameLogits) {
@@ -107,9 +125,10 @@ class MiniatureDrafter : public Miniature {};
 
 INSTANTIATE_TEST_SUITE_P(, Miniature,
                          testing::Values("v2-bf16", "v3-fp8", "r1-mxfp4", "v32-fp8", "v4-mtp",
-                                         "v4-dspark"));
+                                         "v4-dspark", "v41-flash"));
 INSTANTIATE_TEST_SUITE_P(, MiniatureDrafter,
-                         testing::Values("v3-fp8", "r1-mxfp4", "v32-fp8", "v4-mtp", "v4-dspark"));
+                         testing::Values("v3-fp8", "r1-mxfp4", "v32-fp8", "v4-mtp", "v4-dspark",
+                                         "v41-flash"));
 
 TEST_P(Miniature, ScoresAsTransformersDoes) {
   // 257 tokens: past the window and the indexer's top k, with two HCA entries.

@@ -160,6 +160,11 @@ INSTANTIATE_TEST_SUITE_P(
                 "dspark",
                 Wide(kFp8 + R"(, "expert_dtype": "fp4", "moe_intermediate_size": 256)"),
                 {.tp_size = 4, .dp_size = 2}},
+        CutCase{"SmallFp8BlocksInTwoGroups",
+                "deepseek_v41",
+                Wide(R"(, "moe_intermediate_size": 128, "o_lora_rank": 32, "quantization_config":
+                  {"quant_method": "fp8", "weight_block_size": [32, 32], "expert_dtype": "fp4"})"),
+                {.tp_size = 4, .dp_size = 2}},
         CutCase{"KeyHeadsWithBiases",
                 "qwen2",
                 Wide(R"(, "head_dim": 32, "num_key_value_heads": 2)"),

@@ -130,6 +130,7 @@ void Rank::Launch(const Step& step) {
 
 StepOutput Rank::Wait() {
   StepOutput output = runner_->Wait();
+  model_->CheckReads();
   ExpertStore* store = model_->store();
   if (store == nullptr) return output;
   if (std::optional<ReadFailure> failure = store->TakeFailure(++num_waited_)) {

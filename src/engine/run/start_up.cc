@@ -80,6 +80,9 @@ int MaxGraphSequences(const EngineOptions& options, const BackendInfo& backend,
 }
 
 void LogPlan(const EngineOptions& options, const Model& model, const MemoryPlan& plan) {
+  if (const std::string& release = model.config().v41.release; !release.empty()) {
+    Log(LogLevel::kInfo, "V4.1's release: {}", release);
+  }
   if (plan.limits.max_drafts < options.speculative_num_steps.value_or(0)) {
     Log(LogLevel::kInfo,
         "--speculative-num-steps is lowered to {}, the most that this drafter makes",

@@ -43,6 +43,7 @@ TEST(StoredExperts, GiveTheScoresOfExpertsInMemoryAlsoOnRanks) {
   for (const auto& [name, parallel] :
        {std::pair("deepseek_v3", ParallelOptions()),
         {"dspark", {.tp_size = 2}},
+        {"deepseek_v41", {.tp_size = 2}},
         {"deepseek_v4", {.tp_size = 2, .dp_size = 2, .ep_size = 2}}}) {
     SCOPED_TRACE(name);
     const TinyModel model(name);

@@ -8,6 +8,7 @@
 
 #include "backend/create.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "base/numeric.h"
 #include "checkpoint/testing/write_safetensors.h"
 #include "model/network.h"
@@ -38,6 +39,10 @@ class CheckpointWriter final : public WeightSource {
   }
   void Claim(const IndexWeight& weight) override {
     Add(weight.name, DType::kI32, {weight.rows, weight.cols}, random_->Read(weight));
+  }
+  RowTableFiles ClaimRowTable(const MatrixPart& whole) override {
+    AddMatrix(whole, WeightFormat::kBf16, 1);
+    return {};
   }
 
   void Skip(const std::string& /*prefix*/) override {}
@@ -77,10 +82,11 @@ class CheckpointWriter final : public WeightSource {
                  Generate(rows * cols / kMxfp4GroupSize,
                           [&] { return CeilToE8m0(deviation / 4 * std::exp2(Uniform())); }));
     }
-    HADAL_CHECK(format == WeightFormat::kFp8Block);
+    HADAL_CHECK(format == WeightFormat::kFp8Block || format == WeightFormat::kFp8SmallBlock);
+    const int block = TraitsOf(format).scale_rows;
     Add(values, DType::kE4m3, {rows, cols},
         Generate(rows * cols, [&] { return FloatToE4m3(2 * Uniform()); }));
-    const std::vector<int64_t> grid = {CeilDiv(rows, kFp8BlockSize), CeilDiv(cols, kFp8BlockSize)};
+    const std::vector<int64_t> grid = {CeilDiv(rows, block), CeilDiv(cols, block)};
     Add(scales, DType::kF32, grid,
         Generate(grid[0] * grid[1], [&] { return deviation * std::exp2(Uniform()); }));
   }
@@ -98,6 +104,16 @@ class CheckpointWriter final : public WeightSource {
   std::vector<StoredTensor> tensors_;
 };
 
+// Enough of a tokenizer for Engram. Entries that differ only in their spaces are of one class.
+void WriteVocabulary(const std::filesystem::path& folder, int size, int num_classes) {
+  std::string entries;
+  for (int id = 0; id < size; ++id) {
+    entries += fmt::format(R"({}"{}{}": {})", id > 0 ? ", " : "", id % num_classes,
+                           std::string(id / num_classes, ' '), id);
+  }
+  WriteFile(folder / "tokenizer.json", R"({"model": {"vocab": {)" + entries + "}}}");
+}
+
 }  // namespace
 
 void WriteRandomCheckpoint(const std::filesystem::path& folder) {
@@ -109,6 +125,9 @@ void WriteRandomCheckpoint(const std::filesystem::path& folder) {
   Builder builder(*backend, config, options, writer, no_memory);
   BuildNetwork(builder, config.num_hidden_layers);
   writer.Write(folder / "model.safetensors");
+  if (const EngramConfig& engram = config.v41.engram; !engram.tables.empty()) {
+    WriteVocabulary(folder, config.vocab_size, engram.compressed_vocab_size);
+  }
 }
 
 }  // namespace hadal

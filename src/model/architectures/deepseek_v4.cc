@@ -76,21 +76,21 @@ std::string StoredV4Name(const Checkpoint& checkpoint, std::string name) {
 
 }  // namespace
 
-const Family kV4Family = {.names = {.embedding = "embed",
-                                    .layers = "layers",
-                                    .final_norm = "norm",
-                                    .head = "head",
-                                    .ffn = "ffn",
-                                    .router_bias = "bias",
-                                    .gate = "w1",
-                                    .up = "w3",
-                                    .down = "w2"},
-                          .trained_with_packed_cache = true,
-                          .describe_layer = DescribeV4Layer,
-                          .build_stack = BuildV4Stack,
-                          .name_drafter_layer = NameV4DrafterLayer,
-                          .build_drafter = BuildV4Drafter,
-                          .skip_unused = SkipUnusedV4Tensors,
-                          .stored_name = StoredV4Name};
+constinit const Family kV4Family = {.names = {.embedding = "embed",
+                                              .layers = "layers",
+                                              .final_norm = "norm",
+                                              .head = "head",
+                                              .ffn = "ffn",
+                                              .router_bias = "bias",
+                                              .gate = "w1",
+                                              .up = "w3",
+                                              .down = "w2"},
+                                    .trained_with_packed_cache = true,
+                                    .describe_layer = DescribeV4Layer,
+                                    .build_stack = BuildV4Stack,
+                                    .name_drafter_layer = NameV4DrafterLayer,
+                                    .build_drafter = BuildV4Drafter,
+                                    .skip_unused = SkipUnusedV4Tensors,
+                                    .stored_name = StoredV4Name};
 
 }  // namespace hadal

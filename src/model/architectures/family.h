@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/batch.h"
 #include "model/config.h"
 #include "model/layer_spec.h"
 
@@ -47,9 +48,20 @@ struct DrafterLayerName {
   std::string proof;  // If a tensor's name starts with this, the layer is there.
 };
 
+// How V4.1's windows and hyper-connections differ from V4's.
+struct WindowTraits {
+  CacheFormat window_format = CacheFormat::kEntryFp8;  // These three: when they are packed.
+  CacheFormat entry_format = CacheFormat::kEntryFp8;
+  CacheFormat key_format = CacheFormat::kIndexFp4;
+  bool normalizes_queries = true;
+  bool keys_from_entries = false;  // Rather than from a compressor of the indexer's own.
+  bool delays_pre_weights = false;
+};
+
 struct Family {
   TensorNames names = kTransformersNames;
   bool trained_with_packed_cache = false;
+  WindowTraits window;
 
   // Fills in the kind of a layer, and the layers that supply it.
   void (*describe_layer)(const ModelConfig& config, LayerSpec& layer) = nullptr;
@@ -71,6 +83,7 @@ extern const Family kDenseFamily;  // Qwen2 and Llama.
 extern const Family kV3Family;     // V2 to V3.1.
 extern const Family kV32Family;
 extern const Family kV4Family;
+extern const Family kV41Family;
 
 inline const Family& FamilyOf(Architecture architecture) {
   switch (architecture) {
@@ -82,6 +95,8 @@ inline const Family& FamilyOf(Architecture architecture) {
       return kV3Family;
     case Architecture::kDeepseekV32:
       return kV32Family;
+    case Architecture::kDeepseekV41:
+      return kV41Family;
     case Architecture::kDeepseekV4:
       break;
   }

@@ -27,10 +27,19 @@ WeightFormat UnquantizedFormat(const ConfigFields& config) {
 
 WeightFormat Fp8BlockFormat(const ConfigFields& fields, std::string_view key) {
   const std::vector<int> block = fields.Ints(key, {1, 1 << 20});
+  if (block == std::vector{kFp8SmallBlockSize, kFp8SmallBlockSize}) {
+    return WeightFormat::kFp8SmallBlock;
+  }
   if (!block.empty() && block != std::vector{kFp8BlockSize, kFp8BlockSize}) {
-    fields.Refuse(key, "Hadal supports only FP8 blocks of [128, 128]");
+    fields.Refuse(key, "Hadal supports only FP8 blocks of [128, 128] and [32, 32]");
   }
   return WeightFormat::kFp8Block;
+}
+
+// The first configs of V4 leave it out, and V4.1 says it among the `quantization` fields.
+bool HasFp4Experts(const ConfigFields& config, const ConfigFields& quantization) {
+  const std::string_view usual = config.Word("model_type") == "deepseek_v4" ? "fp4" : "";
+  return config.Word("expert_dtype", quantization.Word("expert_dtype", usual)) == "fp4";
 }
 
 // `scheme` is Quark's global_quant_config, or one of its overrides.
@@ -109,11 +118,7 @@ QuantizationConfig ParseQuantization(const ConfigFields& config, std::string_vie
   switch (fields.OneOf("quant_method", kMethods)) {
     case Method::kFp8:
       result.linear = Fp8BlockFormat(fields, "weight_block_size");
-      // The first configs of V4 leave out that its experts are FP4.
-      if (config.Word("expert_dtype", config.Word("model_type") == "deepseek_v4" ? "fp4" : "") ==
-          "fp4") {
-        result.rules.push_back({"experts", WeightFormat::kMxfp4});
-      }
+      if (HasFp4Experts(config, fields)) result.rules.push_back({"experts", WeightFormat::kMxfp4});
       break;
     case Method::kQuark:
       result.linear = QuarkFormat(fields.Object("global_quant_config"), result.unquantized);

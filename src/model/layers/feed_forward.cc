@@ -133,7 +133,7 @@ struct ExpertShare {
 };
 
 ExpertShare ShareOfExperts(Builder& builder, const FfnNames& names) {
-  const MoeConfig& moe = builder.config().moe;
+  const MoeConfig& moe = builder.moe();
   const Sharding& sharding = builder.options().sharding;
   const int width = moe.moe_intermediate_size;
   const int granule =
@@ -158,7 +158,7 @@ ExpertShare ShareOfExperts(Builder& builder, const FfnNames& names) {
 
 // As FeedForwardArgs::expert_groups.
 const int32_t* DeclareExpertGroups(Builder& builder, const FfnNames& names, const Slice& held) {
-  std::vector<int32_t> groups(builder.config().moe.n_routed_experts, kElsewhere);
+  std::vector<int32_t> groups(builder.moe().n_routed_experts, kElsewhere);
   for (int expert = 0; expert < std::ssize(groups); ++expert) {
     if (held.Contains(expert)) {
       groups[expert] = expert - held.first;
@@ -171,7 +171,7 @@ const int32_t* DeclareExpertGroups(Builder& builder, const FfnNames& names, cons
 
 Router DeclareRouter(Builder& builder, const LayerSpec& layer, const FfnNames& names) {
   const ModelConfig& config = builder.config();
-  const MoeConfig& moe = config.moe;
+  const MoeConfig& moe = builder.moe();
   WeightTable& weights = builder.weights();
   Router router = {.gate = weights.Linear(names.Router(), moe.n_routed_experts, config.hidden_size,
                                           MatrixRole::kUnquantized),
@@ -197,7 +197,7 @@ Router DeclareRouter(Builder& builder, const LayerSpec& layer, const FfnNames& n
 
 // Why the layer's shared experts cannot run as further routed ones; empty if they can.
 std::string ReasonNotToFuse(Builder& builder, const FfnNames& names, const ExpertShare& share) {
-  const MoeConfig& moe = builder.config().moe;
+  const MoeConfig& moe = builder.moe();
   if (moe.n_shared_experts == 0) return "there is no shared expert";
   if (!builder.options().fuse_shared_experts) return "fusion is turned off";
   if (builder.options().stores_experts) return "the routed ones move between tiers";
@@ -272,7 +272,7 @@ int64_t BytesPerExpert(const Backend& backend, const Ffn& experts) {
 FeedForward::FeedForward(Builder& builder, const LayerSpec& layer)
     : builder_(&builder), swiglu_limit_(builder.config().swiglu_limit) {
   const ModelConfig& config = builder.config();
-  const MoeConfig& moe = config.moe;
+  const MoeConfig& moe = builder.moe();
   const FfnNames names(config, layer);
   LayerPlan& plan = builder.layer_plan();
   if (moe.n_routed_experts == 0 || layer.index < moe.first_k_dense_replace) {

@@ -26,7 +26,20 @@ HyperConnectArgs DeclareConnection(Builder& builder, const std::string& prefix,
       .scale = weights.Floats({prefix + "_scale", {shape.num_scales}, {.mean = 0.5F}}),
       .hc_eps = config.v4.hc_eps,
       .sinkhorn_iters = config.v4.hc_sinkhorn_iters,
-      .norm = builder.RmsNorm(norm, config.hidden_size)};
+      .norm = builder.RmsNorm(norm, config.hidden_size),
+      .pre_weights =
+          builder.family().window.delays_pre_weights ? PreWeights::kCarried : PreWeights::kOwn};
+}
+
+// `classes` is null until a layer needs them.
+std::optional<Engram> DeclareEngram(Builder& builder, const LayerSpec& layer,
+                                    const int32_t*& classes) {
+  for (const EngramConfig::Table& table : builder.config().v41.engram.tables) {
+    if (table.layer != layer.index) continue;
+    if (classes == nullptr) classes = DeclareTokenClasses(builder);
+    return Engram(builder, layer.name + ".engram", table, classes);
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -35,18 +48,26 @@ HyperStack::HyperStack(Builder& builder, const StackSpec& spec, WindowMode mode)
   const auto suppliers = [&](int index) -> const WindowAttention& {
     return layers_.at(index - spec.layers.front().index).attention;
   };
+  const int32_t* token_classes = nullptr;
   for (const LayerSpec& layer : spec.layers) {
     const std::string& name = layer.name;
     builder.BeginLayer(layer);
     layers_.push_back(
-        {DeclareConnection(builder, name + ".hc_attn", name + ".attn_norm", kToSublayer),
+        {DeclareEngram(builder, layer, token_classes),
+         DeclareConnection(builder, name + ".hc_attn", name + ".attn_norm", kToSublayer),
          WindowAttention(builder, layer, suppliers),
          DeclareConnection(builder, name + ".hc_ffn", name + ".ffn_norm", kToSublayer),
          FeedForward(builder, layer)});
   }
-  to_head_ = DeclareConnection(builder, spec.hc_head, spec.final_norm, kToHead);
 
   const int d = builder.config().hidden_size;
+  if (builder.family().window.delays_pre_weights) {
+    layers_.front().to_attention.pre_weights = PreWeights::kFirstStream;
+    to_head_ = {.norm = builder.RmsNorm(spec.final_norm, d), .pre_weights = PreWeights::kCarried};
+    carried_ = builder.Activation("carried weights", kStreams, DType::kF32);
+  } else {
+    to_head_ = DeclareConnection(builder, spec.hc_head, spec.final_norm, kToHead);
+  }
   streams_ = builder.Activation(spec.final_norm + " input", kStreams * d);
   hidden_ = builder.Activation(spec.final_norm + " output", d);
   mix_ = builder.Activation("mix", kHyperMixWidth, DType::kF32);
@@ -54,13 +75,17 @@ HyperStack::HyperStack(Builder& builder, const StackSpec& spec, WindowMode mode)
 
 void HyperStack::Forward(const Pass& pass) const {
   const Tensor x = pass.Rows(hidden_);
-  Connect(pass, {}, layers_.front().to_attention);
+  Enter(pass, {}, layers_.front());
   for (size_t i = 0; i < layers_.size(); ++i) {
     const Layer& layer = layers_[i];
     layer.attention.Apply(pass, x, mode_);
     Connect(pass, x, layer.to_ffn);
     layer.ffn.Apply(pass, x);
-    Connect(pass, x, i + 1 < layers_.size() ? layers_[i + 1].to_attention : to_head_);
+    if (i + 1 < layers_.size()) {
+      Enter(pass, x, layers_[i + 1]);
+    } else {
+      Connect(pass, x, to_head_);
+    }
     WriteTaps(pass, static_cast<int>(i));
   }
 }
@@ -70,20 +95,30 @@ void HyperStack::StoreContext(const Pass& pass, const Tensor& x, const Norm& nor
 }
 
 void HyperStack::HiddenBeforeNorm(const Pass& pass, const Tensor& out) const {
-  Connection connection = to_head_;
-  connection.streams = pass.Rows(streams_);
-  connection.mix = pass.Rows(mix_);
+  Connection connection = WithActivations(pass, to_head_);
   connection.out = out;
   connection.normalizes = false;
   pass.backend.HyperConnect(connection);
 }
 
 void HyperStack::Connect(const Pass& pass, const Tensor& y, Connection connection) const {
+  connection.y = y;
+  pass.backend.HyperConnect(WithActivations(pass, connection));
+}
+
+void HyperStack::Enter(const Pass& pass, const Tensor& y, const Layer& layer) const {
+  if (!layer.engram) return Connect(pass, y, layer.to_attention);
+  if (!y.absent()) Connect(pass, y, {});
+  layer.engram->AddTo(pass, pass.Rows(streams_));
+  Connect(pass, {}, layer.to_attention);
+}
+
+HyperStack::Connection HyperStack::WithActivations(const Pass& pass, Connection connection) const {
   connection.streams = pass.Rows(streams_);
   connection.mix = pass.Rows(mix_);
-  connection.y = y;
+  connection.carried = pass.Rows(carried_);
   connection.out = pass.Rows(hidden_);
-  pass.backend.HyperConnect(connection);
+  return connection;
 }
 
 }  // namespace hadal

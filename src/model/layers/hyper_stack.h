@@ -1,10 +1,12 @@
-// V4's layers. Manifold-constrained hyper-connections (mHC) take the place of the
+// The layers of V4 and V4.1. Manifold-constrained hyper-connections (mHC) take the place of the
 // residual additions: each sublayer reads a mix of four streams and is mixed back into them.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "model/engram/engram.h"
 #include "model/layers/feed_forward.h"
 #include "model/layers/stack.h"
 #include "model/layers/window_attention.h"
@@ -33,6 +35,7 @@ class HyperStack final : public Stack {
   using Connection = HyperConnectArgs;
 
   struct Layer {
+    std::optional<Engram> engram;
     Connection to_attention;
     WindowAttention attention;
     Connection to_ffn;
@@ -41,11 +44,14 @@ class HyperStack final : public Stack {
 
   // Mixes `y`, the last sublayer's output, into the streams, and puts the next input in hidden().
   void Connect(const Pass& pass, const Tensor& y, Connection connection) const;
+  // The same into a layer's attention, with its Engram between the two.
+  void Enter(const Pass& pass, const Tensor& y, const Layer& layer) const;
+  Connection WithActivations(const Pass& pass, Connection connection) const;
 
   WindowMode mode_;
   std::vector<Layer> layers_;
   Connection to_head_;
-  Tensor streams_, mix_, hidden_;
+  Tensor streams_, mix_, carried_, hidden_;
 };
 
 }  // namespace hadal

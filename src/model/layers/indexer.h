@@ -1,5 +1,5 @@
-// The query side of the lightning indexer, which V3.2 and V4 share: it chooses the cache entries
-// that each token attends to. The attention layer makes the keys.
+// The query side of the lightning indexer, from V3.2 on: it chooses the cache entries that each
+// token attends to. The attention layer makes the keys.
 #pragma once
 
 #include <string>
@@ -11,7 +11,8 @@ namespace hadal {
 
 class Indexer {
  public:
-  Indexer(Builder& builder, const std::string& module, const Rope& rope, IndexRope rope_kind);
+  Indexer(Builder& builder, const std::string& module, const Rope& rope, IndexRope rope_kind,
+          CandidateUse candidate_use = CandidateUse::kNone);
 
   // The attention layer runs these with its own: the first on its input, the second on its
   // normalised query latent.
@@ -27,8 +28,10 @@ class Indexer {
  private:
   Rope rope_;
   IndexRope rope_kind_;
+  CandidateUse candidate_use_;
   LinearLayer weights_proj_, wq_b_;
   Tensor selection_;
+  Tensor candidates_;  // All indexers share them.
 };
 
 }  // namespace hadal

@@ -8,7 +8,10 @@ namespace hadal {
 
 WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer,
                                  const Suppliers& suppliers)
-    : exchange_(&builder.exchange()), window_(builder.config().v4.sliding_window) {
+    : exchange_(&builder.exchange()),
+      window_(builder.config().v4.sliding_window),
+      normalizes_queries_(builder.family().window.normalizes_queries),
+      rounds_output_(builder.config().v41.rounds_attention_output && builder.RoundsAsInTraining()) {
   const ModelConfig& config = builder.config();
   const V4Config& v4 = config.v4;
   const std::string prefix = layer.name + ".attn.";
@@ -43,15 +46,18 @@ WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer,
            builder.Activation("output groups", groups.count * v4.o_lora_rank)};
   NoteFormat(wo_a_.weight, builder.layer_plan().attention_formats);
   wo_b_ = builder.AttentionLinear(wo_b, groups.Times(v4.o_lora_rank), MatrixRole::kBranchOutput);
-  recent_ = builder.caches().Ring({.name = prefix + "window",
-                                   .format = builder.ChooseCacheFormat(CacheFormat::kEntryFp8),
-                                   .width = kLatentDim,
-                                   .history = window_ - 1,
-                                   .drafter = layer.drafter});
+  recent_ = builder.caches().Ring(
+      {.name = prefix + "window",
+       .format = builder.ChooseCacheFormat(builder.family().window.window_format),
+       .width = kLatentDim,
+       .history = window_ - 1,
+       .drafter = layer.drafter});
   if (layer.entries_from == layer.index) {
     DeclareEntries(builder, layer);
   } else if (layer.entries_from) {
-    entries_ = suppliers(*layer.entries_from).entries_;
+    const WindowAttention& supplier = suppliers(*layer.entries_from);
+    entries_ = builder.caches().Share(supplier.entries_);
+    if (layer.selection_from == layer.index) keys_ = builder.caches().Share(supplier.keys_);
   }
   if (layer.selection_from == layer.index) {
     DeclareSelection(builder, layer);
@@ -61,21 +67,32 @@ WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer,
 }
 
 void WindowAttention::DeclareEntries(Builder& builder, const LayerSpec& layer) {
+  const WindowTraits& traits = builder.family().window;
   const PoolDeclaration entries = {.name = layer.name + ".attn.compressor",
-                                   .format = recent_->format,
+                                   .format = builder.ChooseCacheFormat(traits.entry_format),
                                    .width = kLatentDim,
                                    .ratio = builder.config().v4.compress_ratios[layer.index],
                                    .top_k = layer.selection_from ? builder.config().index_topk : 0};
   entries_ = &compressor_.emplace(builder, entries, rope_).cache();
+  if (!layer.selection_from) return;
+  PoolDeclaration keys = {.name = layer.name + ".attn.indexer",
+                          .format = builder.ChooseCacheFormat(traits.key_format),
+                          .width = kIndexDim,
+                          .ratio = entries.ratio};
+  if (traits.keys_from_entries) {
+    keys_ = &entry_keys_.emplace(builder, keys, rope_).cache();
+  } else {
+    keys.name += ".compressor";
+    keys_ = &index_compressor_.emplace(builder, keys, rope_).cache();
+  }
 }
 
 void WindowAttention::DeclareSelection(Builder& builder, const LayerSpec& layer) {
-  const PoolDeclaration keys = {.name = layer.name + ".attn.indexer.compressor",
-                                .format = builder.ChooseCacheFormat(CacheFormat::kIndexFp4),
-                                .width = kIndexDim,
-                                .ratio = entries_->ratio};
-  index_compressor_.emplace(builder, keys, rope_);
-  indexer_.emplace(builder, layer.name + ".attn.indexer", rope_, IndexRope::kInterleavedLast);
+  const int chooser = builder.config().v41.candidate_source_layer_id;
+  const CandidateUse use = chooser < 0 || layer.index < chooser ? CandidateUse::kNone
+                           : layer.index == chooser             ? CandidateUse::kChoose
+                                                                : CandidateUse::kKeepTo;
+  indexer_.emplace(builder, layer.name + ".attn.indexer", rope_, IndexRope::kInterleavedLast, use);
   selection_ = indexer_->selection();
 }
 
@@ -85,11 +102,10 @@ void WindowAttention::Apply(const Pass& pass, const Tensor& x, WindowMode mode) 
   args.q = pass.Rows(wq_b_.out);
   args.sinks = sinks_;
   args.out = pass.Rows(heads_);
-  if (compressor_) compressor_->Store(pass);
-  if (indexer_) {
-    index_compressor_->Store(pass);
-    indexer_->Select(pass, index_compressor_->cache());
-  }
+  args.normalizes_queries = normalizes_queries_;
+  args.rounds_output = rounds_output_;
+  if (compressor_) StoreEntries(pass);
+  if (indexer_) indexer_->Select(pass, *keys_);
   if (entries_ != nullptr) args.compressed = *entries_;
   if (!selection_.absent()) args.selection = pass.Rows(selection_);
   pass.backend.WindowAttention(pass.batch, args);
@@ -104,6 +120,12 @@ void WindowAttention::StoreContext(const Pass& pass, const Tensor& x, const Norm
   pass.backend.WindowAttention(pass.batch, StoreArguments(pass, WindowMode::kStoreOnly));
 }
 
+void WindowAttention::StoreEntries(const Pass& pass) const {
+  if (entry_keys_) return entry_keys_->Store(pass, *compressor_);
+  compressor_->Store(pass);
+  if (index_compressor_) index_compressor_->Store(pass);
+}
+
 void WindowAttention::ProjectInput(const Pass& pass, const Tensor& x) const {
   Projections of_input(pass);
   Projections of_latent(pass);
@@ -111,8 +133,8 @@ void WindowAttention::ProjectInput(const Pass& pass, const Tensor& x) const {
   of_input.Add(wkv_);
   of_latent.Add(wq_b_);
   if (compressor_) compressor_->AddProjections(of_input);
+  if (index_compressor_) index_compressor_->AddProjections(of_input);
   if (indexer_) {
-    index_compressor_->AddProjections(of_input);
     of_input.Add(indexer_->weights_proj());
     of_latent.Add(indexer_->wq_b());
   }

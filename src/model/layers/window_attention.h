@@ -1,4 +1,4 @@
-// V4's attention: a sliding window, and in CSA and HCA layers compressed entries as well.
+// The attention of V4 and V4.1: a sliding window, and in most layers compressed entries as well.
 #pragma once
 
 #include <functional>
@@ -27,12 +27,15 @@ class WindowAttention {
  private:
   void DeclareEntries(Builder& builder, const LayerSpec& layer);
   void DeclareSelection(Builder& builder, const LayerSpec& layer);
+  void StoreEntries(const Pass& pass) const;
   void ProjectInput(const Pass& pass, const Tensor& x) const;
   WindowAttentionArgs StoreArguments(const Pass& pass, WindowMode mode) const;
 
   const Exchange* exchange_;
   HeadCut cut_;
   int window_;
+  bool normalizes_queries_;
+  bool rounds_output_;
   Rope rope_;
   LinearLayer wq_a_, wq_b_, wkv_, wo_a_;
   Norm q_norm_, kv_norm_;
@@ -40,11 +43,13 @@ class WindowAttention {
   Matrix wo_b_;
   const RingCache* recent_;
   Tensor heads_;
-  const PagedCache* entries_ = nullptr;  // These two may be another layer's.
+  const PagedCache* entries_ = nullptr;  // These three may be another layer's.
+  const PagedCache* keys_ = nullptr;
   Tensor selection_;
   std::optional<Compressor> compressor_;        // If it makes its own entries.
-  std::optional<Compressor> index_compressor_;  // These two: if it makes its own selection.
-  std::optional<Indexer> indexer_;
+  std::optional<Compressor> index_compressor_;  // Then one of these two makes their keys, if any.
+  std::optional<EntryKeys> entry_keys_;
+  std::optional<Indexer> indexer_;  // If it makes its own selection.
 };
 
 }  // namespace hadal

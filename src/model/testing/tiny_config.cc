@@ -36,6 +36,17 @@ constexpr std::string_view kDspark = R"({
   "dspark_markov_rank": 16, "dspark_target_layer_ids": [1, 2]
 })";
 
+// Every kind of layer: a window alone, and entries and selections made, shared and made anew.
+constexpr std::string_view kV41 = R"({
+  "model_type": "deepseek_v41", "num_hidden_layers": 5, "compress_ratios": [0, 2, 2, 1, 1, 0, 0],
+  "num_hash_layers": 0, "kv_source_layer_ids": [1, 3], "index_source_layer_ids": [1, 3, 4],
+  "candidate_source_layer_id": 3, "candidate_topk_blocks": 3, "engram_layer_ids": [0, 2],
+  "engram_num_embeddings": [60, 120], "engram_vocab_size": 10, "engram_max_ngram_size": 3,
+  "engram_n_heads": 2, "engram_head_dim": 32, "engram_pad_token_id": 2,
+  "engram_compressed_vocab_size": 4, "dspark_target_layer_ids": [2, 4],
+  "dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 1
+})";
+
 }  // namespace
 
 std::string TinyConfig(std::string_view name, std::string_view patch) {
@@ -45,8 +56,9 @@ std::string TinyConfig(std::string_view name, std::string_view patch) {
   add(kCommon);
   add(dense ? kDense : kMoe);
   if (!dense && name != "deepseek_v2") add(kV3);
-  if (name == "deepseek_v4" || name == "dspark") add(kV4);
-  if (name == "dspark") add(kDspark);
+  if (name.starts_with("deepseek_v4") || name == "dspark") add(kV4);
+  if (name == "dspark" || name == "deepseek_v41") add(kDspark);
+  if (name == "deepseek_v41") add(kV41);
   add(patch);
   return config.dump();
 }

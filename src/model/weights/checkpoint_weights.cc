@@ -58,6 +58,9 @@ class CheckpointWeights final : public WeightSource {
            DTypeName(tensor.dtype));
     }
   }
+  RowTableFiles ClaimRowTable(const MatrixPart& whole) override {
+    return checkpoint_.GetRowTable(StoredName(whole.module + ".weight"), whole.rows, whole.cols);
+  }
   void Skip(const std::string& prefix) override { checkpoint_.Ignore(StoredName(prefix)); }
   void CheckAllClaimed() const override { checkpoint_.CheckAllUsed(); }
 

@@ -70,6 +70,7 @@ class RandomWeights final : public WeightSource {
   void Claim(const MatrixWeight& /*weight*/) override {}
   void Claim(const FloatWeight& /*weight*/) override {}
   void Claim(const IndexWeight& /*weight*/) override {}
+  RowTableFiles ClaimRowTable(const MatrixPart& /*whole*/) override { return {}; }
   void Skip(const std::string& /*prefix*/) override {}
   void CheckAllClaimed() const override {}
 

@@ -11,6 +11,7 @@
 
 #include "backend/backend.h"
 #include "backend/expert_store.h"
+#include "checkpoint/row_table_files.h"
 #include "model/config.h"
 
 namespace hadal {
@@ -80,6 +81,8 @@ class WeightSource {
   virtual void Claim(const MatrixWeight& weight) = 0;
   virtual void Claim(const FloatWeight& weight) = 0;
   virtual void Claim(const IndexWeight& weight) = 0;
+  // Likewise for a whole matrix that is never loaded.
+  virtual RowTableFiles ClaimRowTable(const MatrixPart& whole) = 0;
   // Notes that the tensors whose names start with `prefix` are left out on purpose.
   virtual void Skip(const std::string& prefix) = 0;
   virtual void CheckAllClaimed() const = 0;

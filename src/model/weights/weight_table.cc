@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "checkpoint/row_table.h"
 
 namespace hadal {
 namespace {
@@ -69,6 +70,15 @@ Matrix WeightTable::LookupOnHost(MatrixPart whole) {
   return Place(Claim({std::move(whole)}, rows, cols, MatrixRole::kLookup), host_arena_);
 }
 
+RowTable* WeightTable::OnDisk(const MatrixPart& whole) {
+  RowTable* table =
+      on_disk_.emplace_back(std::make_shared<RowTable>(source_.ClaimRowTable(whole), whole.cols))
+          .get();
+  disk_bytes_ += whole.rows * table->row_bytes();
+  entries_.push_back({all_bytes(), [table] { table->Open(); }});
+  return table;
+}
+
 MatrixWeight WeightTable::Claim(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
                                 MatrixUse use) {
   const MatrixShape shape = {.format = source_.FormatOf(parts.front(), role),
@@ -117,6 +127,10 @@ void WeightTable::Load(const LoadProgress& progress) const {
     if (progress) progress(entry.end_byte, all_bytes());
   }
   backend_.Synchronize();
+}
+
+void WeightTable::CheckReads() const {
+  for (const auto& table : on_disk_) table->Check();
 }
 
 }  // namespace hadal

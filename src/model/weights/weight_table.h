@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -36,6 +37,8 @@ class WeightTable {
   MatrixWeight Claim(std::vector<MatrixPart> parts, int rows, int cols, MatrixRole role,
                      MatrixUse use = MatrixUse::kPlain);
   Matrix LookupOnHost(MatrixPart whole);
+  // A table that stays in the checkpoint's files. It lives as long as this one.
+  RowTable* OnDisk(const MatrixPart& whole);
 
   // The FormatTraits::cut_granule of a stored matrix.
   int Granule(const MatrixPart& whole, MatrixRole role = MatrixRole::kLinear) const {
@@ -56,10 +59,13 @@ class WeightTable {
   }
 
   void Load(const LoadProgress& progress) const;
+  // Throws if a row of a table on the disk could not be read.
+  void CheckReads() const;
 
   WeightSource& source() const { return source_; }
   int64_t bytes() const { return arena_.used_bytes(); }
   int64_t host_bytes() const { return host_arena_.used_bytes(); }
+  int64_t disk_bytes() const { return disk_bytes_; }
   // Without the tables that a token reads only one row of.
   int64_t streamed_bytes() const { return all_bytes() - lookup_bytes_; }
 
@@ -86,7 +92,9 @@ class WeightTable {
   Arena arena_;
   Arena host_arena_;
   int64_t lookup_bytes_ = 0;
+  int64_t disk_bytes_ = 0;
   std::vector<Entry> entries_;
+  std::vector<std::shared_ptr<RowTable>> on_disk_;
 };
 
 // Whether a matrix in this format can be cut before this row, or before this column.

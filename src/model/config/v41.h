@@ -1,0 +1,18 @@
+// The parts of a config that only V4.1 has.
+#pragma once
+
+#include <filesystem>
+
+#include "model/config.h"
+
+namespace hadal {
+
+class ConfigFields;
+
+// `config` already has the fields that V4.1 shares with V4.
+void ParseV41(const ConfigFields& fields, ModelConfig& config);
+
+// The two releases have the same config, so this goes by where `config_file` lies.
+void ChooseV41Release(const std::filesystem::path& config_file, V41Config& v41);
+
+}  // namespace hadal
