@@ -9,7 +9,7 @@ case "${1:-}" in
       libboost-dev libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev libgmock-dev libgtest-dev
       libhwy-dev libnuma-dev libpcre2-dev libspdlog-dev libssl-dev liburing-dev libutf8proc-dev
       libyaml-cpp-dev nlohmann-json3-dev libjs-katex libjs-marked node-dompurify node-prismjs) ;;
-  tools) packages=(clang-format-19 clang-tidy-19 python3-venv) ;;
+  tools) packages=(clang-format-19 clang-tidy-22 python3-venv) ;;
   package) packages=(dpkg-dev file) ;;
   browser) packages=(chromium fonts-dejavu-core python3-venv) ;;
   hip) packages=(clang-19 clang-tools-19 libamdhip64-dev lld-19) ;;

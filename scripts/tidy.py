@@ -22,7 +22,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 CONFIG = ROOT / ".clang-tidy"
 CACHE = Path(os.environ.get("HADAL_CACHE", Path.home() / ".cache/hadal"), "tidy")
-TIDY = "clang-tidy-19"
+TIDY = "clang-tidy-22"
 
 
 @dataclass(frozen=True)
