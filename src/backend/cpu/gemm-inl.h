@@ -130,7 +130,8 @@ void MultiplyPanel(const Panel& panel, const float* const* x, int num_tokens, fl
     gemm.depth = std::min(depth, panel.cols - first);
     gemm.accumulate = first > 0;
     if (num_tokens <= kMaxUndecodedTokens) {
-      Lookahead lookahead = {values + kPrefetchBytes / sizeof(Stored), kColumnBytes};
+      constexpr int kPrefetchValues = kPrefetchBytes / sizeof(Stored);
+      Lookahead lookahead = {values + kPrefetchValues, kColumnBytes};
       MultiplyStrip<Values, kMaxUndecodedTokens, kPanelVectors>(
           gemm, 0, values, scale * Values::kFactor, tile, lookahead);
     } else {

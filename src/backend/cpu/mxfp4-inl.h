@@ -201,7 +201,8 @@ HWY_NOINLINE void MultiplyBlocks(const Panel& panel, const Int8Block* const* x, 
       MultiplyBlock<kVectors>(packed + row, exponents + row, x, block, kOneToken ? 1 : num_tokens,
                               tile + row);
     }
-    packed += kBlockBytes / sizeof(*packed);
+    constexpr int kBlockWords = kBlockBytes / sizeof(*packed);
+    packed += kBlockWords;
     exponents += kPanelRows;
   }
 }

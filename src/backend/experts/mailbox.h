@@ -92,6 +92,7 @@ HADAL_HOST_DEVICE inline int LinkWidth(int width, int tiles, int rows, const Til
   const int most = (width - 1) / kBlock;
   const float cpu = costs.Cpu(tiles, rows);
   const float share = cpu / (cpu + costs.link * static_cast<float>(tiles));
+  // NOLINTNEXTLINE(bugprone-incorrect-roundings): the share is never negative.
   const int blocks = static_cast<int>(share * static_cast<float>(width) / kBlock + 0.5F);
   return (blocks >= most ? most : blocks > 0 ? blocks : 1) * kBlock;
 }

@@ -34,8 +34,11 @@ void Phases::RunTasks(Work& work, int phase, int own_share) {
     const int end = FirstTask(phase, share + 1);
     std::atomic<int>& next = shares_[share].next[phase];
     int num_finished = 0;
-    for (int task = 0; next < end && (task = next++) < end; ++num_finished)
+    for (; next < end; ++num_finished) {
+      const int task = next++;
+      if (task >= end) break;
       work.RunTask(phase, task);
+    }
     if (num_finished > 0) progress_[phase].unfinished -= num_finished;
   }
 }

@@ -27,7 +27,7 @@ TEST(TierPlan, UsesTheDiskOnlyForWhatNeitherMemoryHolds) {
       EXPECT_LE(plan.DeviceBytes(), device);
       EXPECT_LE(plan.HostBytes(), host);
       EXPECT_EQ(plan.UsesDisk(), device + host < all);
-      EXPECT_NEAR(plan.DiskBytes(), std::max<int64_t>(all - device - host, 0), all / 200);
+      EXPECT_NEAR(plan.DiskBytes(), std::max<int64_t>(all - device - host, 0), all / 200.0);
     }
   }
 }

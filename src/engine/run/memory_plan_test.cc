@@ -60,7 +60,7 @@ TEST(MemoryPlan, MovesOnlyTheExpertsThatDoNotFitToTheHost) {
   EXPECT_EQ(plan.limits.context_length, roomy.limits.context_length);
   // The host also has room for some experts that are on their way.
   EXPECT_NEAR(plan.weight_bytes + plan.expert_bytes + plan.host_weight_bytes, roomy.weight_bytes,
-              roomy.weight_bytes / 100);
+              roomy.weight_bytes / 100.0);
   EXPECT_LE(plan.TotalBytes(), plan.budget_bytes);
   EXPECT_LT(plan.budget_bytes - plan.TotalBytes(), plan.host_weight_bytes / 200);
   EXPECT_FALSE(plan.tiers.UsesDisk());

@@ -82,7 +82,7 @@ const Tokenizer& RealTokenizer(const std::string& generation) {
     const TempFolder folder;
     const std::string unpack = fmt::format("gzip -dc '{}/tokenizer.json.gz' > '{}/tokenizer.json'",
                                            source.string(), folder.path().string());
-    HADAL_CHECK(std::system(unpack.c_str()) == 0);
+    HADAL_CHECK(std::system(unpack.c_str()) == 0);  // NOLINT(bugprone-command-processor)
     std::filesystem::copy(source / "tokenizer_config.json", folder.path());
     loaded.emplace(generation, Tokenizer::Load(folder.path()));
   }
