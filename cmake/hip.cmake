@@ -60,7 +60,7 @@ function(hadal_hip_library target)
   target_compile_definitions(${target} PRIVATE
     HADAL_HIP __HIP_PLATFORM_AMD__ HADAL_HIP_ARCHITECTURES="${chips}")
   # HIP marks every status as nodiscard, even that of freeing memory in a destructor.
-  target_compile_options(${target} PRIVATE -Wno-unused-result)
+  target_compile_options(${target} PRIVATE -Wno-unused-result -Wno-unused-value)
   target_include_directories(${target} SYSTEM PRIVATE ${HADAL_HIP_INCLUDE})
   target_link_libraries(${target} PRIVATE ${HADAL_HIP_RUNTIME})
 endfunction()

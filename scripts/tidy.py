@@ -72,8 +72,10 @@ def is_clean(unit: Unit) -> bool:
     record = CACHE / cache_key(unit)
     if record.exists():
         return True
-    # GCC's flags include warnings that Clang does not know.
-    options = ["--quiet", f"--config-file={CONFIG}", "--extra-arg=-Wno-unknown-warning-option"]
+    # GCC's flags include warnings that Clang does not know. Deprecated names are left to the
+    # compiler, since Clang reports one in libstdc++ 12's own stable_sort.
+    silenced = ("unknown-warning-option", "deprecated-declarations")
+    options = ["--quiet", f"--config-file={CONFIG}", *(f"--extra-arg=-Wno-{x}" for x in silenced)]
     result = subprocess.run(
         [TIDY, "-p", unit.build, *options, unit.path], capture_output=True, text=True
     )
