@@ -135,8 +135,7 @@ def check_together(args: argparse.Namespace) -> str:
 def list_checks(args: argparse.Namespace) -> Iterator[Check]:
     for device in args.devices:
         for name in args.models:
-            refused = name == "v41-flash" and device not in ("reference", "cpu")
-            if refused or set(CHECKS[name]).isdisjoint(args.checks):
+            if set(CHECKS[name]).isdisjoint(args.checks):
                 continue
             for chunk, tiers in itertools.product(args.chunks, args.tiers):
                 check = functools.partial(check_miniature, args, name, device, chunk, tiers)

@@ -379,13 +379,6 @@ int64_t MemoryPlan::HostBytes() const {
 
 MemoryPlan PlanMemory(const EngineOptions& options, Backend& backend, Model& model,
                       const Economy& least) {
-  const std::string& device = backend.info().name;
-  if (model.config().architecture == Architecture::kDeepseekV41 && !options.only_plans &&
-      (device == "cuda" || device == "hip")) {
-    Fail(ErrorCode::kUnsupported,
-         "V4.1 does not run on a GPU yet, since its kernels have not been tried on one; use "
-         "--device cpu");
-  }
   return Planner(options, backend, model).Plan(least);
 }
 
