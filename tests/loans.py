@@ -28,8 +28,9 @@ def converse(server: Server) -> list[list[float]]:
     scores = []
     for length, choices in PROMPTS_AND_CHOICES:
         prompt = [ids.randrange(1000, 100000) for _ in range(length)]
-        body = {"prompt": prompt, "n": choices, "max_tokens": 100, "logprobs": 1, "seed": 1}
-        reply = json.loads(server.request("/v1/completions", body | {"ignore_eos": True}))
+        body = {"prompt": prompt, "n": choices, "max_tokens": 100 // choices}
+        body |= {"logprobs": 1, "seed": 1, "ignore_eos": True}
+        reply = json.loads(server.request("/v1/completions", body))
         if choices == 1:  # How several are batched depends on timing.
             scores.append(reply["choices"][0]["logprobs"]["token_logprobs"])
     return scores
@@ -45,8 +46,8 @@ def check_loans(args: argparse.Namespace, device: str) -> str:
         found = converse(server)
         counts = expert_counts(server)
     require(counts["host"] > 0 and counts["to_host"] > 0, f"lower --fraction: {counts}")
-    differing = [i for i, scores in enumerate(found) if scores != expected[i]]
-    require(not differing, f"replies {differing} differ")
+    for reply, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        require(ours == theirs, f"reply {reply} begins {ours[:4]}, and not {theirs[:4]}")
     return f"the same {sum(map(len, found))} log-probabilities"
 
 

@@ -125,7 +125,7 @@ struct StepOutput {
   ScoreTable prompt_scores;  // The scored rows of all chunks, in order.
   // [slots, kMaxDecodeRows], as in SlotProgress. Only after a constrained step, with a drafter.
   const int32_t* pending = nullptr;
-  const int32_t* num_verified = nullptr;  // Drafts of each decoding sequence; null if all were.
+  const int32_t* num_verified = nullptr;  // Of each decoding sequence's drafts, if any; null: all.
   std::optional<StepFailure> failure;
   double seconds = 0;  // For which the device had this step.
 };

@@ -29,8 +29,7 @@ class StepProgram {
 
   void EnqueueLogits() {
     if (shape_.num_decoding > 0) BuildDecodeRows();
-    model_.Forward(batch_, in_.tokens, shape_.group_rows,
-                   {in_.tape_rows, MayIdle() ? in_.idle_rows : nullptr});
+    model_.Forward(batch_, in_.tokens, shape_.group_rows, {in_.tape_rows, IdleRows()});
     ScorePrompts();
     if (shape_.num_samples() > 0) ComputeLogits();
   }
@@ -45,7 +44,7 @@ class StepProgram {
 
  private:
   // A lone row is never idle, which spares each layer a load.
-  bool MayIdle() const { return shape_.num_decode_rows() > 1; }
+  int32_t* IdleRows() const { return shape_.num_decode_rows() > 1 ? in_.idle_rows : nullptr; }
 
   void BuildDecodeRows() {
     const RoutingTape* tape = model_.tape();
@@ -60,7 +59,7 @@ class StepProgram {
                         .tape_rows = tape != nullptr ? in_.tape_rows : nullptr,
                         .tape_starts = memory_.tape_starts,
                         .tape_length = tape != nullptr ? tape->decode_rows() : 0,
-                        .idle_rows = in_.idle_rows,
+                        .idle_rows = IdleRows(),
                         .least_chance = memory_.least_chance});
   }
 
@@ -105,7 +104,7 @@ class StepProgram {
                      .rows_per_sequence = batch_.rows_per_decode,
                      .num_kept = out_.num_kept,
                      .last_rows = in_.last_rows,
-                     .idle_rows = in_.idle_rows,
+                     .idle_rows = IdleRows(),
                      .num_verified = out_.num_verified},
                     0, in_.slots, in_.positions);
     // A slot starts with its length one short of its prompt, so a last chunk ends as a decode does.

@@ -48,7 +48,9 @@ __device__ inline float LoadWeight(const PackedMatrix& matrix, int group, int ro
     uint32_t pairs[4];
     WidenE2m1(reinterpret_cast<const uint32_t*>(unit)[index / 8],
               static_cast<uint32_t>(unit[kE2m1ScalesOffset + index / kMxfp4GroupSize]), pairs);
-    const float2 pair = UnpackBf16(pairs[index % 8 / 2]);
+    // An index that varies would put the array in local memory.
+    const float2 pair = UnpackBf16(index % 8 < 4 ? (index % 4 < 2 ? pairs[0] : pairs[1])
+                                                 : (index % 4 < 2 ? pairs[2] : pairs[3]));
     return (index % 2 == 0 ? pair.x : pair.y) * kE2m1SumFactor;
   }
   const std::byte* address = ElementAddress(matrix, group, row, col);

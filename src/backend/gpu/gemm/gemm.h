@@ -32,6 +32,9 @@ struct ExpertTiles {
   const int32_t* x_rows = nullptr;    // The input row of each row. Null: the row itself.
   // An earlier routed product has already waited for `tiles`, so they may be read like weights.
   bool awaited = false;
+  // The op's tiles that other launches take. Sums are split as for all, so that how they are
+  // rounded does not depend on which experts share a launch.
+  int others = 0;
 };
 
 struct Gemm {

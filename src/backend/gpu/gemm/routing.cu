@@ -241,7 +241,7 @@ __device__ void SortPairs(const RoutingArgs& args) {
 }
 
 // One warp for each token; the last block to finish sorts. Bound by latency.
-template <int kPerLane>
+template <int kPerLane, bool kStored>
 __global__ void __launch_bounds__(kThreads)
     RouteKernel(const __grid_constant__ RoutingArgs args, int32_t* counter) {
   float bias[kPerLane];
@@ -266,9 +266,17 @@ __global__ void __launch_bounds__(kThreads)
   } else {
     return;
   }
-  if (args.hand_over.absent()) return;
-  __syncthreads();  // Other threads wrote the tiles.
-  HandOverTiles(args.hand_over, args.tiles, args.num_tiles, args.row_tokens);
+  if constexpr (kStored) {
+    __syncthreads();  // Other threads wrote the tiles.
+    HandOverTiles(args.hand_over, args.tiles, args.num_tiles, args.row_tokens);
+  }
+}
+
+template <bool kStored>
+auto RouteKernelFor(int per_lane) {
+  return per_lane <= 2   ? RouteKernel<2, kStored>
+         : per_lane <= 8 ? RouteKernel<8, kStored>
+                         : RouteKernel<16, kStored>;
 }
 
 // One thread for eight columns of a token. Bound by memory, or by latency for few tokens.
@@ -330,9 +338,8 @@ __global__ void CombineKernel(const __grid_constant__ CombineArgs args) {
 void Route(Stream& stream, const RoutingArgs& args) {
   static_assert(kMaxRoutedExperts == 16 * kWarpSize);
   const int per_lane = CeilDiv(args.router.gate.shape.rows, kWarpSize);
-  const auto kernel = per_lane <= 2   ? RouteKernel<2>
-                      : per_lane <= 8 ? RouteKernel<8>
-                                      : RouteKernel<16>;
+  const auto kernel =
+      args.hand_over.absent() ? RouteKernelFor<false>(per_lane) : RouteKernelFor<true>(per_lane);
   stream.Launch(kernel,
                 {.grid = dim3(CeilDiv(args.logits.rows, kWarps)),
                  .block = kThreads,

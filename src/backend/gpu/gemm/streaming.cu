@@ -392,18 +392,18 @@ Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_warp, int num_sms)
   const int outer = OuterCount(gemm);
   const int strip_units = CeilDiv(weight.cols, UnitCols(weight.element));
   const int units = CeilDiv(strip_units, gemm.parts);
-  const auto blocks = [&](int splits) {
-    return outer * token_tiles * CeilDiv(warp_rows, kWarps / splits);
+  const auto blocks = [&](int count, int splits) {
+    return count * token_tiles * CeilDiv(warp_rows, kWarps / splits);
   };
   const auto wants_more = [&](int splits) {
-    const int warps_per_sm = blocks(splits) * kWarps / num_sms;
+    const int warps_per_sm = blocks(outer + gemm.routing.others, splits) * kWarps / num_sms;
     const int share_bytes = units * strips_per_warp * UnitBytes(weight.element) / splits;
     return warps_per_sm < kEnoughWarps || share_bytes > kShortShareBytes;
   };
   int splits = 1;
   while (splits < kWarps && 2 * splits <= units && wants_more(splits)) splits *= 2;
   return {.gemm = gemm,
-          .end_block = blocks(splits),
+          .end_block = blocks(outer, splits),
           .units = strip_units,
           .splits = splits,
           .split_bits = std::countr_zero<unsigned>(splits),

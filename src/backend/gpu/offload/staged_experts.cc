@@ -268,6 +268,7 @@ void StagedExperts::Multiply(FfnGemms gemms, const ExpertTile* tiles, const Batc
   if (batch.num_tiles == 0) return;
   for (Gemm* gemm : {&gemms.gate_up, &gemms.down}) {
     gemm->routing.tiles = tiles + batch.first_tile;
+    gemm->routing.others = gemm->routing.count - batch.num_tiles;
     gemm->routing.count = batch.num_tiles;
     gemm->weight.groups = tiers_.layer(0).num_experts();  // By which tiles are planned.
   }
