@@ -55,10 +55,9 @@ void ExchangeWithDevice(Directory& directory, const MoveLimits& limits,
       directory, std::min<int>(limits.up, std::ssize(free)),
       [&](const Expert& entry) { return IsOnlyOnHost(directory, entry); }, std::greater());
 
+  // A free slot lowers no bar: under even routing, filling it would take too long to pay.
+  const float bar = kLeastLead + (cold.empty() ? 0 : kLeastRatio * directory.chance(cold.front()));
   for (const int expert : hot) {
-    const bool displaces = vacant <= reserve && !cold.empty();
-    const float bar =
-        displaces ? kLeastRatio * directory.chance(cold.front()) + kLeastLead : kLeastLead / 2;
     if (directory.chance(expert) < bar && !limits.churn) break;
     if (!directory.experts()[expert].listed && directory.SpareLoose() <= 0) continue;
     moves.push_back(directory.Promote(expert, free.back()));

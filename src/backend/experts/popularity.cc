@@ -13,7 +13,7 @@ constexpr float kFitHalfLife = 256;
 
 constexpr float kLastingShare = 0.25F;  // Of a score.
 // Until the sums are larger than this, the fit is guessed.
-constexpr float kFitGuessWeight = 0.5F;
+constexpr float kFitGuessWeight = 0.05F;
 // Scores below this are dropped, since subnormal floats are slow.
 constexpr float kLeastScore = 1e-12F;
 

@@ -121,6 +121,7 @@ class Tiers {
   void LoadAll(const ExpertStoreSpec& spec);
   std::vector<int> StartingOrder(int size) const;
   void LoadAtStart(int size, std::span<const int> experts, bool to_device, int first_host);
+  void FillLoans(Directory& directory, std::span<const int> on_host);
   std::pair<int, int> LayerAndGroup(int expert) const;
   Directory& DirectoryOf(int layer) { return sizes_[size_of_layer_[layer]].directory; }
   int IndexOf(int layer, int group) const;

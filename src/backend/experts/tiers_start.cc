@@ -168,6 +168,20 @@ void Tiers::LoadAll(const ExpertStoreSpec& spec) {
       loaded_bytes += count * plan.expert_bytes;
       if (spec.on_progress) spec.on_progress(loaded_bytes);
     }
+    FillLoans(directory,
+              std::span(order).subspan(on_device, std::clamp(num_listed, 0, end - on_device)));
+  }
+}
+
+// They keep their slots on the host.
+void Tiers::FillLoans(Directory& directory, std::span<const int> on_host) {
+  int slot = directory.plan().device;
+  for (const int expert : on_host) {
+    if (slot == std::ssize(directory.device_slots())) return;
+    const int host = directory.experts()[expert].host;
+    memory_.upload(AddressOf(directory.device_slots()[slot].place),
+                   AddressOf(directory.host_slots()[host].place), directory.plan().expert_bytes);
+    directory.PutAtStart(expert, slot++, host, false);
   }
 }
 

@@ -345,7 +345,8 @@ __global__ void __launch_bounds__(kThreads, ResidentWarps(kRuns, kStrips) / kWar
         sums[i / 4 / kRuns][i / 4 % kRuns][i % 4];
   }
   __syncthreads();
-  const Job& copy = *reinterpret_cast<const Job*>(job_copy);
+  // By value, so that its fields are loaded together and not one after another.
+  const Job copy = *reinterpret_cast<const Job*>(job_copy);
   ReduceAndStore<kRuns, kStrips>(copy, mine, shared);
   copy.link.AnnounceOutput(mine.outer);
 }
