@@ -12,7 +12,7 @@ namespace {
 
 constexpr double kAssumedHostSpeed = 80e9;
 constexpr double kAssumedLinkSpeed = 42e9;
-constexpr double kAssumedDiskSpeed = 3e9;
+constexpr double kAssumedDiskSpeed = 2e9;
 
 struct Card {
   double most_gib;
@@ -32,15 +32,17 @@ constexpr std::array<Card, 7> kCards = {{
 }};
 constexpr double kShareOfRatedSpeed = 0.92;  // That a plain read reaches.
 
-// The share of choices that miss, when the most popular `held` of the experts are kept.
+// The share of choices that miss when `held` of the experts are kept, from replaying V4-Flash's
+// recorded routing through the placement.
 double MissShare(double held) {
-  constexpr std::array<std::pair<double, double>, 8> kCurve = {{{0, 1},
-                                                                {0.03, 0.65},
+  constexpr std::array<std::pair<double, double>, 9> kCurve = {{{0, 1},
+                                                                {0.03, 0.67},
                                                                 {0.11, 0.41},
                                                                 {0.25, 0.23},
-                                                                {0.47, 0.095},
-                                                                {0.7, 0.04},
-                                                                {0.92, 0.01},
+                                                                {0.35, 0.14},
+                                                                {0.47, 0.076},
+                                                                {0.6, 0.038},
+                                                                {0.82, 0.012},
                                                                 {1, 0}}};
   for (size_t i = 1; i < kCurve.size(); ++i) {
     const auto [from, from_misses] = kCurve[i - 1];
@@ -88,13 +90,12 @@ MachineSpeeds SpeedsOf(const EngineOptions& options, Backend& backend, const Mem
 
 DecodeEstimate EstimateDecode(const Model& model, const MemoryPlan& plan,
                               const MachineSpeeds& speeds) {
-  // What a GPU's layer waits for besides its weights, and what the CPU's kernels make of its
-  // memory.
-  constexpr double kLayerSeconds = 52e-6;
-  constexpr double kCpuShareOfSpeed = 0.75;
+  constexpr double kCpuShareOfSpeed = 0.75;  // What its kernels make of the memory.
   constexpr double kHandOverSeconds = 25e-6;
 
   const ModelConfig& config = model.config();
+  // What a GPU's layer waits for besides its weights, as measured on V2-Lite, V3 and V4-Flash.
+  const double layer_seconds = 15e-9 * std::min(config.hidden_size, 4096);
   double choices = 0;
   double routed_bytes = 0;
   for (const LayerPlan& layer : model.plan().layers) {
@@ -111,7 +112,7 @@ DecodeEstimate EstimateDecode(const Model& model, const MemoryPlan& plan,
   const bool has_gpu = speeds.link > 0;
   double seconds = static_cast<double>(estimate.bytes_per_token) / speeds.device;
   seconds =
-      has_gpu ? seconds + config.num_hidden_layers * kLayerSeconds : seconds / kCpuShareOfSpeed;
+      has_gpu ? seconds + config.num_hidden_layers * layer_seconds : seconds / kCpuShareOfSpeed;
   if (plan.economy.stores_experts) {
     const auto all = static_cast<double>(tiers.ExpertBytes());
     estimate.disk_share = MissShare(1 - static_cast<double>(tiers.DiskBytes()) / all);
