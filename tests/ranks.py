@@ -103,7 +103,7 @@ def check_miniature(args: argparse.Namespace, device: str, name: str, flags: lis
     with launch(args, device, args.minis / name, flags) as cluster:
         cluster.wait_until_ready()
         figures = run_checker(cluster.server, args.minis, name, checks)
-        figures += require_tiers_used(cluster.server, device, args.tiers)
+        figures += require_tiers_used(cluster.server, name, device, args.tiers)
         require_clean_stop(cluster, device)
     return figures
 
