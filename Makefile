@@ -19,7 +19,7 @@ SANITIZER_FLAGS := -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DHADAL_CUDA=OFF -DH
 	browser oracles router tools wheel fuzz-briefly check-all check-agents check-chips check-client \
 	check-deploy check-faults check-fuzz check-hip check-miniatures check-oracles check-packages \
 	check-page check-python check-ranks check-router check-sanitizers check-soak \
-	coders check-coders
+	coders check-coders check-tiers
 
 build: configure
 	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
@@ -56,6 +56,9 @@ format: tools
 
 check-miniatures: build
 	python3 tests/miniatures.py --minis "$(MINIS)" --jobs $(JOBS) $(ARGS)
+
+check-tiers: build
+	python3 tests/miniatures.py --minis "$(MINIS)" --jobs $(JOBS) --device cpu --chunks default --tiers disk
 
 check-agents: build tools
 	$(TOOLS)/python tests/agent_clients.py --minis "$(MINIS)" $(ARGS)
@@ -120,15 +123,15 @@ check-ranks: build
 	python3 tests/ranks.py
 	python3 tests/plans.py
 	$(RANK_MINIATURES) --flags="--tp 2"
-	$(RANK_MINIATURES) --flags="--tp 4"
+	$(RANK_MINIATURES) --flags="--tp 4" $(if $(TP4_MODELS),--models $(TP4_MODELS))
 	$(RANK_MINIATURES) --flags="--tp 4 --dp 4 --ep 4 --enable-dp-attention"
 
 check-router: build router
 	$(HADAL_CACHE)/router/bin/python tests/router.py --minis "$(MINIS)" $(ARGS)
 
-check-all: test lint check-miniatures check-agents check-faults check-client check-oracles check-packages \
-	check-page check-python check-coders check-hip check-chips check-ranks check-router check-soak check-sanitizers check-fuzz \
-	check-deploy
+check-all: test lint check-miniatures check-tiers check-agents check-faults check-client check-oracles \
+	check-packages check-page check-python check-coders check-hip check-chips check-ranks check-router \
+	check-soak check-sanitizers check-fuzz check-deploy
 
 clean:
 	rm -rf build build-wheel
