@@ -38,6 +38,7 @@ void AskForSample(const Sequence& sequence, Step& step) {
 Scheduler::Scheduler(const StepLimits& limits, PageCache& cache, const DraftPolicy& draft_policy)
     : limits_(limits),
       cache_(cache),
+      publisher_(cache, limits.ring_slack),
       draft_policy_(draft_policy),
       slots_(kIdleSlot + 1, limits.max_sequences) {
   HADAL_CHECK(cache.options().num_pages >= PagesFor(limits.context_length + kOvershootTokens));
@@ -177,8 +178,8 @@ void Scheduler::AddChunks(bool may_admit, Step& step, Flight& flight) {
   const bool readers_turn = readers_seconds_ > 0 && !step.decode_slots.empty();
   int taken = 0;
   int refusals = 0;
-  int most_siblings =
-      std::numeric_limits<int>::max();  // The pages that one lacks are not for those with more.
+  // The pages that one lacks are not for those with more siblings.
+  int most_siblings = std::numeric_limits<int>::max();
   for (Sequence* sequence : order.sequences()) {
     if (taken == whole) break;
     const bool is_long = sequence->TokensToCompute() > whole / 4;
@@ -254,7 +255,7 @@ void Scheduler::AddDecode(Sequence& sequence, Step& step, Flight& flight) {
 int Scheduler::AddChunk(Sequence& sequence, int budget, Step& step, Flight& flight) {
   RunningState& running = sequence.running;
   const int begin = running.num_computed;
-  const int end = ChunkEnd(sequence, budget);
+  const int end = publisher_.ChunkEnd(sequence, budget);
   const auto [first_unscored, end_unscored] = sequence.UnscoredPositions();
   const int first_scored = std::clamp(first_unscored, begin, end);
   const PrefillChunk chunk{
@@ -280,31 +281,6 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, Step& step, Flight& flig
   return chunk.num_tokens;
 }
 
-// Rings hold only their latest positions, so a chunk must end soon after a wanted snapshot.
-int Scheduler::ChunkEnd(const Sequence& sequence, int budget) const {
-  const RunningState& running = sequence.running;
-  const int begin = running.num_computed;
-  int end = begin + std::min(budget, running.prefill_end - begin);
-  if (cache_.options().num_snapshots == 0) return end;
-
-  for (const int wanted : SnapshotPositions(running)) {
-    if (wanted > begin && !RingsReach(wanted, end)) end = std::min(end, wanted);
-  }
-  return end;
-}
-
-bool Scheduler::RingsReach(int edge, int length) const {
-  return length + kMaxDecodeRows <= edge + limits_.ring_slack;
-}
-
-// The snapshots that stay: where two prompts part, at the end of the prompt, and at intervals.
-std::array<int, 3> Scheduler::SnapshotPositions(const RunningState& running) const {
-  // The same prompt resumes before its last token, whose logits it needs.
-  const int prompt_end = (running.prefill_end - 1) / kPageTokens * kPageTokens;
-  return {running.branch_point, prompt_end,
-          running.kept_snapshot + cache_.options().snapshot_interval};
-}
-
 void Scheduler::MaskSamples(SampleMasks& masks) {
   HADAL_CHECK(flights_.size() == 1);
   const Flight& flight = flights_.front();
@@ -323,19 +299,8 @@ void Scheduler::MaskSamples(SampleMasks& masks) {
 // reuse it, and keeps it if the request is cancelled.
 void Scheduler::Launched() {
   for (const Flight::Prefill& prefill : flights_.back().prefills) {
-    if (prefill.sequence != nullptr) PublishChunk(*prefill.sequence, prefill.num_tokens);
+    if (prefill.sequence != nullptr) publisher_.PublishChunk(*prefill.sequence, prefill.num_tokens);
   }
-}
-
-// A snapshot is of the end of what is published, so those that the chunk has passed come first.
-void Scheduler::PublishChunk(Sequence& sequence, int num_tokens) {
-  const int end = sequence.running.num_computed;
-  std::array wanted = SnapshotPositions(sequence.running);
-  std::ranges::sort(wanted);
-  for (const int edge : wanted) {
-    if (edge > end - num_tokens && edge < end) Publish(sequence, edge);
-  }
-  Publish(sequence, end);
 }
 
 // What a failed chunk wrote has been published, and others may have taken it up. So then everyone
@@ -426,37 +391,10 @@ void Scheduler::CompleteDecode(const Flight::Decode& decode, const StepOutput& o
 void Scheduler::Report(Sequence& sequence, const StepOutput& output) {
   sequence.KeepDrafts(output);
   --sequence.running.samples_in_flight;
-  Publish(sequence, sequence.running.num_computed);
+  publisher_.Publish(sequence, sequence.running.num_computed);
   events_.push_back({sequence.id(), sequence.TakeEvent()});
   totals_.generated_tokens += std::ssize(events_.back().event.tokens);
   if (sequence.finished()) Vacate(sequence);
-}
-
-void Scheduler::Publish(Sequence& sequence, int num_computed) {
-  RunningState& running = sequence.running;
-  const int num_shared = running.lease.num_shared();
-  cache_.Publish(running.lease, sequence.tokens(), num_computed);
-  if (cache_.options().num_snapshots > 0 && running.lease.num_shared() > num_shared) {
-    TakeSnapshot(sequence);
-  }
-}
-
-// Called when a sequence has passed a page edge. Beside those that stay, one snapshot follows the
-// sequence, so that a retry or the next turn of a conversation can resume near its end.
-void Scheduler::TakeSnapshot(Sequence& sequence) {
-  RunningState& running = sequence.running;
-  const int edge = running.lease.num_shared() * kPageTokens;
-  if (!RingsReach(edge, running.length_bound())) return;
-
-  if (const int previous = std::exchange(running.moving_snapshot, 0); previous > 0) {
-    cache_.DropSnapshot(running.lease, previous / kPageTokens);
-  }
-  const bool is_new = cache_.SaveSnapshot(running.lease, running.slot);
-  if (std::ranges::count(SnapshotPositions(running), edge) > 0) {
-    running.kept_snapshot = edge;
-  } else if (is_new) {
-    running.moving_snapshot = edge;
-  }
 }
 
 // Takes a running sequence out of its slot. What it has in flight is dropped; samples depend only

@@ -10,7 +10,6 @@
 // complete.
 #pragma once
 
-#include <array>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -20,6 +19,7 @@
 #include "cache/page_cache.h"
 #include "engine/engine.h"
 #include "engine/schedule/draft_policy.h"
+#include "engine/schedule/publisher.h"
 #include "engine/schedule/sequence.h"
 #include "engine/schedule/siblings.h"
 #include "engine/step.h"
@@ -88,16 +88,10 @@ class Scheduler {
   bool Admit(Sequence& sequence, Step& step);
   void AddDecode(Sequence& sequence, Step& step, Flight& flight);
   int AddChunk(Sequence& sequence, int budget, Step& step, Flight& flight);
-  int ChunkEnd(const Sequence& sequence, int budget) const;
-  std::array<int, 3> SnapshotPositions(const RunningState& running) const;
 
   void CompleteDecode(const Flight::Decode& decode, const StepOutput& output, int index, int depth);
   void Report(Sequence& sequence, const StepOutput& output);
   void EndFailedRows(const StepFailure& failure);
-  void PublishChunk(Sequence& sequence, int num_tokens);
-  void Publish(Sequence& sequence, int num_computed);
-  void TakeSnapshot(Sequence& sequence);
-  bool RingsReach(int edge, int length) const;
   void Wait(std::unique_ptr<Sequence> sequence);
   void Preempt(Sequence& sequence);
   // Reports the end of a finished sequence, running or not, and forgets it.
@@ -106,6 +100,7 @@ class Scheduler {
 
   StepLimits limits_;
   PageCache& cache_;
+  Publisher publisher_;
   DraftPolicy draft_policy_;
   IndexPool slots_;
   std::deque<std::unique_ptr<Sequence>> waiting_;

@@ -1,0 +1,71 @@
+#include "engine/schedule/publisher.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace hadal {
+
+// Rings hold only their latest positions, so a chunk must end soon after a wanted snapshot.
+int Publisher::ChunkEnd(const Sequence& sequence, int budget) const {
+  const RunningState& running = sequence.running;
+  const int begin = running.num_computed;
+  int end = begin + std::min(budget, running.prefill_end - begin);
+  if (cache_.options().num_snapshots == 0) return end;
+
+  for (const int wanted : SnapshotPositions(running)) {
+    if (wanted > begin && !RingsReach(wanted, end)) end = std::min(end, wanted);
+  }
+  return end;
+}
+
+bool Publisher::RingsReach(int edge, int length) const {
+  return length + kMaxDecodeRows <= edge + ring_slack_;
+}
+
+// The snapshots that stay: where two prompts part, at the end of the prompt, and at intervals.
+std::array<int, 3> Publisher::SnapshotPositions(const RunningState& running) const {
+  // The same prompt resumes before its last token, whose logits it needs.
+  const int prompt_end = (running.prefill_end - 1) / kPageTokens * kPageTokens;
+  return {running.branch_point, prompt_end,
+          running.kept_snapshot + cache_.options().snapshot_interval};
+}
+
+// A snapshot is of the end of what is published, so those that the chunk has passed come first.
+void Publisher::PublishChunk(Sequence& sequence, int num_tokens) {
+  const int end = sequence.running.num_computed;
+  std::array wanted = SnapshotPositions(sequence.running);
+  std::ranges::sort(wanted);
+  for (const int edge : wanted) {
+    if (edge > end - num_tokens && edge < end) Publish(sequence, edge);
+  }
+  Publish(sequence, end);
+}
+
+void Publisher::Publish(Sequence& sequence, int num_computed) {
+  RunningState& running = sequence.running;
+  const int num_shared = running.lease.num_shared();
+  cache_.Publish(running.lease, sequence.tokens(), num_computed);
+  if (cache_.options().num_snapshots > 0 && running.lease.num_shared() > num_shared) {
+    TakeSnapshot(sequence);
+  }
+}
+
+// Called when a sequence has passed a page edge. Beside those that stay, one snapshot follows the
+// sequence, so that a retry or the next turn of a conversation can resume near its end.
+void Publisher::TakeSnapshot(Sequence& sequence) {
+  RunningState& running = sequence.running;
+  const int edge = running.lease.num_shared() * kPageTokens;
+  if (!RingsReach(edge, running.length_bound())) return;
+
+  if (const int previous = std::exchange(running.moving_snapshot, 0); previous > 0) {
+    cache_.DropSnapshot(running.lease, previous / kPageTokens);
+  }
+  const bool is_new = cache_.SaveSnapshot(running.lease, running.slot);
+  if (std::ranges::count(SnapshotPositions(running), edge) > 0) {
+    running.kept_snapshot = edge;
+  } else if (is_new) {
+    running.moving_snapshot = edge;
+  }
+}
+
+}  // namespace hadal

@@ -1,0 +1,32 @@
+// Gives the prefix cache what running sequences have computed, and decides where it gets snapshots
+// of their rings. It belongs to the scheduler.
+#pragma once
+
+#include <array>
+
+#include "cache/page_cache.h"
+#include "engine/schedule/sequence.h"
+
+namespace hadal {
+
+class Publisher {
+ public:
+  // Borrows the cache. `ring_slack` is as in StepLimits.
+  Publisher(PageCache& cache, int ring_slack) : cache_(cache), ring_slack_(ring_slack) {}
+
+  // Where the sequence's next chunk, of at most `budget` tokens, should end.
+  int ChunkEnd(const Sequence& sequence, int budget) const;
+  // Once a chunk that ends where the sequence now is has been launched.
+  void PublishChunk(Sequence& sequence, int num_tokens);
+  void Publish(Sequence& sequence, int num_computed);
+
+ private:
+  std::array<int, 3> SnapshotPositions(const RunningState& running) const;
+  bool RingsReach(int edge, int length) const;
+  void TakeSnapshot(Sequence& sequence);
+
+  PageCache& cache_;
+  int ring_slack_;
+};
+
+}  // namespace hadal
