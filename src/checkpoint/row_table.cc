@@ -75,9 +75,9 @@ void RowTable::Read(std::span<const int32_t> rows, const Tensor& out) noexcept {
   });
 }
 
-void RowTable::Check() const {
+std::optional<std::string> RowTable::TakeFailure() {
   const std::lock_guard lock(mutex_);
-  if (!failure_.empty()) Fail(ErrorCode::kUnavailable, "{}", failure_);
+  return std::exchange(failure_, std::nullopt);
 }
 
 void RowTable::Announce(int64_t row) const {
@@ -121,8 +121,8 @@ bool RowTable::ReadBytes(const File& file, const FilePlace& place, int64_t row,
       const std::string cause =
           count == 0 ? "the file has been cut short" : std::generic_category().message(errno);
       const std::lock_guard lock(mutex_);
-      failure_ =
-          fmt::format("{}: cannot read row {} of a table: {}", place.path.string(), row, cause);
+      failure_ = fmt::format("{}: cannot read row {} of a table: {}",
+                             place.path.filename().string(), row, cause);
       return false;
     }
   }

@@ -1,7 +1,7 @@
 // A table too large to load, of which a token reads a few rows. They come from the checkpoint's
 // files through the page cache, which keeps the popular ones in whatever memory is spare.
 //
-// One thread at a time reads; any thread may call Check.
+// One thread at a time reads; any thread may call TakeFailure.
 #pragma once
 
 #include <cstdint>
@@ -34,11 +34,11 @@ class RowTable {
   void Open();
 
   // Writes these rows one after the other to `out`, f32 or BF16 in host memory, a row of which
-  // takes a whole number of them. One that cannot be read becomes zeros, and makes Check throw.
+  // takes a whole number of them. One that cannot be read becomes zeros.
   void Read(std::span<const int32_t> rows, const Tensor& out) noexcept;
 
-  // Throws kUnavailable if any read has failed.
-  void Check() const;
+  // Why, if a read has failed since the previous call.
+  std::optional<std::string> TakeFailure();
 
  private:
   void Announce(int64_t row) const;
@@ -51,8 +51,8 @@ class RowTable {
   int64_t scale_bytes_;
   std::optional<File> values_, scales_;
   std::unique_ptr<ThreadPool> readers_;
-  mutable std::mutex mutex_;
-  std::string failure_;
+  std::mutex mutex_;
+  std::optional<std::string> failure_;
 };
 
 }  // namespace hadal

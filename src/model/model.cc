@@ -166,7 +166,9 @@ void Model::Draft(const DraftArgs& args) {
   state_->network.drafter->Draft(state_->backend, args);
 }
 
-void Model::CheckReads() const { state_->builder->weights().CheckReads(); }
+std::optional<std::string> Model::TakeReadFailure() {
+  return state_->builder->weights().TakeReadFailure();
+}
 
 void Model::CountExperts(bool enabled) { state_->count_experts = enabled; }
 

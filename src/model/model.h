@@ -11,7 +11,9 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "backend/backend.h"
@@ -117,8 +119,8 @@ class Model {
   // Drafts greedily, once after each ExtendDrafter.
   void Draft(const DraftArgs& args);
 
-  // Throws kUnavailable if a step that has ended could not read a row of a table on the disk.
-  void CheckReads() const;
+  // Why, if any step since the previous call could not read a row of a table on the disk.
+  std::optional<std::string> TakeReadFailure();
 
   // Whether steps enqueued or captured from now on count the router's choices.
   void CountExperts(bool enabled);

@@ -126,17 +126,27 @@ void Rank::OpenStore(const EngineOptions& options, std::function<void(int64_t)> 
 void Rank::Launch(const Step& step) {
   if (loans_) loans_->UseFor(*model_->store(), step);
   runner_->Launch(step);
+  ++num_launched_;
 }
 
 StepOutput Rank::Wait() {
   StepOutput output = runner_->Wait();
-  model_->CheckReads();
+  ++num_waited_;
   ExpertStore* store = model_->store();
-  if (store == nullptr) return output;
-  if (std::optional<ReadFailure> failure = store->TakeFailure(++num_waited_)) {
+  if (auto failure = store != nullptr ? store->TakeFailure(num_waited_) : std::nullopt) {
     output.failure = {std::move(failure->message)};
     // Several groups pool their rows.
     if (model_->options().sharding.dp_size == 1) output.failure->rows = std::move(failure->rows);
+  }
+  // A table does not know whose row it failed to read, nor in which of the steps in flight.
+  if (std::optional<std::string> failure = model_->TakeReadFailure()) {
+    LogLine(LogLevel::kError, *failure);
+    table_failure_ = std::move(*failure);
+    steps_to_fail_ = num_launched_ - num_waited_ + 1;
+  }
+  if (steps_to_fail_ > 0) {
+    --steps_to_fail_;
+    output.failure = {table_failure_};
   }
   return output;
 }

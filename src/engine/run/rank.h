@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "backend/communicator.h"
 #include "cache/cache_store.h"
@@ -77,7 +78,10 @@ class Rank final : public CacheMover {
   std::optional<Loans> loans_;
   std::optional<StepRunner> runner_;
   double read_bytes_per_second_ = 0;  // Measured only for a store.
+  uint32_t num_launched_ = 0;
   uint32_t num_waited_ = 0;
+  std::string table_failure_;
+  uint32_t steps_to_fail_ = 0;
 };
 
 }  // namespace hadal

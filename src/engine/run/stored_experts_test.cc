@@ -76,9 +76,8 @@ TEST(StoredExperts, APromptsLastPageCostsNoSecondPass) {
   ExpectSameScores(again.scores, harness.outcome(0).scores);
 }
 
-TEST(StoredExperts, AFailedReadEndsItsRequestAndLeavesNothingWrongBehind) {
-  const TinyModel model("deepseek_v4");
-  const EngineOptions options = WithExpertsOnDisk(model);
+void ExpectAFailedReadToLeaveNothingWrongBehind(const EngineOptions& options,
+                                                const std::string& cause) {
   const std::filesystem::path shard = options.model_path / "model.safetensors";
   const std::string bytes = File(shard, File::Mode::kRead).Read(0, 1 << 30);
   Driver driver(options);
@@ -88,13 +87,26 @@ TEST(StoredExperts, AFailedReadEndsItsRequestAndLeavesNothingWrongBehind) {
   std::filesystem::resize_file(shard, 0);
   const RequestEvent failed = harness.Run(request);
   ASSERT_EQ(failed.finish_reason, FinishReason::kError);
-  EXPECT_THAT(failed.error->what(), HasSubstr("cannot read an expert from model.safetensors"));
+  EXPECT_THAT(failed.error->what(), HasSubstr(cause));
   EXPECT_TRUE(failed.tokens.empty());
 
   File(shard, File::Mode::kUpdate).Write(0, bytes);
   Harness later(driver);
   EXPECT_EQ(later.Run(request).cached_tokens, 0);
   ExpectSameAsAlone(later, options);
+}
+
+TEST(StoredExperts, AFailedReadEndsOnlyItsRequest) {
+  const TinyModel model("deepseek_v4");
+  ExpectAFailedReadToLeaveNothingWrongBehind(WithExpertsOnDisk(model),
+                                             "cannot read an expert from model.safetensors");
+}
+
+TEST(StoredTables, AFailedReadEndsOnlyItsRequest) {
+  const TinyModel model("deepseek_v41");
+  EngineOptions options = WithExpertsOnDisk(model);
+  options.disk_expert_share.reset();
+  ExpectAFailedReadToLeaveNothingWrongBehind(options, "model.safetensors: cannot read row");
 }
 
 TEST(StoredExperts, StartWarmOnlyFromAWholeProfile) {

@@ -129,8 +129,12 @@ void WeightTable::Load(const LoadProgress& progress) const {
   backend_.Synchronize();
 }
 
-void WeightTable::CheckReads() const {
-  for (const auto& table : on_disk_) table->Check();
+std::optional<std::string> WeightTable::TakeReadFailure() {
+  std::optional<std::string> any;
+  for (const auto& table : on_disk_) {
+    if (std::optional<std::string> failure = table->TakeFailure()) any = std::move(failure);
+  }
+  return any;
 }
 
 }  // namespace hadal

@@ -59,8 +59,8 @@ class WeightTable {
   }
 
   void Load(const LoadProgress& progress) const;
-  // Throws if a row of a table on the disk could not be read.
-  void CheckReads() const;
+  // As in Model.
+  std::optional<std::string> TakeReadFailure();
 
   WeightSource& source() const { return source_; }
   int64_t bytes() const { return arena_.used_bytes(); }
