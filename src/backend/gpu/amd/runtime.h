@@ -32,7 +32,6 @@
 #define cudaHostRegister hipHostRegister
 #define cudaHostRegisterMapped hipHostRegisterMapped
 #define cudaHostUnregister hipHostUnregister
-#define cudaLaunchHostFunc hipLaunchHostFunc
 #define cudaMalloc hipMalloc
 #define cudaMemGetInfo hipMemGetInfo
 #define cudaMemcpy2DAsync hipMemcpy2DAsync
@@ -58,6 +57,13 @@
 #define cudaFreeHost hipHostFree
 #define cudaGraphInstantiate(exec, graph) hipGraphInstantiate(exec, graph, nullptr, nullptr, 0)
 #define cudaMallocHost(memory, bytes) hipHostMalloc(memory, bytes, hipHostMallocCoherent)
+
+// Debian's HIP 5.2, with which Hadal is only compiled, declares this function but lacks it.
+#if HIP_VERSION_MAJOR == 5 && HIP_VERSION_MINOR <= 2
+#define cudaLaunchHostFunc(stream, function, data) ((void)(function), hipErrorNotSupported)
+#else
+#define cudaLaunchHostFunc hipLaunchHostFunc
+#endif
 
 namespace hadal::gpu {
 
