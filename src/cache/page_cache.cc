@@ -19,13 +19,15 @@ std::optional<PageCache::Hit> PageCache::Acquire(Lease& lease, const Claim& clai
   HADAL_CHECK(lease.pages_.empty());
   std::vector<Node*> path = Match(claim.tokens, claim.max_reused_tokens);
   Hit hit{.matched_tokens = static_cast<int>(path.size()) * kPageTokens};
-  while (options_.needs_snapshots && !path.empty() && path.back()->snapshot == kNone) {
-    path.pop_back();
-  }
-  hit.reused_tokens = static_cast<int>(path.size()) * kPageTokens;
+  const bool goes_on =
+      claim.tail != nullptr && std::ssize(path) == (claim.tokens_in_slot - 1) / kPageTokens;
+  const bool restores = options_.needs_snapshots && !goes_on;
+  while (restores && !path.empty() && path.back()->snapshot == kNone) path.pop_back();
+  hit.reused_tokens = goes_on ? claim.tokens_in_slot : static_cast<int>(path.size()) * kPageTokens;
 
-  const auto already_leased =
-      std::ranges::count_if(path, [](const Node* node) { return node->num_leases > 0; });
+  const auto already_leased = (goes_on ? 1 : 0) + std::ranges::count_if(path, [](const Node* node) {
+                                return node->num_leases > 0;
+                              });
   if (claim.num_pages - already_leased + claim.spare_pages > num_available()) return std::nullopt;
 
   // The whole path is pinned first, so that making room for one of its pages cannot evict another.
@@ -38,8 +40,9 @@ std::optional<PageCache::Hit> PageCache::Acquire(Lease& lease, const Claim& clai
     }
     lease.pages_.push_back(node->page);
   }
-  if (options_.needs_snapshots && !path.empty()) {
-    mover_.RestoreSnapshot(path.back()->snapshot, hit.reused_tokens, claim.slot);
+  if (goes_on) lease.pages_.push_back(std::exchange(*claim.tail, {}).pages_.front());
+  if (!path.empty() && path.back()->snapshot != kNone) {
+    if (restores) mover_.RestoreSnapshot(path.back()->snapshot, hit.reused_tokens, claim.slot);
     RenewSnapshot(*path.back(), static_cast<int>(path.size()));
   }
   lease.path_ = std::move(path);
@@ -84,6 +87,13 @@ void PageCache::Release(Lease& lease) {
     Requeue(*node);
   }
   lease = {};
+}
+
+PageCache::Lease PageCache::SplitTail(Lease& lease) {
+  Lease tail;
+  tail.pages_ = {lease.pages_.at(lease.num_shared())};
+  lease.pages_.erase(lease.pages_.begin() + lease.num_shared());
+  return tail;
 }
 
 bool PageCache::SaveSnapshot(const Lease& lease, int slot) {

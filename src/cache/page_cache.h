@@ -57,6 +57,10 @@ class PageCache {
     int num_pages = 0;    // In all, reused ones included.
     int spare_pages = 0;  // To leave available for others.
     int slot = 0;         // Whose rings a snapshot is restored to.
+    // Optional. The slot's rings already hold this many of the tokens, and `tail` has the page with
+    // the last of them. If the tree has just the pages before that, the lease takes it over.
+    int tokens_in_slot = 0;
+    Lease* tail = nullptr;
   };
 
   struct Hit {
@@ -76,6 +80,8 @@ class PageCache {
   // A page that the tree already has replaces the lease's own.
   void Publish(Lease& lease, std::span<const int32_t> tokens, int num_computed);
   void Release(Lease& lease);
+  // Moves the first page that is not shared to a lease of its own.
+  static Lease SplitTail(Lease& lease);
 
   // Saves the slot's rings for the end of the lease's shared pages. Returns whether it made a new
   // snapshot.

@@ -90,7 +90,7 @@ void Driver::Audit() const {
 }
 
 void Driver::FlushCache() {
-  for (AttentionGroup& group : groups_) group.cache.Flush();
+  for (AttentionGroup& group : groups_) group.scheduler.FlushCache();
 }
 
 void Driver::CountExperts(bool enabled) {

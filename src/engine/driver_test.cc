@@ -126,6 +126,26 @@ TEST(Driver, AHitRestoresRingsWhoseSnapshotWrapsAround) {
   ExpectSameScores(warm.scores, cold.scores);
 }
 
+TEST(Driver, TheNextTurnGoesOnFromTheReplyWithTheScoresOfAColdOne) {
+  for (const char* name : {"llama", "deepseek_v32", "deepseek_v4", "dspark", "deepseek_v41"}) {
+    SCOPED_TRACE(name);
+    const TinyModel model(name, R"({"vocab_size": 4})");
+    DriverRig rig(model.options(), DriverRig::kDeferred);
+    std::mt19937_64 random;
+    std::vector<int32_t> history;
+    for (const int added : {110, 1, 0, 7}) {
+      const Request request{.prompt = Concatenate(history, RandomTokens(random, added, 4)),
+                            .sampling = {.seed = 1},
+                            .max_tokens = 11,
+                            .logprobs = 1};
+      const RequestEvent outcome = rig.Run(request);
+      EXPECT_EQ(outcome.cached_tokens, std::max<int>(std::ssize(history) - 1, 0));
+      history = Concatenate(request.prompt, outcome.tokens);
+    }
+    ExpectSameAsAlone(rig.harness, model.options());
+  }
+}
+
 // The length of the sequence after each of its steps, which shows which drafts were accepted.
 std::vector<int> LengthsByStep(DriverRig& rig, const Request& request) {
   const int index = rig.Add(request);

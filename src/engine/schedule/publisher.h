@@ -19,10 +19,11 @@ class Publisher {
   // Once a chunk that ends where the sequence now is has been launched.
   void PublishChunk(Sequence& sequence, int num_tokens);
   void Publish(Sequence& sequence, int num_computed);
+  // Whether rings that have seen `length` tokens can still go on from `edge`.
+  bool RingsReach(int edge, int length) const;
 
  private:
   std::array<int, 3> SnapshotPositions(const RunningState& running) const;
-  bool RingsReach(int edge, int length) const;
   void TakeSnapshot(Sequence& sequence);
 
   PageCache& cache_;

@@ -40,7 +40,7 @@ Scheduler::Scheduler(const StepLimits& limits, PageCache& cache, const DraftPoli
       cache_(cache),
       publisher_(cache, limits.ring_slack),
       draft_policy_(draft_policy),
-      slots_(kIdleSlot + 1, limits.max_sequences) {
+      slots_(cache, limits.max_sequences) {
   HADAL_CHECK(cache.options().num_pages >= PagesFor(limits.context_length + kOvershootTokens));
 }
 
@@ -64,6 +64,11 @@ void Scheduler::Cancel(RequestId id) {
   };
   cancel_in(running_);
   cancel_in(waiting_);
+}
+
+void Scheduler::FlushCache() {
+  slots_.DropTails();
+  cache_.Flush();
 }
 
 void Scheduler::Retire(Sequence& sequence) {
@@ -157,7 +162,7 @@ void Scheduler::MakeRoomToDecode(int depth) {
     const int written = running.length_bound() + (depth + 1) + depth;
     if (!WillDecode(*running_[i]) || cache_.Grow(running.lease, PagesFor(written))) {
       ++i;
-    } else {
+    } else if (!slots_.DropTails()) {
       Preempt(FirstToGiveWay());
       i = 0;
     }
@@ -209,30 +214,24 @@ bool Scheduler::Admit(Sequence& sequence, Step& step) {
   RunningState& running = sequence.running;
   const auto [first_unscored, end_unscored] = sequence.UnscoredPositions();
 
-  const int slot = slots_.Take();
-  const auto hit = cache_.Acquire(
-      running.lease,
+  const auto hit = slots_.Enter(
+      sequence,
       {.tokens = sequence.tokens(),
        .max_reused_tokens = first_unscored < end_unscored ? first_unscored : sequence.length() - 1,
        .num_pages = PagesFor(sequence.length() + limits_.max_drafts),
-       .spare_pages = static_cast<int>(running_.size()),
-       .slot = slot});
-  if (!hit) {
-    slots_.Return(slot);
-    return false;
-  }
+       .spare_pages = static_cast<int>(running_.size())});
+  if (!hit) return false;
 
-  running.slot = slot;
   siblings_.Enter(sequence);
   running.prefill_end = sequence.length();
   running.num_computed = hit->reused_tokens;
-  running.kept_snapshot = hit->reused_tokens;
+  running.kept_snapshot = running.lease.num_shared() * kPageTokens;
   running.branch_point = hit->matched_tokens;
   if (sequence.Begin(hit->reused_tokens)) {
     totals_.prompt_tokens += sequence.length();
     totals_.cached_tokens += hit->reused_tokens;
   }
-  step.starts.push_back({slot, &sequence.request(), sequence.tokens()});
+  step.starts.push_back({running.slot, &sequence.request(), sequence.tokens()});
   const auto found = std::ranges::find(waiting_, &sequence, &std::unique_ptr<Sequence>::get);
   running_.push_back(std::move(*found));
   waiting_.erase(found);
@@ -327,7 +326,7 @@ void Scheduler::EndFailedRows(const StepFailure& failure) {
   }
   if (!spoils_cache) return;
   while (!running_.empty()) Preempt(*running_.back());
-  cache_.Flush();
+  FlushCache();
 }
 
 void Scheduler::Complete(const StepOutput& output) {
@@ -394,12 +393,13 @@ void Scheduler::Report(Sequence& sequence, const StepOutput& output) {
   publisher_.Publish(sequence, sequence.running.num_computed);
   events_.push_back({sequence.id(), sequence.TakeEvent()});
   totals_.generated_tokens += std::ssize(events_.back().event.tokens);
-  if (sequence.finished()) Vacate(sequence);
+  if (!sequence.finished()) return;
+  Vacate(sequence, publisher_.RingsReach(sequence.length() - 1, sequence.running.length_bound()));
 }
 
 // Takes a running sequence out of its slot. What it has in flight is dropped; samples depend only
 // on the seed and the position, so a preempted sequence draws the same ones again.
-std::unique_ptr<Sequence> Scheduler::Vacate(Sequence& sequence) {
+std::unique_ptr<Sequence> Scheduler::Vacate(Sequence& sequence, bool keeps_tail) {
   const auto forget = [&](auto& entries) {
     for (auto& entry : entries) {
       if (entry.sequence == &sequence) entry.sequence = nullptr;
@@ -409,8 +409,7 @@ std::unique_ptr<Sequence> Scheduler::Vacate(Sequence& sequence) {
     forget(flight.decodes);
     forget(flight.prefills);
   }
-  cache_.Release(sequence.running.lease);
-  slots_.Return(sequence.running.slot);
+  slots_.Leave(sequence, keeps_tail);
   siblings_.Leave(sequence);
   sequence.running = {};
 
@@ -426,15 +425,16 @@ EngineStats Scheduler::Stats() const {
   stats.num_waiting = static_cast<int>(waiting_.size());
   for (const auto& sequence : running_)
     stats.pending_prompt_tokens += std::max(sequence->TokensToCompute(), 0);
-  stats.used_pages = cache_.num_leased();
-  stats.cached_pages = cache_.num_cached();
+  stats.used_pages = cache_.num_leased() - slots_.num_tails();
+  stats.cached_pages = cache_.num_cached() + slots_.num_tails();
   stats.host_pages = cache_.num_spilled();
   return stats;
 }
 
 void Scheduler::Audit() const {
-  HADAL_CHECK(slots_.num_used() == std::ssize(running_), "a slot has leaked");
-  std::vector<const PageCache::Lease*> leases;
+  HADAL_CHECK(slots_.num_free() + std::ssize(running_) == limits_.max_sequences,
+              "a slot has leaked");
+  std::vector<const PageCache::Lease*> leases = slots_.TailLeases();
   for (const auto& sequence : running_) {
     const RunningState& running = sequence->running;
     HADAL_CHECK(running.lease.num_shared() * kPageTokens <= running.num_computed);

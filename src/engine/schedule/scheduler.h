@@ -15,13 +15,13 @@
 #include <optional>
 #include <vector>
 
-#include "cache/index_pool.h"
 #include "cache/page_cache.h"
 #include "engine/engine.h"
 #include "engine/schedule/draft_policy.h"
 #include "engine/schedule/publisher.h"
 #include "engine/schedule/sequence.h"
 #include "engine/schedule/siblings.h"
+#include "engine/schedule/slots.h"
 #include "engine/step.h"
 
 namespace hadal {
@@ -39,6 +39,8 @@ class Scheduler {
   // `request` has been through ValidateRequest.
   void Add(RequestId id, Request request, Clock::time_point arrival = Clock::now());
   void Cancel(RequestId id);
+  // Forgets all that no running sequence holds.
+  void FlushCache();
 
   DraftPolicy& draft_policy() { return draft_policy_; }
   // Whether the next step may have a chunk.
@@ -96,13 +98,13 @@ class Scheduler {
   void Preempt(Sequence& sequence);
   // Reports the end of a finished sequence, running or not, and forgets it.
   void Retire(Sequence& sequence);
-  std::unique_ptr<Sequence> Vacate(Sequence& sequence);
+  std::unique_ptr<Sequence> Vacate(Sequence& sequence, bool keeps_tail = false);
 
   StepLimits limits_;
   PageCache& cache_;
   Publisher publisher_;
   DraftPolicy draft_policy_;
-  IndexPool slots_;
+  Slots slots_;
   std::deque<std::unique_ptr<Sequence>> waiting_;
   std::vector<std::unique_ptr<Sequence>> running_;
   Siblings siblings_;

@@ -140,7 +140,7 @@ TEST(Scheduler, RandomLoadGivesEachRequestItsOwnTokensAndLeaksNothing) {
                                     .max_steps_apart = 60});
     for (int i = 0; i < 40; ++i) ASSERT_NO_FATAL_FAILURE(ExpectSameAsAlone(rig, i));
 
-    rig.cache.Flush();
+    rig.scheduler.FlushCache();
     rig.scheduler.Audit();
     const EngineStats stats = rig.scheduler.Stats();
     ASSERT_EQ(stats.used_pages + stats.cached_pages + stats.host_pages, 0);
@@ -181,7 +181,21 @@ TEST(PrefixCache, ARepeatedPromptRecomputesAtMostAPage) {
   }
 }
 
-TEST(PrefixCache, AFollowUpTurnCostsAboutItsNewTokens) {
+TEST(PrefixCache, TheNextTurnBeginsWhereTheReplyEnded) {
+  for (const int depth : {0, 5}) {
+    Rig rig(WithRingsAndDrafts({.cache = {.num_pages = 128}, .fixed_depth = depth}));
+    std::vector<int32_t> history;
+    for (int turn = 0; turn < 40; ++turn) {
+      const std::vector<int32_t> prompt = Concatenate(history, rig.Tokens(turn % 3));
+      const RequestEvent outcome = rig.Run(Concatenate(prompt, {1}), turn + 1);
+      EXPECT_GE(outcome.cached_tokens, std::ssize(history) - 1);
+      history = Concatenate(Concatenate(prompt, {1}), outcome.tokens);
+      for (int other = 0; other < turn % 4; ++other) rig.Run(rig.Tokens(20));
+    }
+  }
+}
+
+TEST(PrefixCache, AFollowUpTurnCostsAboutItsNewTokensAfterManyOthers) {
   Rig rig(WithRingsAndDrafts());
   std::vector<int32_t> history;
   for (int turn = 0; turn < 5; ++turn) {
@@ -189,6 +203,7 @@ TEST(PrefixCache, AFollowUpTurnCostsAboutItsNewTokens) {
     const RequestEvent outcome = rig.Run(prompt, 330);
     EXPECT_GE(outcome.cached_tokens, std::ssize(history) - kPageTokens);
     history = Concatenate(prompt, outcome.tokens);
+    for (int other = 0; other < 5; ++other) rig.Run(rig.Tokens(20));
   }
 }
 
