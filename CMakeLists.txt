@@ -12,7 +12,7 @@ include(cmake/toolchain.cmake)
 include(cmake/sanitizers.cmake)
 include(cmake/layers.cmake)
 
-foreach(layer base checkpoint backend cache model engine text server bench cli library fuzz)
+foreach(layer base checkpoint backend cache model engine text image server bench cli library fuzz)
   add_subdirectory(src/${layer})
 endforeach()
 

@@ -19,7 +19,7 @@ SANITIZER_FLAGS := -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DHADAL_CUDA=OFF -DH
 	browser oracles router tools wheel fuzz-briefly check-all check-agents check-chips check-client \
 	check-deploy check-faults check-fuzz check-hip check-miniatures check-oracles check-packages \
 	check-page check-python check-ranks check-router check-sanitizers check-soak \
-	coders check-coders check-tiers
+	coders check-coders check-images check-tiers
 
 build: configure
 	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
@@ -59,6 +59,9 @@ check-miniatures: build
 
 check-tiers: build
 	python3 tests/miniatures.py --minis "$(MINIS)" --jobs $(JOBS) --device cpu --chunks default --tiers disk
+
+check-images: build tools
+	$(TOOLS)/python tests/images.py --minis "$(MINIS)" $(ARGS)
 
 check-agents: build tools
 	$(TOOLS)/python tests/agent_clients.py --minis "$(MINIS)" $(ARGS)
@@ -131,7 +134,7 @@ check-router: build router
 
 check-all: test lint check-miniatures check-tiers check-agents check-faults check-client check-oracles \
 	check-packages check-page check-python check-coders check-hip check-chips check-ranks check-router \
-	check-soak check-sanitizers check-fuzz check-deploy
+	check-soak check-sanitizers check-fuzz check-deploy check-images
 
 clean:
 	rm -rf build build-wheel

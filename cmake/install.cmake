@@ -84,5 +84,6 @@ set(CPACK_DEBIAN_LIBRARY_PACKAGE_NAME hadal-dev)
 set(CPACK_DEBIAN_LIBRARY_PACKAGE_SECTION libdevel)
 string(JOIN ", " CPACK_DEBIAN_LIBRARY_PACKAGE_DEPENDS "libcurl4-openssl-dev | libcurl-dev" libfmt-dev
   libhwy-dev libpcre2-dev libspdlog-dev libssl-dev libutf8proc-dev
+  libexif-dev libgif-dev libpng-dev libturbojpeg0-dev libwebp-dev
   libedit-dev libnuma-dev liburing-dev libyaml-cpp-dev pkg-config)
 include(CPack)

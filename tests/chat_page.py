@@ -2,6 +2,7 @@
 """The chat page in headless Chromium, with the toy. Screenshots go to build/screenshots."""
 
 import argparse
+import base64
 import functools
 import json
 import os
@@ -20,6 +21,7 @@ from playwright.sync_api import expect, sync_playwright
 from harness.report import require, run_checks
 from harness.server import ROOT, Json, Server, add_server_arguments, serve
 
+MINIS = ROOT / "../shared/minis"
 SCREENSHOTS = ROOT / "build/screenshots"
 MARKUP = "<img src=x onerror=alert(1)></p><script>alert(2)</script> & 深海"
 KEY = "clé"
@@ -343,6 +345,32 @@ def works_under_a_root_path(chat: Chat) -> str:
     return "its requests keep the prefix"
 
 
+def shows_images(chat: Chat) -> str:
+    case = json.loads((MINIS / "expected/v41-flash.json").read_text())["images"]["unscaled"]
+    image, question = content = case["request"]["messages"][0]["content"]
+    data = base64.b64decode(image["image_url"]["url"].partition(",")[2])
+    file = {"name": "shape.png", "mimeType": "image/png", "buffer": data}
+    large = file | {"buffer": data + bytes(400_000)}
+    with chat.page.expect_file_chooser() as chooser:
+        chat.press("Image")
+    chooser.value.set_files([file, large])
+    redrawn = chat.page.locator("#attached img").nth(1)
+    expect(redrawn).to_have_attribute("src", re.compile("^data:image/jpeg"))
+    redrawn.click()
+    chat.fields = {"reasoning_effort": "none"}
+    chat.ask(question["text"])
+    chat.await_answer(case["content"])
+    expect(chat.last("#attached")).to_be_hidden()
+    chat.page.reload()
+    expect(chat.last(".turn img")).to_be_visible()
+    chat.screenshot("image")
+    chat.press("Retry")
+    chat.await_answer(case["content"])
+    sent = [request["messages"][0]["content"] for request in chat.sent]
+    require(sent == [content] * 2, "the page sent other content")
+    return repr(case["content"])
+
+
 SCENARIOS: list[tuple[Callable[[Chat], str], list[str]]] = [
     (converses, []),
     (stops, []),
@@ -356,6 +384,7 @@ SCENARIOS: list[tuple[Callable[[Chat], str], list[str]]] = [
     (works_under_a_root_path, ["--root-path", "/llm"]),
     (keeps_a_refused_message, ["--context-length", "256"]),
     (asks_for_the_key, ["--api-key", KEY]),
+    *([(shows_images, [])] if MINIS.exists() else []),
 ]
 
 
@@ -363,8 +392,9 @@ def run_scenario(
     args: argparse.Namespace, browser: Any, scenario: Callable[[Chat], str], flags: list[str]
 ) -> str:
     flags = ["--device", args.devices[0], *flags, *args.flags]
+    model = MINIS / "v41-flash" if scenario is shows_images else ROOT / "examples/toy-v4"
     with (
-        serve(args.binary, ROOT / "examples/toy-v4", flags) as server,
+        serve(args.binary, model, flags) as server,
         browser.new_context(viewport={"width": 1000, "height": 640}) as context,
     ):
         page = context.new_page()

@@ -27,9 +27,10 @@ CHECKS = {
     "v32-fp8": (*BASIC, "tools", "cache", "drafts"),
     "v4-mtp": (*BASIC, "tools", "cache", "drafts"),
     "v4-dspark": (*BASIC, "tools", "cache", "drafts"),
-    "v41-flash": (*BASIC, "tools", "cache", "drafts"),
+    "v41-flash": (*BASIC, "tools", "cache", "drafts", "images"),
 }
-ALL_CHECKS = CHECKS["v4-mtp"]
+ALL_CHECKS = CHECKS["v41-flash"]
+GPUS = ("cuda", "hip")
 DEFAULT_CHUNK = "default"
 # Where the routed experts are. With churn they move at every step, whether that pays or not.
 TIERS = {
@@ -80,10 +81,16 @@ def require_tiers_used(server: Server, name: str, device: str, tiers: str) -> st
             require(counts["disk"] == 0, f"one layer's experts did not stay in memory: {counts}")
         else:
             wanted += ["disk"]
-    if "--expert-churn" in TIERS[tiers] and device in ("cuda", "hip"):
+    if "--expert-churn" in TIERS[tiers] and device in GPUS:
         wanted += ["device", "to_device", "to_host"]
     require(all(counts[label] > 0 for label in wanted), f"a tier was never used: {counts}")
     return f", hits {counts['device']}/{counts['host']}/{counts['disk']}"
+
+
+def checks_of(args: argparse.Namespace, name: str, device: str) -> list[str]:
+    """A GPU has no vision tower."""
+    wanted = set(args.checks) - ({"images"} if device in GPUS else set())
+    return [check for check in CHECKS[name] if check in wanted]
 
 
 def flags_for_checks(args: argparse.Namespace, name: str, checks: list[str]) -> list[str]:
@@ -98,7 +105,7 @@ def flags_for_checks(args: argparse.Namespace, name: str, checks: list[str]) -> 
 def check_miniature(
     args: argparse.Namespace, name: str, device: str, chunk: str, tiers: str
 ) -> str:
-    checks = [check for check in CHECKS[name] if check in args.checks]
+    checks = checks_of(args, name, device)
     flags = ["--device", device, *flags_for_checks(args, name, checks)]
     if chunk != DEFAULT_CHUNK:
         flags += ["--chunked-prefill-size", chunk]
@@ -135,7 +142,7 @@ def check_together(args: argparse.Namespace) -> str:
 def list_checks(args: argparse.Namespace) -> Iterator[Check]:
     for device in args.devices:
         for name in args.models:
-            if set(CHECKS[name]).isdisjoint(args.checks):
+            if not checks_of(args, name, device):
                 continue
             for chunk, tiers in itertools.product(args.chunks, args.tiers):
                 check = functools.partial(check_miniature, args, name, device, chunk, tiers)

@@ -19,7 +19,15 @@ from pathlib import Path
 from harness.processes import Process, open_stream, start, wait_until
 from harness.report import Check, require, run_checks
 from harness.server import ROOT, Server, add_server_arguments, free_port, serve
-from miniatures import ALL_CHECKS, CHECKS, TIERS, flags_for_checks, require_tiers_used, run_checker
+from miniatures import (
+    ALL_CHECKS,
+    CHECKS,
+    TIERS,
+    checks_of,
+    flags_for_checks,
+    require_tiers_used,
+    run_checker,
+)
 
 TOY = ROOT / "examples/toy-v4"
 LIMIT_S = 30  # From a rank's failure until every process has exited.
@@ -98,7 +106,7 @@ def check_reply(args: argparse.Namespace, device: str, flags: list[str]) -> str:
 
 
 def check_miniature(args: argparse.Namespace, device: str, name: str, flags: list[str]) -> str:
-    checks = [check for check in CHECKS[name] if check in args.checks]
+    checks = checks_of(args, name, device)
     flags = [*flags, *flags_for_checks(args, name, checks), *TIERS[args.tiers]]
     with launch(args, device, args.minis / name, flags) as cluster:
         cluster.wait_until_ready()

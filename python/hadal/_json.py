@@ -1,5 +1,7 @@
 """Python's values as the JSON that the extension module reads."""
 
+import base64
+import io
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -8,7 +10,15 @@ from typing import Any
 Json = dict[str, Any]
 
 
+def _data_url(image: Any) -> str:
+    file = io.BytesIO()
+    image.convert("RGB").save(file, "PNG", exif=image.getexif(), compress_level=1)
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
 def _plain(value: Any) -> Any:
+    if hasattr(value, "getexif"):  # Pillow's images.
+        return _data_url(value)
     if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and numbers.
         return value.tolist()
     if hasattr(value, "model_dump"):  # The openai package's messages.

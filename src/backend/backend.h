@@ -22,6 +22,7 @@
 namespace hadal {
 
 struct ExpertStoreSpec;
+class VisionOps;
 
 struct BackendInfo {
   std::string name;         // As --device spells it.
@@ -121,6 +122,9 @@ class Backend {
 
   virtual void LookUpNgrams(const Batch& batch, const LookUpNgramsArgs& args) = 0;
   virtual void AddMemory(const AddMemoryArgs& args) = 0;
+
+  // Null if the back end takes no images.
+  virtual VisionOps* vision() { return nullptr; }
 
   virtual void Sample(const SampleArgs& args) = 0;
   virtual void ArgMax(const ArgMaxArgs& args) = 0;

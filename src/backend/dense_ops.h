@@ -22,6 +22,10 @@ struct Norm {
   HADAL_HOST_DEVICE bool absent() const { return eps == 0; }
 };
 
+// The token of a row whose input comes from an image, on a back end with VisionOps. Embed leaves
+// the row alone. LookUpNgrams gives it zeros, and later n-grams find padding at it and before it.
+inline constexpr int32_t kImageToken = -1;
+
 struct EmbedArgs {
   Matrix table;                     // [vocabulary, d] in F32, BF16 or F16
   const int32_t* tokens = nullptr;  // [T]
@@ -119,7 +123,7 @@ struct FeedForwardArgs {
   bool may_wait = false;
   Ffn shared;
   float swiglu_limit = 0;           // 0: none.
-  const int32_t* tokens = nullptr;  // [T], for the hash table
+  const int32_t* tokens = nullptr;  // [T], for the hash table and `image_bias`
   Tensor out;                       // [T, d], act; may be x
   bool accumulate = false;
   int32_t* expert_ids = nullptr;     // Optional result, [T, top_k], best first or in table order.
@@ -130,6 +134,8 @@ struct FeedForwardArgs {
   int num_elsewhere = 0;
   // Optional, [T]. A row that has 1 here is of no use, and takes all its experts to be elsewhere.
   const int32_t* idle_rows = nullptr;
+  // Optional, [n_routed_experts]: replaces the router's bias in the rows of kImageToken.
+  const float* image_bias = nullptr;
 
   bool IsIdle(int64_t row) const { return idle_rows != nullptr && idle_rows[row] != 0; }
   int num_routed_groups() const { return router.gate.shape.rows - num_elsewhere; }

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <ranges>
 
+#include "base/image.h"
 #include "base/socket.h"
 #include "cli/flag_group.h"
 
@@ -47,6 +48,10 @@ void AddMemoryFlags(CLI::App& app, EngineOptions& engine) {
   flags.Count("--max-total-tokens", "The size of the cache", engine.max_total_tokens);
   flags.Count("--max-running-requests", "Requests in one batch", engine.max_running_requests);
   flags.Count("--chunked-prefill-size", "Prompt tokens in one step", engine.chunked_prefill_size);
+  flags.Value("--image-max-tokens", "N", "To which an image is shrunk (default: the model's)",
+              [&](const std::string& text) {
+                engine.image_max_tokens = ParseCount(text, kFewestImageTokens, kMostImageTokens);
+              });
   flags.OneOf("--kv-cache-dtype", "auto: what the model was trained with", engine.kv_cache_dtype,
               {{"auto", KvCacheDtype::kAuto},
                {"bf16", KvCacheDtype::kBf16},

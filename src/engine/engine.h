@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,7 @@ struct EngineInfo {
   int64_t num_host_pages = 0;
   int tp_size = 1;
   int dp_size = 1;
+  std::optional<ImageGeometry> images;  // If the model sees them on this device.
   // What is made up, for every output to say: "random weights", "replayed routing" and the like.
   std::vector<std::string> simulations;
 };

@@ -48,6 +48,7 @@ struct EngineOptions {
   std::optional<int64_t> max_total_tokens;    // The size of the cache.
   std::optional<int> max_running_requests;
   std::optional<int> chunked_prefill_size;  // Prompt tokens in one step.
+  std::optional<int> image_max_tokens;      // Of one image. Default: the model's.
   int max_queued_requests = 4096;           // Waiting beside those that run.
   KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/image.h"
 #include "base/token_constraint.h"
 
 namespace hadal {
@@ -32,6 +33,7 @@ struct TokenBias {
 
 struct Request {
   std::vector<int32_t> prompt;
+  std::vector<ImageSpan> images;  // In the prompt's order. They replace its tokens there.
   SamplingParams sampling;
   std::vector<TokenBias> logit_bias;
 

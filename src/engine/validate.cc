@@ -42,6 +42,30 @@ void ResolveLengths(Request& request, int context_length) {
           fmt::format("0 to max_tokens ({})", wanted), request.min_tokens);
 }
 
+// Each position gets 31 bits. Nothing at the first depends on the image, so a page that does has at
+// least 62 of them in its key, and from a span's eighth position on all 248.
+void KeyImages(Request& request, const std::optional<ImageGeometry>& geometry) {
+  int64_t end = 0;
+  for (const auto& [first, image] : request.images) {
+    if (!geometry) Fail(ErrorCode::kInvalidArgument, "this model sees no images on this device");
+    const int width = image->width;
+    const int height = image->height;
+    Require(std::min(width, height) > 0 && width % geometry->patch_size == 0 &&
+                height % geometry->patch_size == 0 &&
+                std::ssize(image->pixels) == int64_t{3} * width * height &&
+                image->num_tokens == geometry->SpanTokens(width, height) &&
+                image->num_tokens <= geometry->max_image_tokens,
+            "an image", "of a size that the model takes", fmt::format("{} x {}", width, height));
+    Require(first >= end && first <= std::ssize(request.prompt) - image->num_tokens,
+            "an image's position", "inside the prompt and after the previous image", first);
+    for (int i = 0; i < image->num_tokens; ++i) {
+      request.prompt[first + i] =
+          -1 - static_cast<int32_t>(image->digest[i % image->digest.size()] >> 1);
+    }
+    end = first + image->num_tokens;
+  }
+}
+
 void ResolveSampling(SamplingParams& params, int vocab_size) {
   Require(std::isfinite(params.temperature) && params.temperature >= 0, "temperature", "0 or more",
           params.temperature);
@@ -98,6 +122,7 @@ void ResolveLogprobs(std::string_view name, std::optional<int>& num_top, int voc
 Request ValidateRequest(Request request, const EngineInfo& info) {
   ResolveLengths(request, info.context_length);
   for (const int32_t token : request.prompt) CheckToken("the prompt", token, info.vocab_size);
+  KeyImages(request, info.images);
   ResolveSampling(request.sampling, info.vocab_size);
   ResolveStops(request, info);
   CheckBiases(request, info.vocab_size);

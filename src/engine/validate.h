@@ -8,7 +8,9 @@
 namespace hadal {
 
 // Returns the request with nothing left to defaults: it has a seed and max_tokens, and
-// stop_token_ids holds the end tokens that apply. Throws kInvalidArgument or kContextOverflow.
+// stop_token_ids holds the end tokens that apply. At an image's positions its prompt has negative
+// ids that spell the image's digest, so the prefix cache tells images apart. Throws
+// kInvalidArgument or kContextOverflow.
 Request ValidateRequest(Request request, const EngineInfo& info);
 
 }  // namespace hadal

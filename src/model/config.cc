@@ -294,6 +294,7 @@ ModelConfig ParseModelConfig(std::string_view text, std::string_view source) {
       AddSpecialTokens(whole, config);
       ParseV4(fields, config);
       ParseV41(fields, config);
+      config.vision = ParseV41Vision(whole, config);
       break;
     case Architecture::kDeepseekV2:
     case Architecture::kDeepseekV3:

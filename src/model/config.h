@@ -3,12 +3,14 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "backend/dense_ops.h"
 #include "backend/engram_ops.h"
+#include "base/image.h"
 #include "checkpoint/stored_matrix.h"
 
 namespace hadal {
@@ -99,6 +101,17 @@ struct V41Config {
   std::string release;                   // Which of those it is taken for and why, in words.
 };
 
+struct VisionConfig {
+  ImageGeometry geometry;
+  int num_hidden_layers = 0;
+  int hidden_size = 0;
+  int num_attention_heads = 0;
+  int intermediate_size = 0;
+  double rope_theta = 0;
+
+  int head_dim() const { return hidden_size / num_attention_heads; }
+};
+
 struct DsparkConfig {
   int block_size = 0;  // 0: the model has no DSpark drafter.
   int num_stages = 0;  // As far as the config tells; a checkpoint's tensors decide.
@@ -148,6 +161,7 @@ struct ModelConfig {
 
   V4Config v4;
   V41Config v41;
+  std::optional<VisionConfig> vision;
   int num_nextn_predict_layers = 0;
   DsparkConfig dspark;
   QuantizationConfig quantization;

@@ -66,7 +66,7 @@ void Exchange::FeedForward(const Pass& pass, FeedForwardArgs args) const {
   if (sharding_.dp_size > 1) {
     args.out = args.x = Gather(backend, place, args.x, rows_);
     args.idle_rows = nullptr;  // They are not worth another collective.
-    if (args.router.hash_table != nullptr) {
+    if (args.router.hash_table != nullptr || args.image_bias != nullptr) {
       const Tensor own =
           Tensor::Dense(const_cast<int32_t*>(args.tokens), DType::kI32, place.own.count, 1);
       args.tokens = Gather(backend, place, own, tokens_).Row<int32_t>(0);

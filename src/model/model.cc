@@ -68,6 +68,12 @@ Model::Model(Backend& backend, const ModelOptions& options)
   state_->source = options.load_format == LoadFormat::kDummy
                        ? CreateRandomWeights(config.quantization)
                        : OpenCheckpointWeights(options.path, config.architecture);
+  if (backend.vision() == nullptr || !state_->source->HasPrefix("vision.").value_or(true)) {
+    config.vision.reset();
+  }
+  if (config.vision && options.image_max_tokens) {
+    config.vision->geometry.max_image_tokens = *options.image_max_tokens;
+  }
   if (!options.routing_traces.empty()) state_->tape.emplace(options.routing_traces, config);
   state_->Build();
   state_->plan = state_->network.plan;
@@ -130,7 +136,15 @@ void Model::Forward(const Batch& batch, const int32_t* tokens, std::span<const i
   pass.backend.Embed({.table = network.vocabulary.embedding,
                       .tokens = tokens,
                       .out = pass.Rows(network.backbone->residual())});
+  for (const ImageRows& rows : notes.images) {
+    network.tower->Fill(pass.backend, rows, network.backbone->residual());
+  }
   network.backbone->Forward(pass);
+}
+
+size_t Model::MeasureImageScratch() const {
+  const auto& tower = state_->network.tower;
+  return tower != nullptr ? tower->MeasureScratch(state_->backend) : 0;
 }
 
 void Model::Logits(const int32_t* rows, const Tensor& out) {

@@ -34,7 +34,8 @@ struct ModelOptions {
   KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
   bool use_drafter = true;  // If the checkpoint has one.
   bool fuse_shared_experts = true;
-  int max_tokens = 2048;  // The most rows in a batch.
+  std::optional<int> image_max_tokens;  // In place of the config's.
+  int max_tokens = 2048;                // The most rows in a batch.
   // The routed experts go to an ExpertStore, and a device with memory of its own gives the host the
   // embedding too.
   bool stores_experts = false;
@@ -44,10 +45,19 @@ struct ModelOptions {
   Communicator* communicator = nullptr;  // Borrowed. Several ranks need one from Load on.
 };
 
-// Optional facts about a batch's rows, each [batch.num_tokens].
+// Consecutive rows of a batch, whose tokens are kImageToken, that hold a part of an image's span.
+struct ImageRows {
+  std::shared_ptr<const Image> image;
+  int first_in_span = 0;
+  int first_row = 0;
+  int count = 0;
+};
+
+// Optional facts about a batch's rows. The pointers are to [batch.num_tokens].
 struct RowNotes {
   const int32_t* tape_rows = nullptr;  // With a tape, the row of it that each token follows.
   const int32_t* idle_rows = nullptr;  // As in FeedForwardArgs.
+  std::span<const ImageRows> images;   // Host memory. A batch that has any cannot be captured.
 };
 
 struct DraftArgs {
@@ -74,7 +84,7 @@ class Model {
   Model(Backend& backend, const ModelOptions& options);
   ~Model();
 
-  // `num_hidden_layers` is the number of layers kept.
+  // `num_hidden_layers` is the number of layers kept, and `vision` is there only if the tower runs.
   const ModelConfig& config() const;
   const ModelPlan& plan() const;
 
@@ -104,6 +114,9 @@ class Model {
   // `group_rows` is as GroupRows::counts.
   void Forward(const Batch& batch, const int32_t* tokens, std::span<const int> group_rows = {},
                const RowNotes& notes = {});
+
+  // The scratch that images add to Forward.
+  size_t MeasureImageScratch() const;
 
   // The logits of some rows of the latest Forward; not valid after ExtendDrafter. `out` is
   // [count <= max_tokens, vocab_size], f32, and `rows` is [count].

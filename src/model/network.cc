@@ -123,6 +123,7 @@ Network BuildNetwork(Builder& builder, int stored_layers) {
     plan.drafter = network.drafter->plan();
     spec.layers.insert(spec.layers.end(), layers.begin(), layers.end());
   }
+  if (config.vision) network.tower = std::make_unique<VisionTower>(builder);
   if (family.skip_unused != nullptr) {
     family.skip_unused(config, spec.layers, builder.weights().source());
   }

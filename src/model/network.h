@@ -6,14 +6,16 @@
 #include "model/builder.h"
 #include "model/drafters/drafter.h"
 #include "model/layers/stack.h"
+#include "model/vision_tower.h"
 
 namespace hadal {
 
 struct Network {
   Vocabulary vocabulary;
   std::unique_ptr<Stack> backbone;
-  std::unique_ptr<Drafter> drafter;  // May be null.
-  Tensor gathered_rows;              // [max_tokens, d], act
+  std::unique_ptr<Drafter> drafter;    // May be null.
+  std::unique_ptr<VisionTower> tower;  // Likewise.
+  Tensor gathered_rows;                // [max_tokens, d], act
   ModelPlan plan;
 };
 

@@ -39,6 +39,7 @@ Request ChoiceBuilder::NextRequest() const {
   Request request = request_.settings;
   request.prompt.assign(choice_.prompt.begin(), choice_.prompt.end());
   request.prompt.insert(request.prompt.end(), choice_.tokens.begin(), choice_.tokens.end());
+  request.images = request_.prompts[choice_.prompt_index].images;
   request.max_tokens = max_tokens_ - num_written;
   request.min_tokens = std::max(request.min_tokens - num_written, 0);
   if (begun_) request.prompt_logprobs.reset();

@@ -6,6 +6,7 @@
 
 #include "server/api_error.h"
 #include "server/http_listener.h"
+#include "server/routes/image_reader.h"
 
 namespace hadal {
 namespace {
@@ -40,7 +41,10 @@ void Dispatcher::Serve(Visit visit) {
     return visit.Send((*page)());
   const auto client_left = std::make_shared<std::atomic<bool>>(false);
   visit.reply->OnDisconnect([client_left] { *client_left = true; });
-  Lane& lane = LaneFor(visit.body.size());
+  // A small file can take seconds to decode, which small bodies of text must not wait for.
+  const bool may_have_images = visit.body.size() <= small_bodies_.most_bytes &&
+                               SeesImages(model_) && visit.body.find("image") != std::string::npos;
+  Lane& lane = may_have_images ? medium_bodies_ : LaneFor(visit.body.size());
   Enqueue(std::move(visit), lane, client_left);
 }
 

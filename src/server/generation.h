@@ -23,7 +23,7 @@ enum class Overflow { kRefuse, kClamp };
 struct GenerationRequest {
   std::vector<Prompt> prompts;
   int samples_per_prompt = 1;
-  Request settings;  // All but `prompt` and `constraint`, and always with `max_tokens`.
+  Request settings;  // All but the prompt and `constraint`, and always with `max_tokens`.
   Overflow overflow = Overflow::kRefuse;
   ParserOptions parser;
   std::optional<int> thinking_budget;  // Reasoning is closed after this many tokens.

@@ -22,4 +22,8 @@ std::optional<Effort> ParseEffort(std::string_view name) {
   return std::nullopt;
 }
 
+std::string ImageMark(size_t index) {
+  return kImageMarkEdge + std::to_string(index) + kImageMarkEdge;
+}
+
 }  // namespace hadal

@@ -2,11 +2,14 @@
 // text, in any spacing, with its keys in the client's order.
 #pragma once
 
+#include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/image.h"
 #include "text/answer_format.h"
 
 namespace hadal {
@@ -30,6 +33,11 @@ struct Tool {
   bool deferred = false;  // Left out of the opening list. The message that finds it shows it.
   bool callable = true;   // If not, it is only shown, so that the prompt stays as it was.
 };
+
+// Stands for one of Conversation::images in the content of a message. It is the image's index
+// between two of this byte, which no UTF-8 text has.
+inline constexpr char kImageMarkEdge = '\xFF';
+std::string ImageMark(size_t index);
 
 struct Message {
   Role role = Role::kUser;
@@ -74,6 +82,8 @@ enum class PastReasoning { kAsTrained, kAll, kThisTurn };
 
 struct Conversation {
   std::vector<Message> messages;
+  std::vector<std::shared_ptr<const Image>> images;
+  int32_t image_token = 0;  // Fills their spans.
 
   std::vector<Tool> tools;
   ToolChoice tool_choice = ToolChoice::kAuto;

@@ -157,7 +157,7 @@ Prompt PromptEncoder::Encode(const Conversation& conversation) const {
       WriteForcedCall(traits.calls, name, text);
     }
   }
-  prompt.tokens = text.Tokenize(*tokenizer_);
+  prompt.tokens = text.Tokenize(*tokenizer_, conversation, prompt.images);
   return prompt;
 }
 

@@ -31,6 +31,7 @@ struct Prompt {
   // append these to the sequence, push them into the parser as if sampled, and go on generating.
   // Without thinking, the opening of a forced call is already part of `tokens` and `reply`.
   std::vector<int32_t> tokens_after_thinking;
+  std::vector<ImageSpan> images;
 };
 
 class PromptEncoder {

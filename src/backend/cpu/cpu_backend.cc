@@ -59,6 +59,9 @@ class CpuBackend final : public HostBackend {
   void WindowAttention(const Batch& batch, const WindowAttentionArgs& args) override {
     cpu::WindowAttention(NewContext(), batch, args);
   }
+  void PatchAttention(const PatchAttentionArgs& args) override {
+    cpu::PatchAttention(NewContext(), args);
+  }
   void Sample(const SampleArgs& args) override { cpu::Sample(NewContext(), args); }
 
  private:

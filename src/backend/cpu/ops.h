@@ -8,6 +8,7 @@
 #include "backend/cpu/kernels.h"
 #include "backend/host/scratch.h"
 #include "backend/sampling_ops.h"
+#include "backend/vision_ops.h"
 #include "base/thread_pool.h"
 
 namespace hadal::cpu {
@@ -40,6 +41,7 @@ void GqaAttention(Context context, const Batch& batch, const GqaAttentionArgs& a
 void MlaAttention(Context context, const Batch& batch, const MlaAttentionArgs& args);
 void SelectEntries(Context context, const Batch& batch, const SelectEntriesArgs& args);
 void WindowAttention(Context context, const Batch& batch, const WindowAttentionArgs& args);
+void PatchAttention(Context context, const PatchAttentionArgs& args);
 void Sample(Context context, const SampleArgs& args);
 
 }  // namespace hadal::cpu

@@ -16,6 +16,7 @@ void Embed(const EmbedArgs& args) {
                       : shape.format == WeightFormat::kBf16 ? DType::kBf16
                                                             : DType::kF16;
   for (int64_t row = 0; row < args.out.rows; ++row) {
+    if (args.tokens[row] == kImageToken) continue;
     const int lane = args.tokens[row] % kPanelRows;
     const std::byte* panel = HostMatrix(args.table).Values(0, args.tokens[row] - lane);
     const reference::Vector out = RowOf(args.out, row);

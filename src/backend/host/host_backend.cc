@@ -13,6 +13,7 @@
 #include "backend/reference/dense.h"
 #include "backend/reference/engram.h"
 #include "backend/reference/sampling.h"
+#include "backend/reference/vision.h"
 #include "base/error.h"
 #include "base/machine.h"
 #include "base/scoped_flag.h"
@@ -162,6 +163,21 @@ void HostBackend::AddMemory(const AddMemoryArgs& args) {
   if (measuring_) return;
   pool_.ParallelFor(args.streams.rows,
                     [&](int64_t row, int) { reference::AddMemoryToRow(args, row); });
+}
+
+void HostBackend::EmbedPatches(const EmbedPatchesArgs& args) {
+  if (measuring_) return;
+  pool_.ParallelFor(args.out.rows, [&](int64_t patch, int) { reference::EmbedPatch(args, patch); });
+}
+
+void HostBackend::GatherCells(const GatherCellsArgs& args) {
+  if (measuring_) return;
+  pool_.ParallelFor(args.out.rows, [&](int64_t cell, int) { reference::GatherCell(args, cell); });
+}
+
+void HostBackend::Gelu(const Tensor& x) {
+  if (measuring_) return;
+  pool_.ParallelFor(x.rows, [&](int64_t row, int) { reference::GeluOfRow(x, row); });
 }
 
 void HostBackend::ArgMax(const ArgMaxArgs& args) {

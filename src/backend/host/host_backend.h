@@ -6,11 +6,12 @@
 
 #include "backend/backend.h"
 #include "backend/host/scratch.h"
+#include "backend/vision_ops.h"
 #include "base/thread_pool.h"
 
 namespace hadal {
 
-class HostBackend : public Backend {
+class HostBackend : public Backend, public VisionOps {
  public:
   const BackendInfo& info() const final { return info_; }
 
@@ -41,6 +42,11 @@ class HostBackend : public Backend {
   void Logprobs(const LogprobsArgs& args) final;
   void BuildRows(const BuildRowsArgs& args) final;
   void Accept(const AcceptArgs& args) final;
+
+  VisionOps* vision() final { return this; }
+  void EmbedPatches(const EmbedPatchesArgs& args) final;
+  void GatherCells(const GatherCellsArgs& args) final;
+  void Gelu(const Tensor& x) final;
 
  protected:
   HostBackend(BackendInfo info, int num_threads) : info_(std::move(info)), pool_(num_threads) {}

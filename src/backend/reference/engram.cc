@@ -4,12 +4,16 @@
 #include <array>
 #include <cmath>
 
+#include "backend/dense_ops.h"
 #include "backend/host/sequences.h"
 #include "backend/reference/vectors.h"
 #include "checkpoint/row_table.h"
 
 namespace hadal::reference {
 namespace {
+
+// The class of kImageToken.
+constexpr int32_t kImageClass = -1;
 
 int32_t& KeptClass(const Batch& batch, const RingCache& recent, int row, int age) {
   return *reinterpret_cast<int32_t*>(
@@ -19,8 +23,22 @@ int32_t& KeptClass(const Batch& batch, const RingCache& recent, int row, int age
 int32_t ClassBefore(const Batch& batch, const LookUpNgramsArgs& args, int row, int age) {
   if (age > batch.positions[row] || batch.slots[row] == kIdleSlot)
     return args.classes[args.pad_token];
-  if (age <= batch.offsets[row]) return args.classes[args.tokens[row - age]];
-  return KeptClass(batch, args.recent, row, age);
+  if (age > batch.offsets[row]) return KeptClass(batch, args.recent, row, age);
+  const int32_t token = args.tokens[row - age];
+  return token == kImageToken ? kImageClass : args.classes[token];
+}
+
+// Of the row's token and those before it, latest first.
+std::array<int32_t, kMaxNgram> RecentClasses(const Batch& batch, const LookUpNgramsArgs& args,
+                                             int row) {
+  std::array<int32_t, kMaxNgram> classes;
+  classes.fill(args.classes[args.pad_token]);
+  for (int age = 0; age < args.hash.order; ++age) {
+    const int32_t found = ClassBefore(batch, args, row, age);
+    if (found == kImageClass) break;
+    classes[age] = found;
+  }
+  return classes;
 }
 
 }  // namespace
@@ -32,7 +50,8 @@ void LookUpNgrams(const Batch& batch, const LookUpNgramsArgs& args) {
     const int end = std::min(first + kTokensAtOnce, batch.num_tokens);
     size_t count = 0;
     for (int row = first; row < end; ++row) {
-      const auto class_at = [&](int age) { return ClassBefore(batch, args, row, age); };
+      const auto classes = RecentClasses(batch, args, row);
+      const auto class_at = [&](int age) { return classes[age]; };
       for (int column = 0; column < args.hash.columns(); ++column) {
         wanted[count++] = args.hash.Row(column, class_at);
       }
@@ -41,6 +60,7 @@ void LookUpNgrams(const Batch& batch, const LookUpNgramsArgs& args) {
   }
   for (int row = 0; row < batch.num_tokens; ++row) {
     KeptClass(batch, args.recent, row, 0) = ClassBefore(batch, args, row, 0);
+    if (args.tokens[row] == kImageToken) std::ranges::fill(RowOf(args.out, row), 0.0F);
   }
 }
 

@@ -41,10 +41,11 @@ void ExcludeWorseGroups(const Router& router, Vector keys) {
   }
 }
 
-void ChooseExperts(const Router& router, ConstVector scores, std::span<int32_t> chosen) {
+void ChooseExperts(const Router& router, const float* bias, ConstVector scores,
+                   std::span<int32_t> chosen) {
   std::array<float, kMaxRoutedExperts> storage;
   const Vector keys = std::span(storage).first(scores.size());
-  for (size_t e = 0; e < keys.size(); ++e) keys[e] = scores[e] + (router.bias ? router.bias[e] : 0);
+  for (size_t e = 0; e < keys.size(); ++e) keys[e] = scores[e] + (bias ? bias[e] : 0);
   if (router.n_group > 1) ExcludeWorseGroups(router, keys);
   FindBest(keys, chosen);
 }
@@ -119,7 +120,8 @@ Routing Route(const FeedForwardArgs& args, int64_t row, ConstVector logits) {
     std::copy_n(router.hash_table + int64_t{args.tokens[row]} * router.top_k, router.top_k,
                 chosen.begin());
   } else {
-    ChooseExperts(router, scores, chosen);
+    const bool in_image = args.image_bias != nullptr && args.tokens[row] == kImageToken;
+    ChooseExperts(router, in_image ? args.image_bias : router.bias, scores, chosen);
   }
 
   float total = 1e-20F;

@@ -8,6 +8,7 @@
 #include "backend/reference/attention.h"
 #include "backend/reference/dense.h"
 #include "backend/reference/sampling.h"
+#include "backend/reference/vision.h"
 
 namespace hadal {
 namespace {
@@ -54,6 +55,9 @@ class ReferenceBackend final : public HostBackend {
   }
   void WindowAttention(const Batch& batch, const WindowAttentionArgs& args) override {
     if (!measuring()) reference::WindowAttention(batch, args);
+  }
+  void PatchAttention(const PatchAttentionArgs& args) override {
+    if (!measuring()) reference::PatchAttention(args);
   }
   void Sample(const SampleArgs& args) override {
     if (measuring()) return;

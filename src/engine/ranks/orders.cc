@@ -1,6 +1,7 @@
 #include "engine/ranks/orders.h"
 
 #include <algorithm>
+#include <memory>
 #include <span>
 
 #include "backend/batch.h"
@@ -19,6 +20,25 @@ void PutScores(const ScoreTable& table, int rows, WireWriter& writer) {
   PutValues(table.logprobs, rows, writer);
   PutValues(table.top_logprobs, rows * table.num_top, writer);
   PutValues(table.top_tokens, rows * table.num_top, writer);
+}
+
+void PutImages(const std::vector<ImageSpan>& spans, WireWriter& order) {
+  order.Put(spans.size());
+  for (const auto& [first, image] : spans) {
+    order.Put(first, image->width, image->height, image->num_tokens, image->digest);
+    order.PutArray(image->pixels);
+  }
+}
+
+std::vector<ImageSpan> GetImages(WireReader& order) {
+  std::vector<ImageSpan> spans(order.Next<size_t>());
+  for (ImageSpan& span : spans) {
+    const auto image = std::make_shared<Image>();
+    order.Get(span.first, image->width, image->height, image->num_tokens, image->digest);
+    order.GetArray(image->pixels);
+    span.image = image;
+  }
+  return spans;
 }
 
 }  // namespace
@@ -80,6 +100,7 @@ void WriteStep(const Step& step, WireWriter& order) {
               request->prompt.size());
     order.PutArray(request->logit_bias);
     order.PutArray(request->stop_token_ids);
+    PutImages(request->images, order);
     order.PutArray(tokens);
   }
   for (const auto& [slot, first, pages] : step.page_updates) {
@@ -109,6 +130,7 @@ Step StepReader::Read(WireReader& order) {
     order.Get(start.slot, request.sampling, request.min_tokens, request.max_tokens, prompt_length);
     order.GetArray(request.logit_bias);
     order.GetArray(request.stop_token_ids);
+    request.images = GetImages(order);
     std::vector<int32_t>& tokens = tokens_by_slot_[start.slot];
     order.GetArray(tokens);
     HADAL_CHECK(prompt_length <= tokens.size());

@@ -35,6 +35,8 @@ std::string DescribeModel(const Model& model) {
       "architecture {}\n{} layers\nhidden size {}\nvocabulary {}\ndrafter {}\n{} bytes in a page",
       NameOf(config.architecture), config.num_hidden_layers, config.hidden_size, config.vocab_size,
       NameOf(plan.drafter.kind), plan.PageBytes());
+  text += fmt::format("\nimages of up to {} tokens",
+                      config.vision ? config.vision->geometry.max_image_tokens : 0);
   for (const LayerPlan& layer : plan.layers) {
     if (layer.n_routed_experts == 0) continue;
     text += fmt::format("\n{} experts in {} in {}", layer.n_routed_experts,

@@ -22,6 +22,7 @@ EngineInfo InfoOf(const EngineOptions& options, const Backend& backend, const Mo
           .num_host_pages = int64_t{groups} * plan.cache.num_host_pages,
           .tp_size = options.parallel.tp_size,
           .dp_size = groups,
+          .images = config.vision ? std::optional(config.vision->geometry) : std::nullopt,
           .simulations = SimulationsOf(options)};
 }
 

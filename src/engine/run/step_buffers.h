@@ -9,6 +9,7 @@
 #include "backend/batch.h"
 #include "backend/sampling_ops.h"
 #include "engine/step.h"
+#include "model/model.h"
 
 namespace hadal {
 
@@ -32,6 +33,7 @@ struct StepShape {
   // num_rows() and num_sampling() of each attention group. Empty if all have this shape.
   std::vector<int> group_rows;
   std::vector<int> group_sequences;
+  std::vector<ImageRows> images;
 
   int num_decode_rows() const { return num_decoding * (depth + 1); }
   int num_rows() const;

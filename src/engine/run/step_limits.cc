@@ -154,6 +154,7 @@ ModelOptions ModelOptionsFor(const EngineOptions& options, const BackendInfo& ba
           .kv_cache_dtype = options.kv_cache_dtype,
           .use_drafter = limits.max_drafts > 0,
           .fuse_shared_experts = options.shared_experts_fusion,
+          .image_max_tokens = options.image_max_tokens,
           .max_tokens = std::max(limits.max_prefill_tokens + limits.max_decode_rows, drafter_rows),
           .stores_experts = economy.stores_experts,
           .ring_slack = limits.ring_slack,

@@ -29,7 +29,8 @@ class StepProgram {
 
   void EnqueueLogits() {
     if (shape_.num_decoding > 0) BuildDecodeRows();
-    model_.Forward(batch_, in_.tokens, shape_.group_rows, {in_.tape_rows, IdleRows()});
+    model_.Forward(batch_, in_.tokens, shape_.group_rows,
+                   {in_.tape_rows, IdleRows(), shape_.images});
     ScorePrompts();
     if (shape_.num_samples() > 0) ComputeLogits();
   }
@@ -205,7 +206,7 @@ size_t MeasureStepScratch(Backend& backend, Model& model, const StepLimits& limi
   const StepMemory memory(PlaceholderAddress(), limits, model.config().vocab_size);
   const int fewest_chunks =
       std::min(CeilDiv(limits.max_prefill_tokens, limits.context_length), limits.max_sequences);
-  size_t bytes = 0;
+  size_t bytes = model.MeasureImageScratch();
   for (int depth = 0; depth <= limits.max_drafts; ++depth) {
     for (const int num_decoding : {0, limits.MaxSampling(depth)}) {
       for (const int num_chunks : {0, fewest_chunks, limits.max_sequences}) {

@@ -59,12 +59,16 @@ std::vector<LogitBias> BiasesOf(const Request& request) {
 std::vector<int32_t> TokenCountsOf(const SlotStart& start, int64_t vocab_size) {
   std::vector<int32_t> counts(vocab_size);
   const std::vector<int32_t>& prompt = start.request->prompt;
-  for (const int32_t token : prompt) counts[token] = kSeenInPrompt;
+  for (const int32_t token : prompt) {
+    if (token >= 0) counts[token] = kSeenInPrompt;
+  }
   for (const int32_t token : start.tokens.subspan(prompt.size())) counts[token] += kSeenInOutput;
   return counts;
 }
 
-void WritePrefillInputs(const Step& step, const StepShape& shape, const StepInputs& inputs) {
+// The negative ids of images are scored as `image_token_id`.
+void WritePrefillInputs(const Step& step, const StepShape& shape, int32_t image_token_id,
+                        const StepInputs& inputs) {
   std::ranges::copy(step.decode_slots, inputs.sequence_slots);
   std::iota(inputs.sample_rows, inputs.sample_rows + shape.num_decode_rows(), 0);
   int row = shape.num_decode_rows();
@@ -72,14 +76,14 @@ void WritePrefillInputs(const Step& step, const StepShape& shape, const StepInpu
   for (const PrefillChunk& chunk : step.chunks) {
     for (int i = 0; i < chunk.num_tokens; ++i, ++row) {
       const int position = chunk.first_position + i;
-      inputs.tokens[row] = chunk.tokens[position];
+      inputs.tokens[row] = std::max(chunk.tokens[position], kImageToken);
       inputs.slots[row] = chunk.slot;
       inputs.positions[row] = position;
       inputs.offsets[row] = i;
       inputs.idle_rows[row] = 0;
       // The device puts the sample after the last token.
-      inputs.next_tokens[row] =
-          position + 1 < std::ssize(chunk.tokens) ? chunk.tokens[position + 1] : 0;
+      const int32_t next = position + 1 < std::ssize(chunk.tokens) ? chunk.tokens[position + 1] : 0;
+      inputs.next_tokens[row] = next >= 0 ? next : image_token_id;
     }
     if (!chunk.is_last()) continue;
     inputs.sequence_slots[shape.num_decoding + num_last] = chunk.slot;
@@ -104,7 +108,8 @@ StepRunner::StepRunner(Backend& backend, Model& model, const StepLimits& limits,
       memory_(device_buffer_.get(), limits, model.config().vocab_size),
       upload_capacity_bytes_(memory_.input_bytes + kSmallUploadBytes),
       mask_staging_(backend.Allocate(BytesOf(memory_.masks), MemoryKind::kStaging)),
-      prompt_numbers_(limits.max_sequences + 1) {
+      prompt_numbers_(limits.max_sequences + 1),
+      slot_images_(limits.max_sequences + 1) {
   if (const RoutingTape* tape = model.tape()) {
     tape_cursor_ = int64_t{model.options().sharding.group()} * tape->lap_tokens();
   }
@@ -123,6 +128,7 @@ void StepRunner::Launch(const Step& step) {
   HADAL_CHECK(num_launched_ - num_waited_ < frames_.size());
   current_frame().uploaded_bytes = 0;
   const StepShape& shape = shape_ = ShapeOf(step);
+  PlaceImages(step, shape_);
   HADAL_CHECK(shape.num_sampling() <= limits_.MaxSampling(shape.depth) &&
               shape.position_limit <= MaxPositions(limits_));
 
@@ -246,6 +252,24 @@ StepShape StepRunner::ShapeOf(const Step& step) const {
   return shape;
 }
 
+void StepRunner::PlaceImages(const Step& step, StepShape& shape) {
+  for (const SlotStart& start : step.starts) slot_images_[start.slot] = start.request->images;
+  int row = shape.num_decode_rows();
+  for (const PrefillChunk& chunk : step.chunks) {
+    for (const auto& [first, image] : slot_images_[chunk.slot]) {
+      const int begin = std::max(first, chunk.first_position);
+      const int end = std::min(first + image->num_tokens, chunk.first_position + chunk.num_tokens);
+      if (begin >= end) continue;
+      shape.images.push_back({.image = image,
+                              .first_in_span = begin - first,
+                              .first_row = row + begin - chunk.first_position,
+                              .count = end - begin});
+    }
+    if (chunk.is_last()) slot_images_[chunk.slot].clear();
+    row += chunk.num_tokens;
+  }
+}
+
 // Staging keeps the copy from waiting for the step in flight. What does not fit there may wait.
 template <typename T>
 void StepRunner::Upload(T* destination, std::span<const T> values) {
@@ -264,7 +288,8 @@ void StepRunner::UploadInputs(const Step& step, const StepShape& shape) {
   Frame& frame = current_frame();
   const StepInputs inputs(frame.uploads.get(), shape);
   HADAL_CHECK(frame.uploaded_bytes == 0 && inputs.bytes <= memory_.input_bytes);
-  WritePrefillInputs(step, shape, inputs);
+  const std::optional<VisionConfig>& vision = model_.config().vision;
+  WritePrefillInputs(step, shape, vision ? vision->geometry.token_id : 0, inputs);
   if (const RoutingTape* tape = model_.tape()) {
     for (int row = shape.num_decode_rows(); row < shape.num_rows(); ++row) {
       inputs.tape_rows[row] =

@@ -66,6 +66,7 @@ class StepRunner {
   Frame& current_frame() { return frames_[num_launched_ % frames_.size()]; }
   bool UsesGraph(const Step& step) const;
   StepShape ShapeOf(const Step& step) const;
+  void PlaceImages(const Step& step, StepShape& shape);
 
   template <typename T>
   void Upload(T* destination, std::span<const T> values);
@@ -96,6 +97,7 @@ class StepRunner {
   int64_t tape_cursor_ = 0;
   int64_t num_prompts_ = 0;
   std::vector<int64_t> prompt_numbers_;
+  std::vector<std::vector<ImageSpan>> slot_images_;  // Until the slot's prompt is computed.
   // Of the step that is being launched.
   StepShape shape_;
   const StepGraphs* step_graphs_ = nullptr;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend/attention_ops.h"
+#include "backend/vision_ops.h"
 #include "base/ascii.h"
 #include "base/file.h"
 #include "checkpoint/row_table.h"
@@ -134,6 +135,31 @@ void ParseV41(const ConfigFields& fields, ModelConfig& config) {
   ParseCandidates(fields, config);
   config.v41.engram = ParseEngram(fields, config);
   ParseV41Dspark(fields, config);
+}
+
+std::optional<VisionConfig> ParseV41Vision(const ConfigFields& whole, const ModelConfig& config) {
+  if (!whole.Has("vision_config")) return std::nullopt;
+  const ConfigFields fields = whole.Object("vision_config");
+  if (fields.Has("max_wh_ratio")) fields.Refuse("max_wh_ratio", "only null is supported");
+  const VisionConfig vision = {
+      .geometry = {.patch_size = fields.Int("patch_size", {1, kMaxPatchSize}),
+                   .downsample_ratio = fields.Int("downsample_ratio", {1, 8}),
+                   .max_image_tokens =
+                       fields.Int("max_image_tokens", {kFewestImageTokens, kMostImageTokens}),
+                   .min_pixels = fields.Int("min_pixels", {0, 1 << 24}),
+                   .token_id = whole.Int("image_token_id", {0, config.vocab_size - 1})},
+      .num_hidden_layers = fields.Int("num_hidden_layers", {1, 1024}),
+      .hidden_size = fields.Int("hidden_size", {1, 1 << 16}),
+      .num_attention_heads = fields.Int("num_attention_heads", {1, 1024}),
+      .intermediate_size = fields.Int("intermediate_size", {1, 1 << 20}),
+      .rope_theta = fields.Number("rope_theta", {1, 1e12})};
+  if (vision.hidden_size % (4 * vision.num_attention_heads) != 0 ||
+      vision.head_dim() > kMaxPatchHeadDim) {
+    fields.Refuse(
+        "num_attention_heads",
+        fmt::format("a head's width must be a multiple of 4, up to {}", kMaxPatchHeadDim));
+  }
+  return vision;
 }
 
 // September's repository later got 1017's code too, so only code without the rounding proves

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 
 #include "model/config.h"
 
@@ -11,6 +12,9 @@ class ConfigFields;
 
 // `config` already has the fields that V4.1 shares with V4.
 void ParseV41(const ConfigFields& fields, ModelConfig& config);
+
+// `whole` is the top level of the config.
+std::optional<VisionConfig> ParseV41Vision(const ConfigFields& whole, const ModelConfig& config);
 
 // The two releases have the same config, so this goes by where `config_file` lies.
 void ChooseV41Release(const std::filesystem::path& config_file, V41Config& v41);

@@ -282,6 +282,10 @@ FeedForward::FeedForward(Builder& builder, const LayerSpec& layer)
   }
 
   router_ = DeclareRouter(builder, layer, names);
+  if (config.vision && !layer.drafter) {
+    image_bias_ = builder.weights().Floats(
+        {names.RouterBias() + "_vl", {moe.n_routed_experts}, {.deviation = 1e-4F}});
+  }
   const ExpertShare share = ShareOfExperts(builder, names);
   num_elsewhere_ = moe.n_routed_experts - share.experts.count;
   if (num_elsewhere_ > 0) expert_groups_ = DeclareExpertGroups(builder, names, share.experts);
@@ -340,7 +344,8 @@ FeedForwardArgs FeedForward::Arguments(const Pass& pass, const Tensor& x) const 
           .expert_counts = pass.count_experts ? expert_counts_ : nullptr,
           .expert_groups = expert_groups_,
           .num_elsewhere = num_elsewhere_,
-          .idle_rows = pass.notes.idle_rows};
+          .idle_rows = pass.notes.idle_rows,
+          .image_bias = image_bias_};
 }
 
 }  // namespace hadal

@@ -18,6 +18,7 @@ class FeedForward {
 
   const Builder* builder_;
   Router router_;
+  const float* image_bias_ = nullptr;
   Ffn experts_;
   int store_layer_ = -1;
   const int32_t* tape_ = nullptr;

@@ -24,7 +24,7 @@ function save(changed) {
 function showTurns(first = 0) {
   for (const view of views.splice(first)) view.element.remove();
   for (let index = first; index < chat.turns.length; ++index) {
-    views.push(new TurnView(chat.turns[index], (text) => ask(text, index)));
+    views.push(new TurnView(chat.turns[index], (text) => ask(text, chat.turns[index].images, index)));
     byId("turns").append(views[index].element);
   }
   history.replaceState(null, "", `#${chat.id}`);
@@ -43,8 +43,8 @@ const openAddressedChat = () => openChat(loadChat(location.hash.slice(1)) ?? new
 function requestBody(turns) {
   const system = byId("system").value;
   const temperature = byId("temperature").value;
-  const messages = turns.flatMap(({question, answer, reasoning}) => [
-    {role: "user", content: question},
+  const messages = turns.flatMap(({question, images, answer, reasoning}) => [
+    {role: "user", content: userContent(question, images)},
     {role: "assistant", content: answer, reasoning_content: reasoning},
   ]);
   return JSON.stringify({
@@ -99,10 +99,11 @@ async function answerLastTurn(asked, view) {
 }
 
 // Asks in place of turn `index`. If later turns follow it, they stay, and a new chat branches off.
-async function ask(question, index) {
+async function ask(question, images, index) {
   if (running) return;
   const before = {...chat};
-  const turns = [...chat.turns.slice(0, index), {question, reasoning: "", answer: "", stats: ""}];
+  const turn = {question, images, reasoning: "", answer: "", stats: ""};
+  const turns = [...chat.turns.slice(0, index), turn];
   const asked = index + 1 < chat.turns.length ? newChat(turns) : {id: chat.id, turns};
   chat = asked;
   showTurns(index);
@@ -115,6 +116,7 @@ async function ask(question, index) {
   showTurns(index);
   if (index === chat.turns.length) {
     setPrompt([question, byId("prompt").value].filter(Boolean).join("\n"));
+    attachImages(images);
   } else if (question !== chat.turns[index].question) {
     views[index].edit(question);
   }
@@ -130,7 +132,7 @@ function deleteChat(id) {
 
 function chatListItem({id, updated, turns}) {
   const item = fromTemplate("chat");
-  item.querySelector(".title").textContent = turns[0].question.slice(0, 200);
+  item.querySelector(".title").textContent = turns[0].question.slice(0, 200) || "An image";
   item.querySelector("time").textContent =
       new Date(updated).toLocaleString([], {dateStyle: "medium", timeStyle: "short"});
   item.ariaCurrent = id === chat.id;
@@ -150,6 +152,7 @@ async function showModel() {
   try {
     const {data: [model]} = await (await request("models", apiKey)).json();
     byId("model").textContent = model.id;
+    byId("attach").hidden = !model.input_modalities?.includes("image");
     showProblem(null);
     byId("prompt").focus();
   } catch (error) {
@@ -161,10 +164,23 @@ async function showModel() {
 makeMessageBox(byId("prompt"));
 onSubmit(byId("composer"), () => {
   const text = byId("prompt").value;
+  const images = attachedImages();
   byId("prompt").focus();
-  if (running || !text.trim()) return;
+  if (running || (!text.trim() && images.length === 0)) return;
   setPrompt("");
-  ask(text, chat.turns.length);
+  byId("attached").replaceChildren();
+  ask(text, images, chat.turns.length);
+});
+const attachFiles = (files) => Promise.all([...files].map(readImage)).then(attachImages, showProblem);
+byId("attach").addEventListener("click", () => byId("files").click());
+byId("files").addEventListener("change", ({target}) => {
+  attachFiles(target.files);
+  target.value = "";
+  byId("prompt").focus();
+});
+byId("prompt").addEventListener("paste", ({clipboardData}) => {
+  // Office programs add a picture of the text that they copy.
+  if (!byId("attach").hidden && !clipboardData.getData("text/plain")) attachFiles(clipboardData.files);
 });
 onSubmit(byId("options"), () => byId("prompt").focus());
 onSubmit(byId("unlock"), () => {

@@ -34,7 +34,7 @@ set(script "")
 hadal_append_scripts(${HADAL_MARKED} ${HADAL_DOMPURIFY} ${HADAL_KATEX} ${prism_parts})
 string(REGEX REPLACE "\n//# sourceMappingURL=[^\n]*" "" script "${script}")
 
-set(own_parts elements api store markdown turn chat)
+set(own_parts elements api store markdown images turn chat)
 list(TRANSFORM own_parts REPLACE ".+" "${CMAKE_CURRENT_LIST_DIR}/\\0.js")
 string(APPEND script "(() => {\n\"use strict\";\n")
 hadal_append_scripts(${own_parts})

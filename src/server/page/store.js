@@ -1,6 +1,6 @@
 // Chats and settings, in the browser's storage. Each chat has an entry of its own, so that tabs do
-// not overwrite each other's. A chat is {id, updated, turns}, and a turn is {question, reasoning,
-// answer, stats}.
+// not overwrite each other's. A chat is {id, updated, turns}, and a turn is {question, images,
+// reasoning, answer, stats}.
 
 const CHAT_PREFIX = "hadal.chat.";
 

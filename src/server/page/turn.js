@@ -13,6 +13,7 @@ class TurnView {
   constructor(turn, ask) {
     this.#turn = turn;
     this.#part(".question").textContent = turn.question;
+    this.#part(".images").append(...(turn.images ?? []).map(imageElement));
     makeCopyButton(this.#part(".copy"), () => turn.answer);
     this.#part(".retry").addEventListener("click", () => ask(turn.question));
 

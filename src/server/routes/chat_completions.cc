@@ -5,6 +5,7 @@
 #include "engine/validate.h"
 #include "server/routes/content_fields.h"
 #include "server/routes/format_fields.h"
+#include "server/routes/image_reader.h"
 #include "server/routes/openai.h"
 #include "server/routes/request_fields.h"
 #include "server/routes/routes.h"
@@ -55,18 +56,18 @@ void DeclareChatTools(const Field& fields, ToolList& tools) {
   for (const Field& tool : fields.Items()) tools.Declare(tool["function"], ReadChatTool(tool));
 }
 
-Message ReadChatMessage(const Field& field, ToolList& tools) {
+Message ReadChatMessage(const Field& field, ToolList& tools, ImageReader& images) {
   const Role role = ReadRole(field["role"]);
   if (role == Role::kAssistant) return ReadChatAssistant(field);
   if (role == Role::kTool) {
     return {.role = role,
-            .content = ReadResult(field["content"]),
+            .content = ReadResult(field["content"], images),
             .tool_call_id = field["tool_call_id"].String()};
   }
   const std::string role_name = field["role"].Keyword();
   const bool brings_tools = role == Role::kSystem && !field["tools"].IsBlank();
   if (!brings_tools) field["content"].Required();
-  Message message = {.role = role, .content = ReadText(field["content"])};
+  Message message = {.role = role, .content = ReadText(field["content"], &images)};
   if (brings_tools && role_name == "developer") {
     // This is the user turn of DeepSeek's search agent.
     message.role = Role::kUser;
@@ -139,9 +140,10 @@ Conversation ReadChatConversation(const Field& body, const ServedModel& model) {
   const std::vector<Field> messages = body["messages"].Items();
   if (messages.empty()) body["messages"].Expected("a list of at least one message");
   ToolList tools(conversation);
+  ImageReader images(model, conversation);
   DeclareChatTools(body["tools"], tools);
   for (const Field& message : messages) {
-    conversation.messages.push_back(ReadChatMessage(message, tools));
+    conversation.messages.push_back(ReadChatMessage(message, tools, images));
     conversation.messages.back().task = message["task"].String();
   }
   tools.ReadChoice(body["tool_choice"]);

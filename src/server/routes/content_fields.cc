@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/routes/image_reader.h"
 #include "text/scan.h"
 
 namespace hadal {
@@ -44,28 +45,31 @@ Json Readable(const Json& value) {
 }
 
 // Anthropic's documents and search results.
-std::string ReadDocument(const Field& part) {
+std::string ReadDocument(const Field& part, ImageReader* images) {
   const Field source = part["source"];
   std::string text = part["title"].String();
   AppendParagraph(part["context"].String(), text);
   if (source.IsString()) {
     AppendParagraph(source.String(), text);
-    AppendParagraph(ReadText(part["content"]), text);
+    AppendParagraph(ReadText(part["content"], images), text);
   } else if (source["type"].Keyword() == "text") {
     AppendParagraph(source["data"].String(), text);
   } else {
-    AppendParagraph(source["content"] ? ReadText(source["content"]) : "[Unsupported Document]",
-                    text);
+    AppendParagraph(
+        source["content"] ? ReadText(source["content"], images) : "[Unsupported Document]", text);
   }
   return text;
 }
 
-std::string ReadPart(const Field& part) {
+std::string ReadPart(const Field& part, ImageReader* images) {
   if (!part.IsObject()) return part.String();
   if (const Field text = part["text"].Or(part["refusal"])) return text.String();
   const std::string type = part["type"].Keyword();
   if (type.ends_with("text")) return "";
-  if (type == "document" || type == "search_result") return ReadDocument(part);
+  if (type == "document" || type == "search_result") return ReadDocument(part, images);
+  if (images != nullptr && (Contains(type, "image") || Contains(type, "screenshot"))) {
+    if (std::optional<std::string> mark = images->Read(part)) return std::move(*mark);
+  }
   for (const auto& [word, note] : kMediaNotes) {
     if (Contains(type, word)) return std::string(note);
   }
@@ -74,10 +78,10 @@ std::string ReadPart(const Field& part) {
 
 }  // namespace
 
-std::string ReadText(const Field& content) {
-  if (!content.IsArray()) return ReadPart(content);
+std::string ReadText(const Field& content, ImageReader* images) {
+  if (!content.IsArray()) return ReadPart(content, images);
   std::string text;
-  for (const Field& part : content.Items()) AppendParagraph(ReadPart(part), text);
+  for (const Field& part : content.Items()) AppendParagraph(ReadPart(part, images), text);
   return text;
 }
 
@@ -88,10 +92,10 @@ bool IsContentPart(const Field& value) {
   return value["type"] ? value["type"].IsString() : text && value.json().size() == 1;
 }
 
-std::string ReadResult(const Field& content) {
+std::string ReadResult(const Field& content, ImageReader& images) {
   const bool has_parts = content.IsArray() ? std::ranges::all_of(content.Items(), IsContentPart)
                                            : IsContentPart(content);
-  return has_parts ? ReadText(content) : ReadAsJson(content);
+  return has_parts ? ReadText(content, &images) : ReadAsJson(content);
 }
 
 std::string ReadAsJson(const Field& value) { return value ? Dump(Readable(value.json())) : ""; }

@@ -10,11 +10,14 @@
 
 namespace hadal {
 
-// A string, a part, or a list of parts, which are joined by blank lines.
-std::string ReadText(const Field& content);
+class ImageReader;
+
+// A string, a part, or a list of parts, which are joined by blank lines. With `images`, a model
+// that sees gets a mark for each image, and one that cannot be read is refused.
+std::string ReadText(const Field& content, ImageReader* images = nullptr);
 
 // A tool's result may also be whatever value the tool returned, which is then given as JSON.
-std::string ReadResult(const Field& content);
+std::string ReadResult(const Field& content, ImageReader& images);
 bool IsContentPart(const Field& value);
 
 // The JSON of a block or item that has no text form, without its ids and its encoded data.

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/json.h"
+#include "server/routes/image_reader.h"
 #include "server/routes/openai.h"
 #include "server/routes/request_fields.h"
 #include "server/routes/routes.h"
@@ -74,11 +75,13 @@ Json TokenizerInfo(const ServedModel& model) {
 }
 
 Json DescribeModel(const ServedModel& model) {
-  return {{"id", model.name()},
-          {"object", "model"},
-          {"created", model.loaded_at()},
-          {"owned_by", "hadal"},
-          {"max_model_len", model.engine().info().context_length}};
+  Json entry = {{"id", model.name()},
+                {"object", "model"},
+                {"created", model.loaded_at()},
+                {"owned_by", "hadal"},
+                {"max_model_len", model.engine().info().context_length}};
+  if (SeesImages(model)) entry["input_modalities"] = Json::array({"text", "image"});
+  return entry;
 }
 
 Json ListModels(const ServedModel& model) {

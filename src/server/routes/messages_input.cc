@@ -7,6 +7,7 @@
 
 #include "server/routes/content_fields.h"
 #include "server/routes/format_fields.h"
+#include "server/routes/image_reader.h"
 #include "server/routes/request_fields.h"
 #include "server/routes/tool_list.h"
 
@@ -75,8 +76,8 @@ bool IsSummary(const Field& block) {
 
 class MessagesReader {
  public:
-  explicit MessagesReader(Conversation& conversation)
-      : messages_(conversation.messages), tools_(conversation) {}
+  MessagesReader(const ServedModel& model, Conversation& conversation)
+      : messages_(conversation.messages), tools_(conversation), images_(model, conversation) {}
 
   // That of the last system message that gave one.
   std::optional<Effort> effort() const { return effort_; }
@@ -205,7 +206,7 @@ class MessagesReader {
       AppendParagraph(block["content"].String(), message.content);
       for (const Field& change : block["tool_changes"].Items()) ReadBlock(change, message);
     } else {
-      AppendParagraph(ReadText(block), message.content);
+      AppendParagraph(ReadText(block, &images_), message.content);
     }
   }
 
@@ -216,6 +217,7 @@ class MessagesReader {
 
   std::vector<Message>& messages_;
   ToolList tools_;
+  ImageReader images_;
   std::optional<Effort> effort_;
 };
 
@@ -226,7 +228,7 @@ Conversation ReadMessagesConversation(const Field& body, const ServedModel& mode
   RefuseField(body["resumption"]["token"], "replies are not stored; send the whole conversation");
   RefuseField(body["compaction"], "ask the model for a summary in a message");
   Conversation conversation;
-  MessagesReader reader(conversation);
+  MessagesReader reader(model, conversation);
   reader.Read(body);
   const Message& last = conversation.messages.back();
   conversation.continue_final_message =

@@ -15,14 +15,15 @@ namespace {
 // Stored items count like a body, so that a small request cannot cause much work.
 constexpr size_t kMaxRecalledBytes = size_t{32} << 20;
 
-// No model reads these, so the store need not hold them.
-void DropMedia(Json& item) {
+// The store need not hold what the model does not read.
+void DropMedia(Json& item, bool sees_images) {
   for (const char* list : {"content", "output"}) {
     if (!item.contains(list)) continue;
     Json& parts = item[list];
     for (Json& part : parts) {
       if (!part.is_object()) continue;
-      for (const char* key : {"image_url", "audio_url", "file_data"}) part.erase(key);
+      for (const char* key : {"audio_url", "file_data"}) part.erase(key);
+      if (!sees_images) part.erase("image_url");
     }
   }
 }
@@ -34,7 +35,8 @@ class ResponseInput {
       : store_(model.responses()),
         owner_(caller.key_name),
         most_recalled_bytes_(caller.most_recalled_bytes),
-        reader_(body) {
+        sees_images_(SeesImages(model)),
+        reader_(body, model) {
     RefuseField(body["conversation"], "use previous_response_id");
     RefuseField(body["prompt"], "prompts are not stored; send instructions and input");
     const Field previous = body["previous_response_id"];
@@ -89,7 +91,7 @@ class ResponseInput {
         (item["type"] ? item["type"].Keyword() == "item_reference" : item["id"] && !item["role"]);
     items_.push_back(reference ? FindItem(item["id"].Required()) : item.json());
     reader_.ReadItem(reference ? Field(items_.back()) : item);
-    DropMedia(items_.back());
+    DropMedia(items_.back(), sees_images_);
   }
 
   Json FindItem(const Field& id) {
@@ -132,6 +134,7 @@ class ResponseInput {
   ResponseStore& store_;
   std::string owner_;
   size_t most_recalled_bytes_;
+  bool sees_images_;
   ResponsesReader reader_;
   Json::array_t items_;  // The request's own, with references resolved.
   size_t recalled_bytes_ = 0;

@@ -62,8 +62,8 @@ Json FreeTextSchema(const Field& tool) {
           {"required", Json::array({"input"})}};
 }
 
-std::string ReadOutput(const Field& item) {
-  std::string text = ReadResult(item["output"]);
+std::string ReadOutput(const Field& item, ImageReader& images) {
+  std::string text = ReadResult(item["output"], images);
   if (item["status"].Keyword() == "failed") text.insert(0, "Error: ");
   return text;
 }
@@ -75,7 +75,8 @@ struct ResponsesReader::GivenTool {
   Tool tool;
 };
 
-ResponsesReader::ResponsesReader(const Field& body) : body_(body), thinking_(ReadThinking(body)) {
+ResponsesReader::ResponsesReader(const Field& body, const ServedModel& model)
+    : body_(body), images_(model, conversation_), thinking_(ReadThinking(body)) {
   ReadResponseFormat(body["text"]["format"], conversation_);
   if (!body["instructions"].IsBlank()) Add(Role::kSystem, body["instructions"].String());
   // Hadal runs no search of its own, so a request that relies on one gets all its tools at once.
@@ -152,7 +153,7 @@ void ResponsesReader::ReadItem(const Field& item) {
   } else if (type.ends_with("_call")) {
     ReadCall(item, type);
   } else if (type.ends_with("_call_output") || type == "tool_search_output") {
-    Message& result = Add(Role::kTool, ReadOutput(item));
+    Message& result = Add(Role::kTool, ReadOutput(item, images_));
     result.tool_call_id = item["call_id"].Or(item["id"]).String();
     DefineTools(item["tools"].Items(), result);
   } else if (type == "additional_tools") {
@@ -161,7 +162,7 @@ void ResponsesReader::ReadItem(const Field& item) {
     ReadUpdate(item);
   } else if (type == "agent_message") {
     Add(Role::kUser, fmt::format("Message from {} to {}:\n{}", item["author"].String(),
-                                 item["recipient"].String(), ReadText(item["content"])));
+                                 item["recipient"].String(), ReadText(item["content"], &images_)));
   } else if (type.starts_with("compaction") && type != "compaction_trigger") {
     Add(Role::kUser, "[Unsupported Summary]");
   } else if (type != "compaction_trigger") {
@@ -171,10 +172,9 @@ void ResponsesReader::ReadItem(const Field& item) {
 
 void ResponsesReader::ReadMessageItem(const Field& item) {
   const Role role = ReadRole(item["role"]);
-  std::string text =
-      ReadText(role == Role::kAssistant ? item["content"] : item["content"].Required());
-  if (role == Role::kAssistant) return AppendParagraph(text, AssistantTurn().content);
-  Add(role, std::move(text));
+  const Field content = item["content"];
+  if (role == Role::kAssistant) return AppendParagraph(ReadText(content), AssistantTurn().content);
+  Add(role, ReadText(content.Required(), &images_));
 }
 
 void ResponsesReader::ReadCall(const Field& item, const std::string& type) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "server/request_json.h"
+#include "server/routes/image_reader.h"
 #include "server/routes/tool_list.h"
 #include "server/served_model.h"
 #include "text/conversation.h"
@@ -25,7 +26,7 @@ using ClientTools = std::map<std::string, ClientTool>;
 class ResponsesReader {
  public:
   // Reads all that precedes the items. It borrows `body`.
-  explicit ResponsesReader(const Field& body);
+  ResponsesReader(const Field& body, const ServedModel& model);
 
   // A string is a user's message. References must have been resolved.
   void ReadItem(const Field& item);
@@ -48,6 +49,7 @@ class ResponsesReader {
   Field body_;
   Conversation conversation_;
   ToolList tools_{conversation_};
+  ImageReader images_;
   ClientTools client_tools_;
   ThinkingChoice thinking_;
 };

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "text/conversation.h"
 #include "text/tokenizer.h"
 
 namespace hadal {
@@ -23,6 +24,9 @@ class PromptText {
   // Unless the text spells a control token, the same as tokenizer.Encode(Spelling()): ordinary
   // characters of markup merge with the text next to them.
   std::vector<int32_t> Tokenize(const Tokenizer& tokenizer) const;
+  // Likewise, with a span of tokens for each mark of one of the conversation's images.
+  std::vector<int32_t> Tokenize(const Tokenizer& tokenizer, const Conversation& conversation,
+                                std::vector<ImageSpan>& spans) const;
 
  private:
   struct Range {
