@@ -40,8 +40,8 @@ struct StoredLayer {
   Ffn experts;           // Shapes only, with a group for each expert that this rank holds.
   int first_expert = 0;  // The router's number for group 0.
   bool drafter = false;
-  int64_t expert_bytes =
-      0;  // Of its three matrices, each rounded up to kBufferAlignment, in whole pages.
+  // Of its three matrices, each rounded up to kBufferAlignment, in whole pages.
+  int64_t expert_bytes = 0;
   // For each group, as kFfnMembers. Random experts have none unless the disk holds some.
   std::vector<std::array<FileMatrix, 3>> sources;
   std::optional<std::array<float, 3>> random_deviations;  // Set if the experts are made up.

@@ -19,7 +19,8 @@ struct StepLimits {
   int max_prefill_tokens = 0;
   int max_decode_rows = 0;  // At least max_sequences.
   int max_drafts = 0;
-  int ring_slack = 32;  // As in ModelOptions.
+  int ring_slack = 32;              // As in ModelOptions.
+  double slow_step_seconds = 0.25;  // As in EngineOptions.
 
   // The most sequences that may draw samples in one step of this depth.
   int MaxSampling(int depth) const {

@@ -19,8 +19,8 @@ struct ServedResult {
   std::optional<int> cached_tokens;
   int output_tokens = 0;
   ReplyTimes times;
-  ServerCounters
-      counters;  // Since the last of the first tokens; for the long prompt, over all of it.
+  // Since the last of the first tokens; for the long prompt, over all of it.
+  ServerCounters counters;
 };
 
 struct ServedSubject {

@@ -112,7 +112,8 @@ StepLimits LimitsOf(const EngineOptions& options, const BackendInfo& backend,
           .max_decode_rows =
               always_drafts ? all_rows : std::clamp(kRowsWorthDrafting, max_sequences, all_rows),
           .max_drafts = max_drafts,
-          .ring_slack = RingSlack(economy)};
+          .ring_slack = RingSlack(economy),
+          .slow_step_seconds = options.slow_step_seconds};
 }
 
 // Fewer drafts than were asked for change no result.

@@ -16,8 +16,7 @@ namespace {
 // and make more. The rings must still hold the positions before a page edge that the first crossed.
 static_assert(3 * kMaxDecodeRows <= kRingSlack && 3 * kMaxDecodeRows <= kOvershootTokens);
 
-// After a step that took longer than this, those who are reading get a share of its time alone.
-constexpr double kSlowStepSeconds = 0.25;
+// After a slow step, those who are reading get this share of its time alone.
 constexpr double kReadersShare = 0.1;
 // Trying a prompt takes time in proportion to its length.
 constexpr int kMostRefusalsInAStep = 2;
@@ -336,7 +335,7 @@ void Scheduler::Complete(const StepOutput& output) {
   ++totals_.steps;
   if (flight.prefills.empty()) {
     readers_seconds_ -= output.seconds;
-  } else if (output.seconds > kSlowStepSeconds && HasPrompts()) {
+  } else if (output.seconds > limits_.slow_step_seconds && HasPrompts()) {
     readers_seconds_ = kReadersShare * output.seconds;
   }
 

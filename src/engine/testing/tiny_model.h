@@ -2,6 +2,7 @@
 #pragma once
 
 #include <fstream>
+#include <limits>
 #include <string_view>
 
 #include "base/testing/temp_folder.h"
@@ -17,10 +18,12 @@ class TinyModel {
     std::ofstream(folder_.path() / "config.json") << TinyConfig(name, patch);
   }
 
+  // No step counts as slow, so that the order of steps does not depend on the machine.
   EngineOptions options() const {
     return {.model_path = folder_.path(),
             .backend = {.device = Device::kReference},
-            .load_format = LoadFormat::kDummy};
+            .load_format = LoadFormat::kDummy,
+            .slow_step_seconds = std::numeric_limits<double>::infinity()};
   }
 
  private:
