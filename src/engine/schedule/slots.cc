@@ -69,7 +69,7 @@ std::vector<const PageCache::Lease*> Slots::TailLeases() const {
   return leases;
 }
 
-void Slots::Drop(std::deque<Tail>::iterator tail) {
+void Slots::Drop(const std::deque<Tail>::iterator& tail) {
   cache_.Release(tail->page);
   pool_.Return(tail->slot);
   tails_.erase(tail);

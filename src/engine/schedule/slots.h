@@ -40,7 +40,7 @@ class Slots {
     PageCache::Lease page;
   };
 
-  void Drop(std::deque<Tail>::iterator tail);
+  void Drop(const std::deque<Tail>::iterator& tail);
 
   PageCache& cache_;
   IndexPool pool_;
