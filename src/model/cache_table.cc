@@ -12,7 +12,9 @@ const PagedCache* CacheTable::Pool(const PoolDeclaration& pool) {
                          .entry_bytes = EntryBytes(pool.format, pool.width),
                          .ratio = pool.ratio,
                          .top_k = pool.top_k,
-                         .drafter = pool.drafter});
+                         .drafter = pool.drafter,
+                         .ways = pool.ways,
+                         .part = pool.part});
   return &pools_.back();
 }
 

@@ -15,9 +15,11 @@ struct PoolDeclaration {
   std::string name;
   CacheFormat format = CacheFormat::kF32;
   int width = 0;
-  int ratio = 1;  // This and the next two are as in PoolPlan.
+  int ratio = 1;  // This and the rest are as in PoolPlan.
   int top_k = 0;
   bool drafter = false;
+  int ways = 1;
+  int part = 0;
 };
 
 struct RingDeclaration {

@@ -87,6 +87,20 @@ const ModelPlan& Model::plan() const { return state_->plan; }
 
 const ModelOptions& Model::options() const { return state_->options; }
 
+std::vector<std::filesystem::path> Model::Files() const {
+  std::vector<std::filesystem::path> files = state_->source->Files();
+  const std::filesystem::path& path = state_->options.path;
+  // Engram's classes come from the tokenizer.
+  for (const std::filesystem::path& other :
+       {path, path / "config.json", path / "hf_quant_config.json", path / "tokenizer.json"}) {
+    std::error_code error;
+    if (std::filesystem::is_regular_file(other, error) && std::ranges::count(files, other) == 0) {
+      files.push_back(other);
+    }
+  }
+  return files;
+}
+
 const RoutingTape* Model::tape() const { return state_->tape ? &*state_->tape : nullptr; }
 
 void Model::Replan(const ModelOptions& options) {

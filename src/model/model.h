@@ -89,6 +89,8 @@ class Model {
   const ModelPlan& plan() const;
 
   const ModelOptions& options() const;
+  // Those whose contents decide what the model computes: its weights and its config.
+  std::vector<std::filesystem::path> Files() const;
   // Null unless routing is replayed.
   const RoutingTape* tape() const;
 

@@ -23,6 +23,9 @@ struct PoolPlan {
   int top_k = 0;    // The most entries that a token reads; 0: all.
   int readers = 1;  // The layers that read it.
   bool drafter = false;
+  // Ranks may cut an entry's keys, and likewise its values, into equal parts. This one has `part`.
+  int ways = 1;
+  int part = 0;
 };
 
 // The fewest positions that a ring holds beyond those that a token reads.

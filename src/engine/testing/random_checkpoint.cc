@@ -23,6 +23,7 @@ class CheckpointWriter final : public WeightSource {
       : random_(CreateRandomWeights(config.quantization)) {}
 
   std::optional<bool> HasPrefix(const std::string& /*prefix*/) const override { return {}; }
+  std::vector<std::filesystem::path> Files() const override { return {}; }
   WeightFormat FormatOf(const MatrixPart& part, MatrixRole role) override {
     return random_->FormatOf(part, role);
   }

@@ -62,8 +62,11 @@ GqaAttention::GqaAttention(Builder& builder, const LayerSpec& layer)
 
   const int q_width = q_rows.count;
   const int kv_width = kv_rows.count;
-  cache_ = builder.caches().Pool(
-      {.name = layer.name + ".kv", .format = builder.PlainCacheFormat(), .width = 2 * kv_width});
+  cache_ = builder.caches().Pool({.name = layer.name + ".kv",
+                                  .format = builder.PlainCacheFormat(),
+                                  .width = 2 * kv_width,
+                                  .ways = kv_ways,
+                                  .part = kv_rows.first / kv_width});
   q_ = builder.Activation("q", q_width);
   k_ = builder.Activation("k", kv_width);
   v_ = builder.Activation("v", kv_width);

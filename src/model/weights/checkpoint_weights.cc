@@ -37,6 +37,12 @@ class CheckpointWeights final : public WeightSource {
     return checkpoint_.ContainsPrefix(StoredName(prefix));
   }
 
+  std::vector<std::filesystem::path> Files() const override {
+    std::vector<std::filesystem::path> paths;
+    for (const SafetensorsFile& file : checkpoint_.files()) paths.push_back(file.path());
+    return paths;
+  }
+
   WeightFormat FormatOf(const MatrixPart& part, MatrixRole /*role*/) override {
     return Find(part).format;
   }

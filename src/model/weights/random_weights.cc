@@ -58,6 +58,7 @@ class RandomWeights final : public WeightSource {
   }
 
   std::optional<bool> HasPrefix(const std::string& /*prefix*/) const override { return {}; }
+  std::vector<std::filesystem::path> Files() const override { return {}; }
 
   WeightFormat FormatOf(const MatrixPart& part, MatrixRole role) override {
     if (role == MatrixRole::kUnquantized || role == MatrixRole::kLookup) return unquantized_;

@@ -86,6 +86,8 @@ class WeightSource {
   // Notes that the tensors whose names start with `prefix` are left out on purpose.
   virtual void Skip(const std::string& prefix) = 0;
   virtual void CheckAllClaimed() const = 0;
+  // Every file that holds any of the weights. Stored prefixes are keyed by their contents.
+  virtual std::vector<std::filesystem::path> Files() const = 0;
 
   virtual void Load(const MatrixWeight& weight, Backend& backend) = 0;
   virtual std::vector<float> Read(const FloatWeight& weight) = 0;
