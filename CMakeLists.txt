@@ -16,4 +16,6 @@ foreach(layer base checkpoint backend cache model engine text image server bench
   add_subdirectory(src/${layer})
 endforeach()
 
-include(cmake/install.cmake)
+if(NOT HADAL_EMULATE_GPU)
+  include(cmake/install.cmake)
+endif()

@@ -19,7 +19,7 @@ SANITIZER_FLAGS := -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DHADAL_CUDA=OFF -DH
 	browser oracles router tools wheel fuzz-briefly check-all check-agents check-chips check-client \
 	check-deploy check-faults check-fuzz check-hip check-miniatures check-oracles check-packages \
 	check-page check-python check-ranks check-router check-sanitizers check-soak \
-	coders check-coders check-images check-tiers
+	coders check-coders check-emulated check-images check-tiers
 
 build: configure
 	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
@@ -101,6 +101,13 @@ check-hip: configure tools
 check-chips: configure tools
 	scripts/check-chips.sh $(JOBS)
 
+check-emulated: configure tools
+	@scripts/install-packages.sh emulation
+	@cmake -S . -B build-emulated -G Ninja -DHADAL_EMULATE_GPU=ON
+	@cmake --build build-emulated --parallel $(JOBS) --target hadal emulation_test
+	build-emulated/emulation_test
+	build-emulated/hadal selftest --device cuda $(ARGS)
+
 fuzz-briefly: configure
 	@scripts/install-packages.sh sanitizers
 	@cmake --build build --parallel $(JOBS) --target fuzzers
@@ -134,10 +141,10 @@ check-router: build router
 
 check-all: test lint check-miniatures check-tiers check-agents check-faults check-client check-oracles \
 	check-packages check-page check-python check-coders check-hip check-chips check-ranks check-router \
-	check-soak check-sanitizers check-fuzz check-deploy check-images
+	check-soak check-sanitizers check-fuzz check-deploy check-images check-emulated
 
 clean:
-	rm -rf build build-wheel
+	rm -rf build build-emulated build-wheel
 
 configure:
 	@scripts/install-packages.sh build

@@ -31,30 +31,12 @@ endif()
 function(hadal_hip_library target)
   cmake_path(GET HADAL_HIP_INCLUDE PARENT_PATH prefix)
   list(TRANSFORM CMAKE_HIP_ARCHITECTURES PREPEND --offload-arch= OUTPUT_VARIABLE chips)
-  # Kernels read bytes as several types, which nvcc allows.
-  set(flags -x hip -std=c++20 -O2 -fPIC -fno-strict-aliasing --rocm-path=${prefix} ${chips}
-    -Wno-unused-result -Wno-c++11-narrowing -Wno-pass-failed -DHADAL_HIP -I${PROJECT_SOURCE_DIR}/src)
+  set(flags -x hip -O2 --rocm-path=${prefix} ${chips} -Wno-unused-result -DHADAL_HIP)
   if(HADAL_HIP_DEVICE_LIBS)
     list(APPEND flags --rocm-device-lib-path=${HADAL_HIP_DEVICE_LIBS})
   endif()
-  if(HADAL_WERROR)
-    list(APPEND flags -Werror)
-  endif()
-
   add_library(${target} STATIC)
-  foreach(source ${ARGN})
-    if(source MATCHES "\\.cu$")
-      cmake_path(RELATIVE_PATH source OUTPUT_VARIABLE name)
-      string(REPLACE / _ object ${name}.o)
-      set(object ${CMAKE_CURRENT_BINARY_DIR}/${object})
-      add_custom_command(OUTPUT ${object}
-        COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${HADAL_HIP_COMPILER} ${flags}
-          -MD -MF ${object}.d -c ${source} -o ${object}
-        DEPENDS ${source} DEPFILE ${object}.d COMMENT "Building HIP object ${name}" VERBATIM)
-      set(source ${object})
-    endif()
-    target_sources(${target} PRIVATE ${source})
-  endforeach()
+  hadal_add_clang_sources(${target} ${HADAL_HIP_COMPILER} FLAGS ${flags} SOURCES ${ARGN})
 
   list(JOIN CMAKE_HIP_ARCHITECTURES " " chips)
   target_compile_definitions(${target} PRIVATE

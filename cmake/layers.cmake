@@ -19,7 +19,7 @@ function(hadal_sources result)
     list(APPEND patterns ${folder}/*.cc ${folder}/*.cu)
   endforeach()
   file(GLOB sources CONFIGURE_DEPENDS ${patterns})
-  list(FILTER sources EXCLUDE REGEX "(_test|/main)\\.cc$")
+  list(FILTER sources EXCLUDE REGEX "(_test|/main)\\.c[cu]$")
   hadal_keep_kernels_apart(${sources})
   set(${result} ${sources} PARENT_SCOPE)
 endfunction()
@@ -43,6 +43,31 @@ function(hadal_library name)
     target_link_libraries(${name}_unoptimised PRIVATE ${ARG_PUBLIC} ${ARG_PRIVATE})
     target_sources(hadal_${name} PRIVATE $<TARGET_OBJECTS:${name}_unoptimised>)
   endif()
+endfunction()
+
+# hadal_add_clang_sources(TARGET COMPILER FLAGS flags... SOURCES sources...)
+# The .cu sources are compiled by that Clang, and the rest as usual.
+function(hadal_add_clang_sources target compiler)
+  cmake_parse_arguments(ARG "" "" "FLAGS;SOURCES" ${ARGN})
+  # Kernels read bytes as several types, which nvcc allows.
+  set(flags ${ARG_FLAGS} -std=c++20 -fPIC -fno-strict-aliasing -Wno-c++11-narrowing -Wno-pass-failed
+    -I${PROJECT_SOURCE_DIR}/src)
+  if(HADAL_WERROR)
+    list(APPEND flags -Werror)
+  endif()
+  foreach(source ${ARG_SOURCES})
+    if(source MATCHES "\\.cu$")
+      cmake_path(RELATIVE_PATH source OUTPUT_VARIABLE name)
+      string(REPLACE / _ object ${name}.o)
+      set(object ${CMAKE_CURRENT_BINARY_DIR}/${object})
+      add_custom_command(OUTPUT ${object}
+        COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${compiler} ${flags}
+          -MD -MF ${object}.d -c ${source} -o ${object}
+        DEPENDS ${source} DEPFILE ${object}.d COMMENT "Building ${name} for ${target}" VERBATIM)
+      set(source ${object})
+    endif()
+    target_sources(${target} PRIVATE ${source})
+  endforeach()
 endfunction()
 
 # hadal_tests(NAME libraries...)

@@ -2,6 +2,7 @@
 
 option(HADAL_WERROR "Treat compiler warnings as errors" OFF)
 option(HADAL_TESTS "Build the tests" ON)
+option(HADAL_EMULATE_GPU "For tests: run the portable kernels on the CPU, in place of a GPU" OFF)
 option(CMAKE_UNITY_BUILD "Compile each target's host code as one unit: quick at first, slow after edits" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -43,5 +44,9 @@ if(CCACHE)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
+if(HADAL_EMULATE_GPU)
+  set(HADAL_CUDA OFF CACHE STRING "" FORCE)
+  set(HADAL_HIP OFF CACHE STRING "" FORCE)
+endif()
 include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/hip.cmake)

@@ -14,6 +14,7 @@ case "${1:-}" in
   package) packages=(dpkg-dev file) ;;
   browser) packages=(chromium fonts-dejavu-core python3-venv) ;;
   hip) packages=(clang-19 clang-tools-19 libamdhip64-dev lld-19) ;;
+  emulation) packages=(clang-19 libboost-context-dev) ;;
   coders | router) packages=(python3-venv) ;;
   wheel) packages=(python3-dev python3-venv) ;;
   oracles) packages=(hey python3-venv) ;;

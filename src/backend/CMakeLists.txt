@@ -8,7 +8,7 @@ target_compile_options(hadal_backend PRIVATE $<$<CONFIG:Release>:-O3>)
 set_source_files_properties(cpu/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_subdirectory(experts)
-if(HADAL_WITH_CUDA OR HADAL_WITH_HIP)
+if(HADAL_WITH_CUDA OR HADAL_WITH_HIP OR HADAL_EMULATE_GPU)
   add_subdirectory(gpu)
   target_link_libraries(hadal_backend INTERFACE hadal_gpu)
   set_source_files_properties(create.cc PROPERTIES COMPILE_DEFINITIONS HADAL_WITH_GPU)

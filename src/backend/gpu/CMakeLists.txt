@@ -26,11 +26,34 @@ if(HADAL_WITH_HIP)
   target_link_libraries(hadal_hip PUBLIC hadal_checkpoint PRIVATE hadal_experts)
 endif()
 
+if(HADAL_EMULATE_GPU)
+  # Clang, because GCC cannot put a template's variables in a section, as __shared__ does here.
+  find_program(HADAL_EMULATION_COMPILER NAMES clang++-19 clang++ REQUIRED)
+  find_library(HADAL_BOOST_CONTEXT boost_context REQUIRED)
+  hadal_sources(sources ${portable} emulated)
+  set(flags -x c++ -O1 -fno-unroll-loops -Wno-unknown-pragmas -DHADAL_EMULATED
+    -fsanitize=alignment,array-bounds -fno-sanitize-recover=all)
+  add_library(hadal_emulated STATIC)
+  hadal_add_clang_sources(hadal_emulated ${HADAL_EMULATION_COMPILER} FLAGS ${flags} SOURCES ${sources})
+  target_compile_definitions(hadal_emulated PRIVATE HADAL_EMULATED)
+  target_link_libraries(hadal_emulated PUBLIC hadal_checkpoint
+    PRIVATE hadal_experts ${HADAL_BOOST_CONTEXT} -fsanitize=alignment)
+  if(HADAL_TESTS)
+    add_executable(emulation_test)
+    hadal_add_clang_sources(emulation_test ${HADAL_EMULATION_COMPILER} FLAGS ${flags}
+      SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/emulated/faults_test.cu)
+    set_target_properties(emulation_test PROPERTIES LINKER_LANGUAGE CXX)
+    target_link_libraries(emulation_test PRIVATE hadal_emulated GTest::gtest_main)
+  endif()
+endif()
+
 # A program gets CUDA if that is built, unless its property HADAL_PREFERS_HIP is set.
 add_library(hadal_gpu INTERFACE)
 if(HADAL_WITH_CUDA)
   target_link_libraries(hadal_gpu INTERFACE $<INSTALL_INTERFACE:hadal_cuda>
     $<BUILD_INTERFACE:$<IF:$<BOOL:$<TARGET_PROPERTY:HADAL_PREFERS_HIP>>,hadal_hip,hadal_cuda>>)
+elseif(HADAL_EMULATE_GPU)
+  target_link_libraries(hadal_gpu INTERFACE hadal_emulated)
 else()
   target_link_libraries(hadal_gpu INTERFACE hadal_hip)
 endif()

@@ -1,6 +1,7 @@
 // AMD's twins of nvidia/instructions.cuh, which says what each does.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "backend/gpu/amd/intrinsics.cuh"
@@ -10,38 +11,6 @@ namespace hadal::gpu {
 // Kernels do not overlap.
 __device__ inline void AwaitInputs() {}
 __device__ inline void AdmitNextKernel() {}
-
-__device__ inline uint32_t PackBf16(float low, float high) {
-  return amd::RoundToBf16(low) | amd::RoundToBf16(high) << 16;
-}
-
-__device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
-  return amd::MultiplyExactly(a, b);
-}
-
-__device__ inline uint32_t PackE4m3(float a, float b, float c, float d) {
-  return amd::RoundToE4m3(a) | amd::RoundToE4m3(b) << 8 | amd::RoundToE4m3(c) << 16 |
-         amd::RoundToE4m3(d) << 24;
-}
-
-template <int kPair>
-__device__ inline uint32_t WidenE4m3(uint32_t word) {
-  const uint32_t pair = word >> 16 * kPair;
-  return amd::PlaceE4m3((pair & 0xff) | (pair & 0xff00) << 8);
-}
-
-__device__ inline float2 UnpackE4m3(uint32_t bits) {
-  const uint32_t pair = WidenE4m3<0>(bits);
-  return {amd::LowBf16(pair) * 0x1p120F, amd::HighBf16(pair) * 0x1p120F};
-}
-
-__device__ inline void AddBf16x4(Bf16* target, uint2 packed) {
-  const auto add = [](uint32_t a, uint32_t b) {
-    return PackBf16(amd::LowBf16(a) + amd::LowBf16(b), amd::HighBf16(a) + amd::HighBf16(b));
-  };
-  uint2& stored = *reinterpret_cast<uint2*>(target);
-  stored = {add(stored.x, packed.x), add(stored.y, packed.y)};
-}
 
 __device__ inline float Exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 __device__ inline float FastReciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
@@ -58,6 +27,12 @@ __device__ inline void MmaBf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b
 
 __device__ inline void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   amd::Warp::Mma<amd::MatrixType::kF16>(d, a, b0, b1);
+}
+
+template <typename T>
+__device__ inline T* DynamicShared() {
+  extern __shared__ __align__(128) std::byte dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared);
 }
 
 __device__ inline uint32_t SharedAddress(const void* pointer) {

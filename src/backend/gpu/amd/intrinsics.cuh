@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "backend/gpu/amd/numbers.h"
+#include "backend/gpu/amd/arithmetic.cuh"
 #include "backend/gpu/amd/runtime.h"
 #include "backend/gpu/amd/warps.h"
 
@@ -100,38 +100,7 @@ __device__ inline void __threadfence_system() { __builtin_amdgcn_fence(__ATOMIC_
 
 [[noreturn]] __device__ inline void __trap() { __builtin_trap(); }
 
-// Arithmetic. HIP's min and max narrow arguments of mixed types to int.
-
-template <typename A, typename B>
-__device__ inline auto min(A a, B b) {
-  using Common = std::common_type_t<A, B>;
-  return __builtin_elementwise_min(static_cast<Common>(a), static_cast<Common>(b));
-}
-
-template <typename A, typename B>
-__device__ inline auto max(A a, B b) {
-  using Common = std::common_type_t<A, B>;
-  return __builtin_elementwise_max(static_cast<Common>(a), static_cast<Common>(b));
-}
-
 __device__ inline float __fdividef(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }
-
-// These saturate, and take NaN to 0.
-__device__ inline uint32_t __float2uint_rz(float value) {
-  return value >= 0x1p32F ? UINT32_MAX : value > 0 ? static_cast<uint32_t>(value) : 0;
-}
-__device__ inline uint32_t __float2uint_rn(float value) { return __float2uint_rz(rintf(value)); }
-
-using __half = _Float16;
-using __half2 = _Float16 __attribute__((ext_vector_type(2)));
-__device__ inline float __half2float(__half value) { return value; }
-__device__ inline __half2 __floats2half2_rn(float low, float high) {
-  return {static_cast<__half>(low), static_cast<__half>(high)};
-}
-__device__ inline float __bfloat162float(Bf16 value) { return amd::LowBf16(value.bits); }
-__device__ inline Bf16 __float2bfloat16(float value) {
-  return {static_cast<uint16_t>(amd::RoundToBf16(value))};
-}
 
 // Exchanges within a warp. The mask is always kAllLanes.
 

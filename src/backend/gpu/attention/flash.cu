@@ -137,8 +137,7 @@ __device__ void Accumulate(float (&out)[kDim / 2], const float (&scores)[kTileKe
 // `destination(row, log_sum)` says where the result of a QueryRow goes.
 template <int kDim, int kTail, typename Destination>
 __device__ void Attend(const FlashArgs& args, const BlockWork& work, Destination destination) {
-  extern __shared__ uint4 shared[];
-  auto* stages = reinterpret_cast<Stage<kDim, kTail>*>(shared);
+  auto* stages = DynamicShared<Stage<kDim, kTail>>();
   CopyStage(stages[work.first_tile % 2], args, work, work.first_tile);
   uint32_t q[(kDim + kTail) / 16][4];
   LoadQueries<kDim, kTail>(q, args, work);

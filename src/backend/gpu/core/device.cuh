@@ -1,5 +1,6 @@
 // The portability header: all that a portable kernel may ask of the chip. Kernels are written in
-// CUDA's words. nvidia/instructions.cuh describes each named instruction, and amd/ has its twin.
+// CUDA's words. nvidia/instructions.cuh describes each named instruction, and amd/ and emulated/
+// have its twins.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +10,8 @@
 
 #ifdef HADAL_HIP
 #include "backend/gpu/amd/instructions.cuh"
+#elif defined(HADAL_EMULATED)
+#include "backend/gpu/emulated/instructions.cuh"
 #else
 #include "backend/gpu/nvidia/instructions.cuh"
 #endif

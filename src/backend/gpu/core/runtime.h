@@ -6,6 +6,8 @@
 
 #ifdef HADAL_HIP
 #include "backend/gpu/amd/runtime.h"
+#elif defined(HADAL_EMULATED)
+#include "backend/gpu/emulated/runtime.h"
 #else
 #include "backend/gpu/nvidia/runtime.h"
 #endif

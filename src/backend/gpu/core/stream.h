@@ -55,7 +55,12 @@ class Stream {
   template <typename... Params>
   void Launch(void (*kernel)(Params...), const LaunchShape& shape,
               std::type_identity_t<Params>... params) {
+#ifdef HADAL_EMULATED
+    std::function<void()> call = [=] { kernel(params...); };
+    void* pointers[] = {&call};
+#else
     void* pointers[] = {&params...};
+#endif
     LaunchKernel(reinterpret_cast<const void*>(kernel), shape, pointers);
   }
 

@@ -261,7 +261,7 @@ __device__ void ReduceAndStore(const Job& job, const Assignment& mine, const std
 template <int kRuns, int kStrips>
 __global__ void __launch_bounds__(kThreads, ResidentWarps(kRuns, kStrips) / kWarps)
     StreamingGemmKernel(const __grid_constant__ Jobs all) {
-  extern __shared__ __align__(128) std::byte shared[];
+  std::byte* const shared = DynamicShared<std::byte>();
   __shared__ __align__(16) uint32_t job_copy[sizeof(Job) / 4];
   int index = 0;
   while (blockIdx.x >= all.jobs[index].end_block) ++index;

@@ -109,7 +109,7 @@ __device__ void FindPeaks(const uint32_t* keys, int count, uint32_t* peaks) {
 __global__ void __launch_bounds__(kMaxBlockThreads)
     TopKKernel(const int32_t* positions, PagedCache keys, Scores scores, Tensor selection) {
   __shared__ uint32_t bins[kRadixBins];
-  extern __shared__ __align__(16) int32_t lists[];  // [k] chosen groups; for peaks, [k] and theirs.
+  int32_t* const lists = DynamicShared<int32_t>();  // [k] chosen groups; for peaks, [k] and theirs.
   AdmitNextKernel();
   const int k = selection.cols;
   const int visible = keys.VisibleEntries(LoadBatchValue(positions + blockIdx.x));

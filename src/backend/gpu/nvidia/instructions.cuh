@@ -1,11 +1,12 @@
 // The instructions of portable kernels that CUDA has no function for, from sm_80 on. Kernels get
-// them through core/device.cuh. Each needs a twin in amd/instructions.cuh.
+// them through core/device.cuh. Each needs a twin in amd/ and in emulated/.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
+#include <cstddef>
 #include <cstdint>
 
 namespace hadal::gpu {
@@ -114,6 +115,13 @@ __device__ inline void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0
       "{%0,%1,%2,%3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The block's LaunchShape::shared_bytes.
+template <typename T>
+__device__ inline T* DynamicShared() {
+  extern __shared__ __align__(128) std::byte dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared);
 }
 
 __device__ inline uint32_t SharedAddress(const void* pointer) {

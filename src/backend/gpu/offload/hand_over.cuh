@@ -119,7 +119,6 @@ __device__ inline void ShareMisses(const HandOver& args, const experts::TileCost
 // One whole block calls this, with HandOver::SharedBytes, once the tiles are sorted.
 __device__ inline void HandOverTiles(const HandOver& args, ExpertTile* tiles, int num_tiles,
                                      const int32_t* row_tokens) {
-  extern __shared__ int32_t tile_words[];
   StoreCounters& counters = *args.counters;
   if (threadIdx.x == 0) {
     counters.awaited = 0;
@@ -131,8 +130,8 @@ __device__ inline void HandOverTiles(const HandOver& args, ExpertTile* tiles, in
   }
   if (!args.posts()) return;
   const experts::TileCosts costs = LoadCosts(args.costs);
-  int32_t* places = tile_words;
-  int32_t* host_rows = tile_words + num_tiles;
+  int32_t* places = DynamicShared<int32_t>();
+  int32_t* host_rows = places + num_tiles;
   if (__syncthreads_or(LookUpTiles(args, costs, tiles, num_tiles, places, host_rows))) {
     ShareMisses(args, costs, tiles, num_tiles, row_tokens, places, host_rows);
   }
