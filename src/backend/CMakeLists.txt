@@ -7,6 +7,7 @@ target_compile_options(hadal_backend PRIVATE $<$<CONFIG:Release>:-O3>)
 # Highway reads this source once for each instruction set.
 set_source_files_properties(cpu/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
+add_subdirectory(blocks)
 add_subdirectory(experts)
 if(HADAL_WITH_CUDA OR HADAL_WITH_HIP OR HADAL_EMULATE_GPU)
   add_subdirectory(gpu)

@@ -1,10 +1,11 @@
 #include "backend/packed_layout.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "backend/batch.h"
+#include "backend/blocks/units.h"
 #include "base/error.h"
-#include "base/numeric.h"
 
 namespace hadal {
 namespace {
@@ -14,17 +15,28 @@ Element ElementOf(WeightFormat format) {
     case WeightFormat::kF32:
       return Element::kSplitF32;
     case WeightFormat::kBf16:
-    case WeightFormat::kFp8SmallBlock:
       return Element::kBf16;
+    case WeightFormat::kFp8SmallBlock:
+      return Element::kE4m3Small;
     case WeightFormat::kF16:
       return Element::kF16;
     case WeightFormat::kMxfp4:
+    case WeightFormat::kMxfp4Blocks:
       return Element::kE2m1;
     case WeightFormat::kFp8Block:
     case WeightFormat::kFp8Channel:
       return Element::kE4m3;
+    default:
+      HADAL_CHECK(IsBlockFormat(format));
+      return Element::kBlocks;
   }
-  __builtin_unreachable();
+}
+
+int UnitBytesOf(WeightFormat format) {
+  static_assert(blocks::kUnitRows == kStripRows && blocks::kUnitCols == UnitCols(Element::kBlocks));
+  const Element element = ElementOf(format);
+  if (element == Element::kE4m3Small) return kSmallScalesOffset + kSmallScales * sizeof(float);
+  return element == Element::kBlocks ? blocks::LayoutOf(format).bytes : UnitBytes(element);
 }
 
 // Lays a matrix out from byte `offset` of `base`, and moves `offset` past it.
@@ -36,6 +48,8 @@ PackedMatrix Place(const MatrixShape& shape, void* base, size_t& offset) {
     return start;
   };
   PackedMatrix packed = {.element = ElementOf(shape.format),
+                         .format = shape.format,
+                         .unit_bytes = UnitBytesOf(shape.format),
                          .groups = shape.groups,
                          .rows = shape.rows,
                          .cols = shape.cols};
@@ -43,7 +57,7 @@ PackedMatrix Place(const MatrixShape& shape, void* base, size_t& offset) {
   packed.units_per_strip = CeilDiv(shape.cols, UnitCols(packed.element));
   const size_t strips = RoundUp(packed.strips(), scaled ? kStripsPerScale : 1);
   const size_t units = strips * packed.units_per_strip;
-  packed.values = static_cast<std::byte*>(take(units * UnitBytes(packed.element)));
+  packed.values = static_cast<std::byte*>(take(units * packed.unit_bytes));
   if (scaled)
     packed.block_scales = static_cast<float*>(take(units / kStripsPerScale * sizeof(float)));
   if (shape.format == WeightFormat::kFp8Channel) {
@@ -97,21 +111,43 @@ void CheckE2m1Scales(const StoredMatrix& stored) {
   }
 }
 
-StoredMatrix Packable(const StoredMatrix& stored, std::vector<uint16_t>& storage) {
-  if (stored.format != WeightFormat::kFp8SmallBlock) return stored;
-  storage.resize(stored.rows * stored.cols);
-  std::vector<float> values(stored.cols);
+StoredMatrix Packable(const StoredMatrix& stored, std::vector<uint8_t>& storage) {
+  if (stored.format != WeightFormat::kMxfp4Blocks) return stored;
+  constexpr int kBytes = kMxfp4GroupSize / 2;
+  const int64_t count = stored.cols / kMxfp4GroupSize;
+  storage.resize(stored.rows * count * (kBytes + 1));
+  uint8_t* values = storage.data();
+  uint8_t* scales = values + stored.rows * count * kBytes;
+  const StoredMatrix planar = {.format = WeightFormat::kMxfp4,
+                               .rows = stored.rows,
+                               .cols = stored.cols,
+                               .values = reinterpret_cast<const std::byte*>(values),
+                               .row_stride_bytes = count * kBytes,
+                               .scales = reinterpret_cast<const std::byte*>(scales),
+                               .scale_dtype = DType::kE8m0,
+                               .scale_stride = count};
   for (int64_t row = 0; row < stored.rows; ++row) {
-    stored.DecodeRow(row, values.data());
-    for (int64_t col = 0; col < stored.cols; ++col) {
-      storage[row * stored.cols + col] = FloatToBf16(values[col]);
+    const std::byte* block = stored.values + row * stored.row_stride_bytes;
+    for (int64_t i = 0; i < count; ++i, block += kBytes + 1, values += kBytes) {
+      *scales++ = std::to_integer<uint8_t>(block[0]);
+      std::array<uint16_t, kBytes / 2> pairs;  // Columns 2n and 2n + 1, below those 16 further.
+      std::memcpy(pairs.data(), block + 1, kBytes);
+      for (int n = 0; n < kBytes / 2; ++n) {
+        values[n] = (pairs[n] & 0x0f) | (pairs[n] >> 4 & 0xf0);
+        values[kBytes / 2 + n] = (pairs[n] >> 4 & 0x0f) | (pairs[n] >> 8 & 0xf0);
+      }
     }
   }
-  return {.format = WeightFormat::kBf16,
-          .rows = stored.rows,
-          .cols = stored.cols,
-          .values = reinterpret_cast<const std::byte*>(storage.data()),
-          .row_stride_bytes = 2 * stored.cols};
+  return planar;
+}
+
+std::array<float, kSmallScales> SmallScales(const StoredMatrix& stored, int strip, int unit) {
+  std::array<float, kSmallScales> scales = {};
+  for (int i = 0; i < kSmallScales; ++i) {
+    const int col = (unit * kSmallScales + i) * kFp8SmallBlockSize;
+    if (col < stored.cols) scales[i] = stored.ScaleAt(strip * kStripRows, col);
+  }
+  return scales;
 }
 
 size_t PackedBytes(const MatrixShape& shape) {

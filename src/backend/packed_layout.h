@@ -5,9 +5,10 @@
 // units are contiguous, so a warp streams them in order. A unit is the image that wgmma reads from
 // shared memory: 128 bytes a row, with 16-byte piece p of row r at p ^ (r % 8). An E2M1 unit has
 // plain rows of 64 bytes, followed by four scale bytes for each row. A group's scales follow its
-// strips, so one copy moves it.
+// strips, so one copy moves it. The block formats have units of their own (blocks/units.h).
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -23,7 +24,14 @@ enum class Element {
   kSplitF32,  // A float as the sum of two BF16.
   kE4m3,
   kE2m1,
+  kE4m3Small,  // A unit of E4M3, then a float for every 32 of its columns.
+  kBlocks,     // PackedMatrix::format says which.
 };
+
+// These share kernels that decode 32 columns of a row at a time.
+HADAL_HOST_DEVICE constexpr bool HasSubBlocks(Element element) {
+  return element == Element::kE4m3Small || element == Element::kBlocks;
+}
 
 inline constexpr int kStripRows = 16;
 inline constexpr int kStripsPerScale = kFp8BlockSize / kStripRows;
@@ -37,6 +45,9 @@ inline constexpr float kE2m1SumFactor = 0x1p24F;
 inline constexpr int kE2m1ScaleShift = 102;  // Added to the E8M0 code.
 inline constexpr int kLargestE2m1Scale = 254 - kE2m1ScaleShift;
 
+// Likewise, what a GPU's kernels leave out of the weights of elements with sub-blocks.
+inline constexpr float kSubBlockSumFactor = 0x1p31F;
+
 HADAL_HOST_DEVICE constexpr int UnitCols(Element element) {
   switch (element) {
     case Element::kSplitF32:
@@ -46,11 +57,17 @@ HADAL_HOST_DEVICE constexpr int UnitCols(Element element) {
       return 64;
     case Element::kE4m3:
     case Element::kE2m1:
+    case Element::kE4m3Small:
+    case Element::kBlocks:
       break;
   }
   return 128;
 }
 
+inline constexpr int kSmallScalesOffset = kStripRows * kRowBytes;
+inline constexpr int kSmallScales = UnitCols(Element::kE4m3Small) / kFp8SmallBlockSize;
+
+// Of the elements without sub-blocks.
 HADAL_HOST_DEVICE constexpr int UnitBytes(Element element) {
   return kStripRows * (element == Element::kE2m1 ? kE2m1RowBytes + 4 : kRowBytes);
 }
@@ -78,7 +95,7 @@ HADAL_HOST_DEVICE constexpr uint32_t InterleaveE2m1(uint32_t nibbles) {
          (pair(3) & 0x30003) << 10;
 }
 
-// Where a 16-byte piece lies in a unit of any element but kE2m1.
+// Where a 16-byte piece lies in a unit of any element but kE2m1 and kBlocks.
 HADAL_HOST_DEVICE constexpr int PieceOffset(int row, int piece) {
   return row * kRowBytes + (piece ^ (row % 8)) * 16;
 }
@@ -86,6 +103,8 @@ HADAL_HOST_DEVICE constexpr int PieceOffset(int row, int piece) {
 // A view of some groups, and of the same rows in each.
 struct PackedMatrix {
   Element element = Element::kBf16;
+  WeightFormat format = WeightFormat::kBf16;
+  int unit_bytes = 0;
   int groups = 0;
   int rows = 0;
   int cols = 0;
@@ -105,8 +124,7 @@ struct PackedMatrix {
     return group * group_bytes + (group < 0 ? far_bytes : 0);
   }
   HADAL_HOST_DEVICE std::byte* Units(int group, int strip) const {
-    return values + GroupOffset(group) +
-           int64_t{Strip(strip)} * units_per_strip * UnitBytes(element);
+    return values + GroupOffset(group) + int64_t{Strip(strip)} * units_per_strip * unit_bytes;
   }
   HADAL_HOST_DEVICE float* BlockScales(int group, int strip) const {
     return block_scales + (GroupOffset(group) >> 2) +
@@ -116,6 +134,10 @@ struct PackedMatrix {
     return row_scales + (GroupOffset(group) >> 2);
   }
 
+  bool SharesKernelWith(const PackedMatrix& other) const {
+    return element == other.element && (element != Element::kBlocks || format == other.format);
+  }
+
   PackedMatrix Groups(int first, int count) const;
   PackedMatrix Rows(int first, int count) const;  // `first` is a multiple of kFp8BlockSize.
 };
@@ -123,9 +145,11 @@ struct PackedMatrix {
 // Throws kInvalidArgument if a scale of an MXFP4 matrix is too large for this layout.
 void CheckE2m1Scales(const StoredMatrix& stored);
 
-// The layout has no room for the scales of kFp8SmallBlock, so it holds such a matrix as BF16, which
-// is exact with scales that are powers of two. Any other is returned as it is.
-StoredMatrix Packable(const StoredMatrix& stored, std::vector<uint16_t>& storage);
+// GGUF's MXFP4 as kMxfp4, whose layout it shares. Any other matrix is returned as it is.
+StoredMatrix Packable(const StoredMatrix& stored, std::vector<uint8_t>& storage);
+
+// The floats that follow the values in a unit of kE4m3Small.
+std::array<float, kSmallScales> SmallScales(const StoredMatrix& stored, int strip, int unit);
 
 size_t PackedBytes(const MatrixShape& shape);
 PackedMatrix Packed(const Matrix& matrix);

@@ -9,6 +9,17 @@
 #define HADAL_HOST_DEVICE
 #endif
 
+// For the small steps of an inner loop, whose arrays must stay in registers.
+#define HADAL_INLINE inline __attribute__((always_inline))
+
+#if defined(__CUDA_ARCH__) || defined(__clang__)
+#define HADAL_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define HADAL_UNROLL
+#else
+#define HADAL_UNROLL _Pragma("GCC unroll 16")
+#endif
+
 namespace hadal {
 
 template <typename T, typename U>

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/numeric.h"
+#include "checkpoint/blocks/values.h"
 
 namespace hadal {
 namespace {
@@ -50,31 +51,13 @@ void DecodeRun(WeightFormat format, const std::byte* row, int64_t first, int64_t
     case WeightFormat::kFp8SmallBlock:
     case WeightFormat::kFp8Channel:
       for (int64_t i = first; i < end; ++i) out[i] = scale * kE4m3[LoadUnaligned<uint8_t>(row, i)];
+      return;
+    default:
+      HADAL_CHECK(false, "{} has no decoder", TraitsOf(format).name);
   }
 }
 
 }  // namespace
-
-// The formats without blocks are cut like MXFP4, since narrower slices would waste most of a tile.
-FormatTraits TraitsOf(WeightFormat format) {
-  switch (format) {
-    case WeightFormat::kF32:
-      return {"F32", 32, 0, 0, 8, kMxfp4GroupSize};
-    case WeightFormat::kBf16:
-      return {"BF16", 16, 0, 0, 8, kMxfp4GroupSize};
-    case WeightFormat::kF16:
-      return {"F16", 16, 0, 0, 8, kMxfp4GroupSize};
-    case WeightFormat::kFp8Block:
-      return {"FP8 blocks", 8, kFp8BlockSize, kFp8BlockSize, 8, kFp8BlockSize};
-    case WeightFormat::kFp8SmallBlock:
-      return {"FP8 blocks of 32", 8, kFp8SmallBlockSize, kFp8SmallBlockSize, 8, kFp8SmallBlockSize};
-    case WeightFormat::kFp8Channel:
-      return {"FP8 per channel", 8, 1, 0, 8, kMxfp4GroupSize};
-    case WeightFormat::kMxfp4:
-      return {"MXFP4", 4, 1, kMxfp4GroupSize, kMxfp4GroupSize, kMxfp4GroupSize};
-  }
-  __builtin_unreachable();
-}
 
 float LoadFloat(const std::byte* data, DType dtype, int64_t index) {
   switch (dtype) {
@@ -109,16 +92,16 @@ StoredMatrix StoredMatrix::Cols(int64_t first, int64_t count) const {
   const FormatTraits& traits = TraitsOf(format);
   StoredMatrix part = *this;
   part.cols = count;
-  part.values += first * traits.value_bits / 8;
+  part.values += RowBytes(format, first);
   if (traits.scale_cols > 0) {
     HADAL_CHECK(first % traits.scale_cols == 0, "column {}", first);
-    part.scales += first / traits.scale_cols * ElementBytes(scale_dtype);
+    if (traits.scale_rows > 0) part.scales += first / traits.scale_cols * ElementBytes(scale_dtype);
   }
   return part;
 }
 
 int64_t StoredMatrix::ValueExtent() const {
-  return (rows - 1) * row_stride_bytes + cols * TraitsOf(format).value_bits / 8;
+  return (rows - 1) * row_stride_bytes + RowBytes(format, cols);
 }
 
 int64_t StoredMatrix::ScaleExtent() const {
@@ -142,6 +125,10 @@ float StoredMatrix::ScaleAt(int64_t row, int64_t col) const {
 
 void StoredMatrix::DecodeRow(int64_t row, float* out) const {
   const std::byte* source = values + row * row_stride_bytes;
+  if (IsBlockFormat(format)) {
+    return blocks::DecodeStoredRow(format, {source, scales + ScaleOffset(row), tensor_scale}, cols,
+                                   out);
+  }
   const int64_t run = TraitsOf(format).scale_cols > 0 ? TraitsOf(format).scale_cols : cols;
   for (int64_t first = 0; first < cols; first += run) {
     DecodeRun(format, source, first, std::min(first + run, cols), ScaleAt(row, first), out);

@@ -4,37 +4,11 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string_view>
 
 #include "base/tensor.h"
+#include "checkpoint/weight_format.h"
 
 namespace hadal {
-
-enum class WeightFormat {
-  kF32,
-  kBf16,
-  kF16,
-  kFp8Block,       // E4M3 with one scale per 128 x 128 block; edge blocks are partial.
-  kFp8Channel,     // E4M3 with one scale per row.
-  kMxfp4,          // E2M1, the even column in the low nibble, with one E8M0 scale per 32 columns.
-  kFp8SmallBlock,  // As kFp8Block, with blocks of 32 x 32.
-};
-
-inline constexpr int kFp8BlockSize = 128;
-inline constexpr int kFp8SmallBlockSize = 32;
-inline constexpr int kMxfp4GroupSize = 32;
-
-struct FormatTraits {
-  std::string_view name;
-  int value_bits;
-  // The rows and columns that share a scale. 0 rows: there are no scales. 0 columns: a whole row.
-  int scale_rows;
-  int scale_cols;
-  int col_multiple;  // A matrix has a multiple of this many columns.
-  int cut_granule;   // Ranks cut its rows or columns only at multiples of this.
-};
-
-FormatTraits TraitsOf(WeightFormat format);
 
 struct StoredMatrix {
   WeightFormat format = WeightFormat::kBf16;
@@ -43,8 +17,9 @@ struct StoredMatrix {
   const std::byte* values = nullptr;
   int64_t row_stride_bytes = 0;
   const std::byte* scales = nullptr;  // Row-major over the grid of scale blocks.
-  DType scale_dtype = DType::kF32;    // kF32, kBf16, kF16 or kE8m0; always kE8m0 for MXFP4.
+  DType scale_dtype = DType::kF32;    // kF32, kBf16, kF16 or kE8m0; kE8m0 in MXFP4, kE4m3 in NVFP4.
   int64_t scale_stride = 0;           // In scales.
+  float tensor_scale = 1;             // NVFP4 has this further factor.
 
   // A part of the matrix. It must start on the boundary of a scale block.
   StoredMatrix Rows(int64_t first, int64_t count) const;
@@ -56,7 +31,7 @@ struct StoredMatrix {
   // The bytes of scales before those of a row.
   int64_t ScaleOffset(int64_t row) const;
 
-  // The factor that applies to element (row, col); 1 in the formats without scales.
+  // The factor that applies to element (row, col); 1 without scales apart from the values.
   float ScaleAt(int64_t row, int64_t col) const;
 
   // Writes the `cols` scaled values of one row.

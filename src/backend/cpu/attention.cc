@@ -102,6 +102,10 @@ void AbsorbQueries(const Kernels& kernels, const MlaAttentionArgs& args, const T
   const DType scale_dtype = kv_b.Group(head).scale_dtype;
   ForEachChunk(kNopeDim, decoded.rows, [&](int first, int count) {
     for (int i = 0; i < count; ++i) {
+      if (IsBlockFormat(kv_b.shape().format)) {
+        kv_b.DecodeRow(head, first + i, decoded.Row<float>(i));
+        continue;
+      }
       kernels.decode({.format = kv_b.shape().format,
                       .values = kv_b.Values(head, first + i),
                       .count = kLatentDim,
@@ -214,7 +218,8 @@ void MlaAttention(Context context, const Batch& batch, const MlaAttentionArgs& a
       {.heads = heads, .key_dim = kLatentEntryDim, .value_dim = kLatentDim, .scale = args.scale},
       batch.num_tokens);
   const Tensor decoded = context.TakeRows(num_threads * kDecodedRows, kLatentDim);
-  const Activations latents(context, num_threads * kAttentionRows, kLatentDim, IsMxfp4(args.kv_b));
+  const Activations latents(context, num_threads * kAttentionRows, kLatentDim,
+                            InputForms::Of(args.kv_b));
   if (context.scratch.measuring()) return;
 
   StoreEntries(context.pool, batch,

@@ -17,7 +17,7 @@ class Experts {
   Experts(Context& context, const Ffn& ffn, int64_t max_visits)
       : kernels_(context.kernels),
         ffn_(ffn),
-        hidden_(context, max_visits, ffn.gate.shape.rows, IsMxfp4(ffn.down)),
+        hidden_(context, max_visits, ffn.gate.shape.rows, InputForms::Of(ffn.down)),
         rows_(context.scratch.Take<int32_t>(max_visits)),
         weights_(context.scratch.Take<float>(max_visits)),
         jobs_(context.scratch.Take<Job>(ffn.gate.shape.groups + max_visits / kTokenBlock)) {}
@@ -136,7 +136,7 @@ std::span<const Ffn> FetchStored(const Context& context, const FeedForwardArgs& 
   if (!args.stored()) return {};
   auto& store = static_cast<HostStore&>(*args.store);
   return store.Fetch(args.store_layer, first_row, routings, [&](const Router& next) {
-    if (args.x.rows > kMostGuessedRows || IsMxfp4(next.gate)) return;
+    if (args.x.rows > kMostGuessedRows || !x.Serves(next.gate)) return;
     const Projection gate = {next.gate, logits};
     Project(context, x, {&gate, 1}, 0, args.x.rows);
     const FeedForwardArgs guessed = {.router = next,
@@ -162,9 +162,9 @@ void FeedForward(Context context, const FeedForwardArgs& args) {
   const int max_rows = std::min<int>(args.x.rows, kChunkRows);
   const int n_routed_experts = args.router.gate.shape.rows;
   const int visits_per_row = args.experts.absent() ? 0 : args.router.top_k + args.num_fused();
-  const Activations x(
-      context, max_rows, d,
-      IsMxfp4(args.experts.gate) || IsMxfp4(args.shared.gate) || IsMxfp4(args.router.gate));
+  const Activations x(context, max_rows, d,
+                      InputForms::Of(args.experts.gate, args.experts.up, args.shared.gate,
+                                     args.shared.up, args.router.gate));
   const Tensor logits = context.TakeRows(max_rows, n_routed_experts);
   auto* routings = context.scratch.Take<reference::Routing>(max_rows);
   Experts routed(context, args.experts, max_rows * visits_per_row);

@@ -158,8 +158,8 @@ inline void MultiplyFloats(const Panel& panel, const float* const* x, int num_to
     case WeightFormat::kFp8SmallBlock:
     case WeightFormat::kFp8Channel:
       return MultiplyPanel<E4m3Values>(panel, x, num_tokens, tile);
-    case WeightFormat::kMxfp4:
-      HWY_ABORT("MXFP4 takes 8-bit inputs");
+    default:
+      HWY_ABORT("this format takes 8-bit inputs");
   }
 }
 

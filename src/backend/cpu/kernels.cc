@@ -1,6 +1,8 @@
 // Highway includes this file again for each instruction set.
 #include "backend/cpu/kernels.h"
 
+#include "backend/blocks/products.h"
+
 // AVX3 is AVX-512, and AVX3_DL adds VNNI. Other sets would cost more compile time than they gain.
 #define HWY_WANT_AVX3_DL
 #define HWY_DISABLED_TARGETS \
@@ -33,6 +35,13 @@ constexpr Kernels kKernels = {.instruction_set = HWY_TARGET == HWY_AVX3_DL ? "AV
                               .multiply_floats = MultiplyFloats,
                               .multiply_mxfp4 = MultiplyMxfp4,
                               .quantize = Quantize,
+#if HWY_TARGET == HWY_AVX3_DL
+                              .block_products = &blocks::kAvx512Products,
+#elif HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+                              .block_products = &blocks::kAvx2Products,
+#else
+                              .block_products = &blocks::kPortableProducts,
+#endif
                               .gemm = Multiply,
                               .decode = Decode,
                               .swiglu = SwiGlu,

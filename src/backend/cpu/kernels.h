@@ -9,6 +9,10 @@
 
 #include "backend/host/host_matrix.h"
 
+namespace hadal::blocks {
+struct Products;
+}
+
 namespace hadal::cpu {
 
 inline constexpr int kMaxLanes = 16;
@@ -76,6 +80,7 @@ struct Kernels {
   void (*multiply_mxfp4)(const Panel& panel, const Int8Block* const* x, int num_tokens,
                          float* tile);
   void (*quantize)(const float* x, int num_blocks, Int8Block* blocks);
+  const blocks::Products* block_products;
 
   void (*gemm)(const Gemm& gemm);
   void (*decode)(const EncodedRun& run, float* out);

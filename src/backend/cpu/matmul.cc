@@ -22,16 +22,30 @@ void WriteTile(Tile& tile, const Projection& projection, int first_col, const Te
 
 }  // namespace
 
-Activations::Activations(Context& context, int64_t rows, int cols, bool for_mxfp4)
+Activations::Activations(Context& context, int64_t rows, int cols, InputForms forms)
     : kernels_(context.kernels),
       floats_(context.TakeRows(rows, cols)),
-      blocks_per_row_(for_mxfp4 ? cols / kMxfp4GroupSize : 0),
-      blocks_(context.scratch.Take<Int8Block>(rows * blocks_per_row_)) {}
+      blocks_per_row_(forms.mxfp4 ? cols / kMxfp4GroupSize : 0),
+      blocks_(context.scratch.Take<Int8Block>(rows * blocks_per_row_)),
+      // An odd number keeps the rows out of each other's cache sets.
+      inputs_per_row_(forms.blocks ? cols / blocks::kSubBlockCols | 1 : 0),
+      inputs_(context.scratch.Take<blocks::Input>(rows * inputs_per_row_)) {}
+
+bool Activations::Serves(const Matrix& matrix) const {
+  const InputForms needed = InputForms::Of(matrix);
+  return (!needed.mxfp4 || blocks_per_row_ > 0) && (!needed.blocks || inputs_per_row_ > 0);
+}
 
 void Activations::Commit(int64_t row, int first_col, int num_cols) const {
-  if (blocks_per_row_ == 0) return;
-  kernels_.quantize(Row(row) + first_col, num_cols / kMxfp4GroupSize,
-                    blocks_ + row * blocks_per_row_ + first_col / kMxfp4GroupSize);
+  if (blocks_per_row_ > 0) {
+    kernels_.quantize(Row(row) + first_col, num_cols / kMxfp4GroupSize,
+                      blocks_ + row * blocks_per_row_ + first_col / kMxfp4GroupSize);
+  }
+  if (inputs_per_row_ > 0) {
+    kernels_.block_products->round(
+        Row(row) + first_col, num_cols / blocks::kSubBlockCols,
+        inputs_ + row * inputs_per_row_ + first_col / blocks::kSubBlockCols);
+  }
 }
 
 void Activations::SetToNormalized(ThreadPool& pool, const Norm& norm, const Tensor& x) const {
@@ -46,6 +60,7 @@ TokenBlock::TokenBlock(const Activations& x, int first_row, int count, int first
   for (int i = 0; i < count; ++i) {
     floats_[i] = x.Row(first_row + i) + first_col;
     blocks_[i] = x.Blocks(first_row + i) + first_col / kMxfp4GroupSize;
+    inputs_[i] = x.Inputs(first_row + i) + first_col / blocks::kSubBlockCols;
   }
 }
 
@@ -53,6 +68,7 @@ TokenBlock::TokenBlock(const Activations& x, std::span<const int32_t> rows) : co
   for (int i = 0; i < count_; ++i) {
     floats_[i] = x.Row(rows[i]);
     blocks_[i] = x.Blocks(rows[i]);
+    inputs_[i] = x.Inputs(rows[i]);
   }
 }
 
@@ -60,7 +76,18 @@ void TokenBlock::Multiply(const Kernels& kernels, const HostMatrix& matrix, int 
                           int first_row, Tile& tile) const {
   const Panel panel = {matrix.shape().format, matrix.shape().cols, matrix.Values(group, first_row),
                        matrix.Scales(group, first_row)};
-  if (panel.format == WeightFormat::kMxfp4) {
+  if (IsBlockFormat(panel.format)) {
+    static_assert(kPanelRows == blocks::kProductRows);
+    kernels.block_products->multiply(
+        {.format = panel.format,
+         .cols = panel.cols,
+         .units = panel.values,
+         .strip_bytes = matrix.Values(group, first_row + blocks::kUnitRows) - panel.values,
+         .next = matrix.Values(group, first_row + kPanelRows),
+         .inputs = inputs_.data(),
+         .num_tokens = count_,
+         .sums = tile[0]});
+  } else if (panel.format == WeightFormat::kMxfp4) {
     kernels.multiply_mxfp4(panel, blocks_.data(), count_, tile[0]);
   } else {
     kernels.multiply_floats(panel, floats_.data(), count_, tile[0]);
@@ -93,8 +120,9 @@ void Project(const Context& context, const Activations& x, std::span<const Proje
 }
 
 void Linear(Context context, const LinearArgs& args) {
-  const bool for_mxfp4 = std::ranges::any_of(args.projections, IsMxfp4, &Projection::weight);
-  const Activations x(context, std::min<int>(args.x.rows, kChunkRows), args.x.cols, for_mxfp4);
+  InputForms forms;
+  for (const Projection& projection : args.projections) forms.Add(projection.weight);
+  const Activations x(context, std::min<int>(args.x.rows, kChunkRows), args.x.cols, forms);
   if (context.scratch.measuring()) return;
   ForEachChunk(args.x.rows, kChunkRows, [&](int first, int count) {
     x.SetToNormalized(context.pool, args.norm, args.x.Rows(first, count));

@@ -4,6 +4,7 @@
 #include <array>
 #include <span>
 
+#include "backend/blocks/products.h"
 #include "backend/cpu/ops.h"
 
 namespace hadal::cpu {
@@ -17,13 +18,35 @@ struct alignas(64) Tile {
   float* operator[](int token) { return &values[token * kPanelRows]; }
 };
 
-// Rows of activations in scratch: floats, and 8-bit blocks too if an MXFP4 matrix will read them.
+// The forms in which some matrices take their input, besides floats.
+struct InputForms {
+  void Add(const Matrix& matrix) {
+    if (matrix.absent()) return;
+    mxfp4 |= matrix.shape.format == WeightFormat::kMxfp4;
+    blocks |= IsBlockFormat(matrix.shape.format);
+  }
+
+  template <typename... Matrices>
+  static InputForms Of(const Matrices&... matrices) {
+    InputForms forms;
+    (forms.Add(matrices), ...);
+    return forms;
+  }
+
+  bool mxfp4 = false;
+  bool blocks = false;
+};
+
+// Rows of activations in scratch.
 class Activations {
  public:
-  Activations(Context& context, int64_t rows, int cols, bool for_mxfp4);
+  Activations(Context& context, int64_t rows, int cols, InputForms forms);
 
   float* Row(int64_t row) const { return floats_.Row<float>(row); }
   const Int8Block* Blocks(int64_t row) const { return blocks_ + row * blocks_per_row_; }
+  const blocks::Input* Inputs(int64_t row) const { return inputs_ + row * inputs_per_row_; }
+
+  bool Serves(const Matrix& matrix) const;
 
   // Call after writing these columns of a row.
   void Commit(int64_t row, int first_col, int num_cols) const;
@@ -36,6 +59,8 @@ class Activations {
   Tensor floats_;
   int blocks_per_row_;
   Int8Block* blocks_;
+  int inputs_per_row_;
+  blocks::Input* inputs_;
 };
 
 // Up to kTokenBlock rows of activations, from a column on.
@@ -52,11 +77,8 @@ class TokenBlock {
   int count_;
   std::array<const float*, kTokenBlock> floats_;
   std::array<const Int8Block*, kTokenBlock> blocks_;
+  std::array<const blocks::Input*, kTokenBlock> inputs_;
 };
-
-inline bool IsMxfp4(const Matrix& matrix) {
-  return !matrix.absent() && matrix.shape.format == WeightFormat::kMxfp4;
-}
 
 inline int NumPanels(const MatrixShape& shape) { return CeilDiv(shape.rows, kPanelRows); }
 

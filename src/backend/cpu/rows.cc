@@ -10,6 +10,7 @@ using reference::RowOf;
 
 void Embed(const EmbedArgs& args) {
   const MatrixShape& shape = args.table.shape;
+  if (IsBlockFormat(shape.format)) return reference::Embed(args);
   HADAL_CHECK(shape.format == WeightFormat::kF32 || shape.format == WeightFormat::kBf16 ||
               shape.format == WeightFormat::kF16);
   const DType dtype = shape.format == WeightFormat::kF32    ? DType::kF32

@@ -107,6 +107,8 @@ inline void Decode(const EncodedRun& run, float* out) {
     case WeightFormat::kFp8SmallBlock:
     case WeightFormat::kFp8Channel:
       return DecodeGroups<E4m3Values>(run, out);
+    default:
+      HWY_ABORT("a block format is no run of values");
   }
 }
 

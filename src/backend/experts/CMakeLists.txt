@@ -3,7 +3,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(URING REQUIRED IMPORTED_TARGET GLOBAL liburing)
 pkg_check_modules(NUMA REQUIRED IMPORTED_TARGET GLOBAL numa)
 
-hadal_library(experts PUBLIC hadal_checkpoint PRIVATE PkgConfig::URING PkgConfig::NUMA)
+hadal_library(experts PUBLIC hadal_blocks PRIVATE PkgConfig::URING PkgConfig::NUMA)
 target_sources(hadal_experts PRIVATE ../packed_layout.cc)
 # Wide vectors are passed only within products.cc.
 target_compile_options(hadal_experts PRIVATE $<$<CONFIG:Release>:-O3> -Wno-psabi)

@@ -82,6 +82,8 @@ class CpuExperts final : private Phases::Work {
   };
   using BlockInputs = std::array<const std::byte*, kMaxStripTokens>;
 
+  struct Sums;
+
   enum Phase { kPrepare, kGateAndUp, kDown };
 
   int NumTasks(int phase) const override;
@@ -92,13 +94,16 @@ class CpuExperts final : private Phases::Work {
   void CutIntoBlocks();
   void PrepareToken(int token, int first_col);
   void PrepareBlock(const Block& block, int first_col);
-  void GateAndUp(const Block& block, int strip);
+  void GateAndUp(const Block& block, int first_strip);
   void Down(const Block& block, int first_strip);
-  void Multiply(const PackedMatrix& matrix, int strip, const std::byte* next, const Block& block,
-                const BlockInputs& inputs, float* sums) const;
+  void Prepare(Element element, const float* values, int first, int count, std::byte* input) const;
+  // One or two strips. `next` is what this thread reads after them.
+  void Multiply(const PackedMatrix& matrix, int first_strip, int num_strips, const std::byte* next,
+                const Block& block, const BlockInputs& inputs, Sums& sums) const;
 
   const Products& products_;
   Inputs tokens_;
+  Inputs up_tokens_;  // Only if `up` takes them in another form than the gate.
   Inputs hidden_;
   ExpertJob job_;
   std::vector<Block> blocks_;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "backend/blocks/units.h"
 #include "backend/experts/disk_reader.h"
 #include "backend/packed_layout.h"
 #include "base/numeric.h"
@@ -39,11 +40,11 @@ void PackE2m1Row(std::span<const std::byte> values, std::span<const std::byte> s
   }
 }
 
-void PackWideRow(Element element, std::span<const std::byte> values, int stored_row, int num_units,
+void PackWideRow(const PackedMatrix& part, std::span<const std::byte> values, int stored_row,
                  std::byte* unit) {
-  for (int index = 0; index < num_units; ++index, unit += UnitBytes(element)) {
+  for (int index = 0; index < part.units_per_strip; ++index, unit += part.unit_bytes) {
     auto words = LoadWords<kRowBytes / 4>(values, size_t{kRowBytes} * index);
-    for (size_t i = 0; i < words.size() && element == Element::kSplitF32; ++i) {
+    for (size_t i = 0; i < words.size() && part.element == Element::kSplitF32; ++i) {
       const auto value = std::bit_cast<float>(words[i]);
       const uint16_t high = FloatToBf16(value);
       words[i] = high | uint32_t{FloatToBf16(value - Bf16ToFloat(high))} << 16;
@@ -66,16 +67,32 @@ void PackFp8Scales(const PackedMatrix& part, const StoredMatrix& rows) {
   }
 }
 
+void PackSmallScales(const PackedMatrix& part, const StoredMatrix& rows) {
+  for (int strip = 0; strip < part.strips(); ++strip) {
+    for (int unit = 0; unit < part.units_per_strip; ++unit) {
+      const auto scales = SmallScales(rows, strip, unit);
+      std::memcpy(part.Units(0, strip) + unit * part.unit_bytes + kSmallScalesOffset, &scales,
+                  sizeof(scales));
+    }
+  }
+}
+
 }  // namespace
 
 void PackRowsForGpu(const Matrix& target, int first_row, const StoredMatrix& stored) {
-  std::vector<uint16_t> widened;
-  const StoredMatrix rows = Packable(stored, widened);
+  std::vector<uint8_t> storage;
+  const StoredMatrix rows = Packable(stored, storage);
   const PackedMatrix part = Packed(target).Rows(first_row, static_cast<int>(rows.rows));
+  if (part.element == Element::kBlocks) {
+    for (int strip = 0; strip < part.strips(); ++strip)
+      blocks::PackStrip(rows, strip * kStripRows, part.Units(0, strip));
+    return;
+  }
   const bool narrow = part.element == Element::kE2m1;
   if (narrow) CheckE2m1Scales(rows);
   if (part.element == Element::kE4m3) PackFp8Scales(part, rows);
-  const size_t row_bytes = rows.cols * TraitsOf(rows.format).value_bits / 8;
+  if (part.element == Element::kE4m3Small) PackSmallScales(part, rows);
+  const size_t row_bytes = RowBytes(rows.format, rows.cols);
   for (int row = 0; row < part.strips() * kStripRows; ++row) {
     std::span<const std::byte> values, scales;
     if (row < rows.rows) {
@@ -86,7 +103,7 @@ void PackRowsForGpu(const Matrix& target, int first_row, const StoredMatrix& sto
     if (narrow) {
       PackE2m1Row(values, scales, StoredRow(row % kStripRows), part.units_per_strip, strip);
     } else {
-      PackWideRow(part.element, values, StoredRow(row % kStripRows), part.units_per_strip, strip);
+      PackWideRow(part, values, StoredRow(row % kStripRows), strip);
     }
   }
 }

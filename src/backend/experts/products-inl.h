@@ -77,7 +77,7 @@ HADAL_TARGET inline void Widen(Words w, Floats* out) {
   } else if constexpr (kElement == Element::kF16) {
     WidenHalves(w, out);
   } else {
-    static_assert(kElement == Element::kE4m3);
+    static_assert(kElement == Element::kE4m3 || kElement == Element::kE4m3Small);
     WidenHalves(Words(Shorts(w << 8) >> 1) & 0xbf80bf80, out);
     WidenHalves(Words(Shorts(w) >> 1) & 0xbf80bf80, out + 2);
   }
@@ -101,6 +101,13 @@ HADAL_TARGET inline void AddFloats(const StripProduct& product, const std::byte*
     if constexpr (kElement == Element::kE4m3) {
 #pragma GCC unroll 4
       for (Floats& weight : weights[i]) weight *= 0x1p8F * product.block_scales[index];
+    } else if constexpr (kElement == Element::kE4m3Small) {
+      const auto* scales = reinterpret_cast<const float*>(unit + kSmallScalesOffset);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        weights[i][v] *=
+            0x1p8F * scales[(part * kRun + v % kRun) * 2 * kLanes / kFp8SmallBlockSize];
+      }
     }
   }
   for (int token = 0; token < product.num_tokens; ++token) {
@@ -121,7 +128,7 @@ HADAL_TARGET inline void AddFloats(const StripProduct& product, const std::byte*
 // The hardware's prefetcher stops at each page. This one goes on into the next strip.
 template <Element kElement>
 inline const std::byte* UnitToPrefetch(const StripProduct& product, int index) {
-  constexpr int kUnitBytes = UnitBytes(kElement);
+  constexpr int kUnitBytes = BytesOfUnit(kElement);
   const int ahead = index + kPrefetchBytes / kUnitBytes;
   if (ahead < product.num_units) return product.units + ahead * kUnitBytes;
   if (product.next != nullptr && ahead < 2 * product.num_units) {
@@ -133,7 +140,7 @@ inline const std::byte* UnitToPrefetch(const StripProduct& product, int index) {
 template <Element kElement>
 HADAL_TARGET void MultiplyAs(const StripProduct& given) {
   constexpr bool kNarrow = kElement == Element::kE2m1;
-  constexpr int kUnitBytes = UnitBytes(kElement);
+  constexpr int kUnitBytes = BytesOfUnit(kElement);
   constexpr int kStoredRowBytes = kNarrow ? kE2m1RowBytes : kRowBytes;
   const StripProduct product = given;  // A copy cannot be changed by the stores to `sums`.
   Sums sums;
@@ -178,6 +185,10 @@ void Multiply(const StripProduct& product) {
       return MultiplyAs<Element::kE4m3>(product);
     case Element::kE2m1:
       return MultiplyAs<Element::kE2m1>(product);
+    case Element::kE4m3Small:
+      return MultiplyAs<Element::kE4m3Small>(product);
+    case Element::kBlocks:
+      __builtin_trap();
   }
 }
 

@@ -33,7 +33,11 @@ namespace {
 
 // Whether a prepared unit has its even columns first, since the weights are decoded that way.
 constexpr bool SplitsEvenAndOdd(Element element) {
-  return element == Element::kBf16 || element == Element::kE4m3;
+  return element == Element::kBf16 || element == Element::kE4m3 || element == Element::kE4m3Small;
+}
+
+constexpr int BytesOfUnit(Element element) {
+  return UnitBytes(element) + (element == Element::kE4m3Small ? kSmallScales * sizeof(float) : 0);
 }
 
 // Twice each value, plus Int8Unit::kWeightOffset.
@@ -139,7 +143,8 @@ class MatrixUnit {
 #include "backend/experts/tile_products-inl.h"
 #undef HADAL_TARGET
 
-constexpr Products kProducts = {"portable", Multiply, MultiplyTiles, Checksum};
+constexpr Products kProducts = {"portable", Multiply, MultiplyTiles, Checksum,
+                                &blocks::kPortableProducts};
 
 }  // namespace portable
 
@@ -184,7 +189,7 @@ HADAL_TARGET inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm256_
 #include "backend/experts/products-inl.h"
 #undef HADAL_TARGET
 
-constexpr Products kProducts = {"AVX2", Multiply, nullptr, Checksum};
+constexpr Products kProducts = {"AVX2", Multiply, nullptr, Checksum, &blocks::kAvx2Products};
 
 }  // namespace avx2
 
@@ -273,8 +278,10 @@ class MatrixUnit {
 #include "backend/experts/tile_products-inl.h"
 #undef HADAL_TARGET
 
-constexpr Products kProducts = {"AVX-512 VNNI", Multiply, nullptr, Checksum};
-constexpr Products kWithAmx = {"AVX-512 VNNI and AMX", Multiply, MultiplyTiles, Checksum};
+constexpr Products kProducts = {"AVX-512 VNNI", Multiply, nullptr, Checksum,
+                                &blocks::kAvx512Products};
+constexpr Products kWithAmx = {"AVX-512 VNNI and AMX", Multiply, MultiplyTiles, Checksum,
+                               &blocks::kAvx512Products};
 
 // Linux gives a process the tile registers only if it asks.
 bool CanUseAmx() {

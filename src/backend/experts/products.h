@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backend/blocks/products.h"
 #include "backend/packed_layout.h"
 
 namespace hadal::experts {
@@ -36,11 +37,12 @@ struct Int8Unit {
 
 // Of one unit's columns of a prepared input.
 constexpr int InputUnitBytes(Element element) {
+  if (element == Element::kBlocks) return blocks::kUnitSubBlocks * sizeof(blocks::Input);
   return element == Element::kE2m1 ? sizeof(Int8Unit) : UnitCols(element) * sizeof(float);
 }
 
 // Puts `count` values into a prepared input, from column `first` on. Both are multiples of
-// kInputGroup. The columns that pad the last unit must be given zeros.
+// kInputGroup. The columns that pad the last unit must be given zeros. Not for kBlocks.
 void PrepareInput(Element element, const float* values, int first, int count, std::byte* input);
 
 inline constexpr int kTilesPerUnit = 4;
@@ -53,7 +55,7 @@ struct alignas(64) TileUnit {
 // Like PrepareInput, for one token's BF16 values.
 void PrepareTileInput(const uint16_t* values, int first, int count, int token, TileUnit* input);
 
-// One strip times some inputs, without row scales.
+// One strip times some inputs, without row scales. Not for kBlocks.
 struct StripProduct {
   Element element;
   int num_units;
@@ -72,6 +74,7 @@ struct Products {
   void (*multiply_tiles)(const StripProduct& product);
   // Reads as fast as it can. `bytes` is a multiple of 64.
   uint32_t (*checksum)(const std::byte* data, size_t bytes);
+  const blocks::Products* block_products;
 };
 
 // Those that this processor can run, fastest first. There is always one.

@@ -134,8 +134,8 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
 
   size_t MatrixBytes(const MatrixShape& shape) const override { return PackedBytes(shape); }
   void LoadMatrix(const Matrix& matrix, int group, const StoredMatrix& stored) override {
-    std::vector<uint16_t> widened;
-    gpu::LoadMatrix(stream_, matrix, group, Packable(stored, widened), transit_.get());
+    std::vector<uint8_t> storage;
+    gpu::LoadMatrix(stream_, matrix, group, Packable(stored, storage), transit_.get());
   }
   void FillMatrix(const Matrix& matrix, uint64_t seed, float deviation) override {
     gpu::FillMatrix(stream_, matrix, seed, deviation);

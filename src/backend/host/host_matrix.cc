@@ -6,6 +6,7 @@
 #include <cstring>
 #include <span>
 
+#include "backend/blocks/units.h"
 #include "base/error.h"
 #include "base/numeric.h"
 
@@ -91,18 +92,44 @@ Choices<uint8_t> E8m0Choices(float scale) {
   return choices;
 }
 
+// The mean, in a block format.
+int64_t HostRowBytes(const MatrixShape& shape) {
+  if (!IsBlockFormat(shape.format)) return RowBytes(shape.format, shape.cols);
+  return CeilDiv(shape.cols, blocks::kUnitCols) * blocks::LayoutOf(shape.format).bytes /
+         blocks::kUnitRows;
+}
+
+void FillUnits(WeightFormat format, float deviation, std::span<std::byte> memory, uint64_t seed,
+               ThreadPool& pool) {
+  constexpr int64_t kUnitsPerTask = 256;
+  const blocks::RandomUnits random = blocks::RandomUnits::Of(format, deviation);
+  const int unit_bytes = blocks::LayoutOf(format).bytes;
+  const int64_t num_units = std::ssize(memory) / unit_bytes;
+  pool.ParallelFor(CeilDiv(num_units, kUnitsPerTask), [&, random](int64_t task, int) {
+    for (int64_t unit = task * kUnitsPerTask;
+         unit < std::min(num_units, (task + 1) * kUnitsPerTask); ++unit) {
+      auto* words = reinterpret_cast<uint32_t*>(&memory[unit * unit_bytes]);
+      for (int at = 0; at < unit_bytes; at += 8) {
+        const uint64_t bits = MixBits(seed + unit * unit_bytes + at);
+        words[at / 4] = random.WordAt(at, bits);
+        words[at / 4 + 1] = random.WordAt(at, bits >> 32);
+      }
+    }
+  });
+}
+
 }  // namespace
 
 HostMatrix::HostMatrix(const Matrix& matrix)
     : shape_(matrix.shape),
       data_(static_cast<std::byte*>(matrix.data)),
       padded_rows_(RoundUp(shape_.rows, kPanelRows)),
-      row_bytes_(int64_t{shape_.cols} * TraitsOf(shape_.format).value_bits / 8),
+      row_bytes_(HostRowBytes(shape_)),
       rows_per_scale_(std::max(TraitsOf(shape_.format).scale_rows, 1)),
       scale_dtype_(shape_.format == WeightFormat::kMxfp4 ? DType::kE8m0 : DType::kF32),
       scales_offset_(shape_.groups * padded_rows_ * row_bytes_) {
   const FormatTraits& traits = TraitsOf(shape_.format);
-  if (traits.scale_rows == 0) return;
+  if (traits.scale_rows == 0 || IsBlockFormat(shape_.format)) return;
   scales_per_row_ = traits.scale_cols > 0 ? CeilDiv(shape_.cols, traits.scale_cols) : 1;
   group_scale_bytes_ =
       CeilDiv(padded_rows_, rows_per_scale_) * scales_per_row_ * ElementBytes(scale_dtype_);
@@ -128,6 +155,12 @@ StoredMatrix HostMatrix::Group(int group) const {
           .scale_stride = scales_per_row_};
 }
 
+void HostMatrix::DecodeRow(int group, int row, float* out) const {
+  if (!IsBlockFormat(shape_.format)) return Group(group).DecodeRow(row, out);
+  const int in_strip = row % blocks::kUnitRows;
+  blocks::DecodeStripRow(shape_.format, Values(group, row - in_strip), in_strip, shape_.cols, out);
+}
+
 void HostMatrix::LoadPanel(int group, int first_row, const StoredMatrix& stored,
                            PanelOrder order) const {
   HADAL_CHECK(group < shape_.groups && stored.format == shape_.format &&
@@ -146,6 +179,12 @@ void HostMatrix::LoadRows(int first_row, const StoredMatrix& rows, PanelOrder or
 void HostMatrix::CopyIn(int group, int first_row, const StoredMatrix& stored, int stored_first,
                         PanelOrder order) const {
   const int64_t from = first_row - stored_first;
+  if (IsBlockFormat(shape_.format)) {
+    for (int row = 0; row < kPanelRows; row += blocks::kUnitRows) {
+      blocks::PackStrip(stored, from + row, Values(group, first_row + row));
+    }
+    return;
+  }
   const int num_rows = std::min(kPanelRows, shape_.rows - first_row);
   const bool mxfp4 = shape_.format == WeightFormat::kMxfp4;
   CopyPanel({stored.values + from * stored.row_stride_bytes, stored.row_stride_bytes, num_rows,
@@ -189,6 +228,9 @@ void HostMatrix::Fill(uint64_t seed, float deviation, ThreadPool& pool) const {
       FillFrom(UniformChoices(kFp8Deviation, FloatToE4m3), values, seed, pool);
       std::fill_n(reinterpret_cast<float*>(scales.data()), scales.size() / sizeof(float),
                   deviation / kFp8Deviation);
+      return;
+    default:
+      FillUnits(shape_.format, deviation, values, seed, pool);
   }
 }
 

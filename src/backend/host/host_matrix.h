@@ -1,5 +1,6 @@
 // The layout of a Matrix in host memory: the values of all groups, then their scales. Values keep
-// their stored format. Scales are f32, or E8M0 in MXFP4.
+// their stored format. Scales are f32, or E8M0 in MXFP4. A panel in a block format is two strips of
+// units (blocks/units.h), whatever the order.
 //
 // Each group is padded to whole panels of kPanelRows rows.
 #pragma once
@@ -31,7 +32,8 @@ class HostMatrix {
   // Where the values and the scales of a row start, or in kByColumn those of a panel.
   std::byte* Values(int group, int64_t row) const;
   std::byte* Scales(int group, int64_t row) const;
-  StoredMatrix Group(int group) const;  // Of panels in kByRow.
+  StoredMatrix Group(int group) const;                   // Of panels in kByRow, in no block format.
+  void DecodeRow(int group, int row, float* out) const;  // Of a panel in kByRow.
 
   // Copies one panel from a matrix of one group's shape.
   void LoadPanel(int group, int first_row, const StoredMatrix& stored, PanelOrder order) const;

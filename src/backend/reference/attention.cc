@@ -123,8 +123,7 @@ void MlaAttention(const Batch& batch, const MlaAttentionArgs& args) {
 
   const Rows up(2 * kNopeDim, kLatentDim);
   for (int head = 0; head < args.kv_b.shape.groups; ++head) {
-    const StoredMatrix stored = HostMatrix(args.kv_b).Group(head);
-    for (int i = 0; i < up.size(); ++i) stored.DecodeRow(i, up[i].data());
+    for (int i = 0; i < up.size(); ++i) HostMatrix(args.kv_b).DecodeRow(head, i, up[i].data());
     for (int s = 0; s < NumSequences(batch); ++s) {
       const Segment sequence = SequenceAt(batch, s);
       for (int row = sequence.first_row; row < EndRow(sequence); ++row) {

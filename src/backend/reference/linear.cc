@@ -12,13 +12,14 @@ Rows Normalized(const Norm& norm, const Tensor& x) {
 }
 
 Rows Multiply(const Tensor& x, const Matrix& weight, int group) {
-  const StoredMatrix stored = HostMatrix(weight).Group(group);
-  Rows out(x.rows, stored.rows);
+  const HostMatrix matrix(weight);
+  const MatrixShape& shape = weight.shape;
+  Rows out(x.rows, shape.rows);
   // A few outputs at a time, so that their weights stay in cache for all tokens.
-  const Rows decoded(8, stored.cols);
-  for (int64_t first = 0; first < stored.rows && x.rows > 0; first += decoded.size()) {
-    const int64_t count = std::min(decoded.size(), stored.rows - first);
-    for (int64_t i = 0; i < count; ++i) stored.DecodeRow(first + i, decoded[i].data());
+  const Rows decoded(8, shape.cols);
+  for (int64_t first = 0; first < shape.rows && x.rows > 0; first += decoded.size()) {
+    const int64_t count = std::min(decoded.size(), shape.rows - first);
+    for (int64_t i = 0; i < count; ++i) matrix.DecodeRow(group, first + i, decoded[i].data());
     for (int64_t row = 0; row < x.rows; ++row) {
       for (int64_t i = 0; i < count; ++i) out[row][first + i] = Dot(decoded[i], RowOf(x, row));
     }

@@ -14,11 +14,11 @@ void RepeatFirstBlock(Vector row, int width) {
 }
 
 void Embed(const EmbedArgs& args) {
-  const StoredMatrix table = HostMatrix(args.table).Group(0);
+  const HostMatrix table(args.table);
   for (int64_t row = 0; row < args.out.rows; ++row) {
     if (args.tokens[row] == kImageToken) continue;
-    table.DecodeRow(args.tokens[row], args.out.Row<float>(row));
-    RepeatFirstBlock(RowOf(args.out, row), table.cols);
+    table.DecodeRow(0, args.tokens[row], args.out.Row<float>(row));
+    RepeatFirstBlock(RowOf(args.out, row), table.shape().cols);
   }
 }
 

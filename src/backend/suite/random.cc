@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "base/numeric.h"
+#include "checkpoint/blocks/values.h"
 
 namespace hadal::suite {
 namespace {
@@ -90,6 +91,14 @@ RandomWeights::RandomWeights(const MatrixShape& shape, float deviation, Random& 
       // Some of the values are subnormal.
       fill([&] { return FloatToE4m3((random.Below(16) == 0 ? 0.01F : 128) * random.Normal()); });
       scale = deviation / 128;
+      break;
+    default:
+      // Each group starts a row further, and a row a block further than it must.
+      blocks_ = std::make_shared<blocks::RandomBlocks>(shape.format, shape.rows + shape.groups,
+                                                       shape.cols + traits.col_multiple,
+                                                       random.Bits(), deviation, 2);
+      stored = blocks_->matrix().Rows(0, shape.rows).Cols(0, shape.cols);
+      return;
   }
 
   stored.scale_stride = 1 + (traits.scale_cols > 0 ? CeilDiv(shape.cols, traits.scale_cols) : 0);
@@ -108,6 +117,11 @@ RandomWeights::RandomWeights(const MatrixShape& shape, float deviation, Random& 
 
 StoredMatrix RandomWeights::Group(int group) const {
   StoredMatrix stored = first_group_;
+  if (blocks_) {
+    stored = blocks_->matrix().Rows(group, stored.rows).Cols(0, stored.cols);
+    stored.tensor_scale *= 1 + 0.1F * (group % 5);
+    return stored;
+  }
   stored.values += group * kGroupShift * ValueBytes(stored.format);
   if (!scales_.empty()) stored.scales += group * kGroupShift * ElementBytes(stored.scale_dtype);
   return stored;

@@ -3,10 +3,15 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "backend/matrix.h"
 #include "base/portable.h"
+
+namespace hadal::blocks {
+class RandomBlocks;
+}
 
 namespace hadal::suite {
 
@@ -37,6 +42,7 @@ class RandomWeights {
   StoredMatrix first_group_;
   std::vector<std::byte> values_;
   std::vector<std::byte> scales_;
+  std::shared_ptr<const blocks::RandomBlocks> blocks_;
 };
 
 }  // namespace hadal::suite

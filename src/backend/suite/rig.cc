@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/numeric.h"
+#include "checkpoint/block_formats.h"
 
 namespace hadal::suite {
 namespace {
@@ -200,7 +201,8 @@ double Rig::Roundings(double count) const {
 
 double Rig::InputError(WeightFormat format, int num_tokens) const {
   const BackendInfo& info = trial_.subject_info;
-  if (info.name == "cpu") return format == WeightFormat::kMxfp4 ? kInt8Error : 0;
+  if (info.name == "cpu")
+    return format == WeightFormat::kMxfp4 || IsBlockFormat(format) ? kInt8Error : 0;
   const bool tuned = info.name == "cuda" && info.description.find("portable") == std::string::npos;
   const bool fp8 = tuned && format == WeightFormat::kFp8Block && num_tokens > kMaxTokensInBf16;
   return fp8 ? kE4m3Error : 0;

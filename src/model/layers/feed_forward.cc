@@ -82,10 +82,6 @@ Ffn DeclareFfn(Builder& builder, std::vector<WeightFormat>& formats, int width,
       ffn.*matrix.member = weight.matrix;
     }
     NoteFormat(ffn.*matrix.member, formats);
-    if (matrix.member == &Ffn::up && ffn.up.shape.format != ffn.gate.shape.format) {
-      Fail(ErrorCode::kUnsupported, "{}: is {} but its gate projection is {}; they must agree",
-           first.module, TraitsOf(ffn.up.shape.format).name, TraitsOf(ffn.gate.shape.format).name);
-    }
   }
   return ffn;
 }

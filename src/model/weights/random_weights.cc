@@ -9,6 +9,7 @@
 #include "backend/experts/expert_file.h"
 #include "backend/host/host_matrix.h"
 #include "base/portable.h"
+#include "checkpoint/blocks/values.h"
 #include "model/weights/module_pattern.h"
 #include "model/weights/weight_source.h"
 
@@ -40,6 +41,12 @@ std::vector<std::array<FileMatrix, 3>> WriteRandomExperts(const FfnWeights& weig
   for (size_t part = 0; part < weights.size(); ++part) {
     Matrix matrix = weights[part].matrix;
     matrix.shape.groups = 1;
+    if (const MatrixShape& shape = matrix.shape; IsBlockFormat(shape.format)) {
+      const blocks::RandomBlocks random(shape.format, shape.rows, shape.cols, part,
+                                        DeviationOf(weights[part]));
+      for (auto& expert : written) expert[part] = file.Append(random.matrix());
+      continue;
+    }
     std::vector<std::byte> bytes(HostMatrix(matrix).total_bytes());
     matrix.data = bytes.data();
     HostMatrix(matrix).Fill(part, DeviationOf(weights[part]), pool);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "checkpoint/block_formats.h"
 #include "checkpoint/row_table.h"
 
 namespace hadal {
@@ -16,9 +17,10 @@ void CheckSupported(const MatrixWeight& weight) {
     Fail(ErrorCode::kUnsupported, "{}: has {} columns, but {} needs a multiple of {}", module,
          shape.cols, traits.name, traits.col_multiple);
   }
-  if (weight.role == MatrixRole::kLookup && traits.scale_rows != 0) {
-    Fail(ErrorCode::kUnsupported, "{}: is {}, but an embedding must be F32, BF16 or F16", module,
-         traits.name);
+  if (weight.role == MatrixRole::kLookup && traits.scale_rows != 0 &&
+      !IsBlockFormat(shape.format)) {
+    Fail(ErrorCode::kUnsupported,
+         "{}: is {}, but an embedding must be F32, BF16, F16 or a GGUF type", module, traits.name);
   }
   for (const MatrixPart& part : weight.parts) {
     if (!CanCutAtRow(shape.format, part.first_row)) {

@@ -29,16 +29,16 @@ __device__ inline uint32_t PackF16(float low, float high) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// For every element but kE2m1.
+// For every element but kE2m1 and kBlocks.
 __device__ inline std::byte* ElementAddress(const PackedMatrix& matrix, int group, int row,
                                             int col) {
   const int unit_cols = UnitCols(matrix.element);
   const int byte = col % unit_cols * (kRowBytes / unit_cols);
-  return matrix.Units(group, row / kStripRows) + col / unit_cols * UnitBytes(matrix.element) +
+  return matrix.Units(group, row / kStripRows) + col / unit_cols * matrix.unit_bytes +
          PieceOffset(StoredRow(row % kStripRows), byte / 16) + byte % 16;
 }
 
-// One scaled weight. Not for inner loops.
+// One scaled weight. Not for inner loops, nor for kBlocks.
 __device__ inline float LoadWeight(const PackedMatrix& matrix, int group, int row, int col) {
   const int strip = row / kStripRows;
   if (matrix.element == Element::kE2m1) {
@@ -67,7 +67,14 @@ __device__ inline float LoadWeight(const PackedMatrix& matrix, int group, int ro
       return UnpackE4m3(static_cast<uint32_t>(*address)).x *
              (matrix.row_scales ? matrix.RowScales(group)[row]
                                 : matrix.BlockScales(group, strip)[col / kFp8BlockSize]);
+    case Element::kE4m3Small: {
+      const std::byte* unit = matrix.Units(group, strip) + col / kRowBytes * matrix.unit_bytes;
+      return UnpackE4m3(static_cast<uint32_t>(*address)).x *
+             reinterpret_cast<const float*>(
+                 unit + kSmallScalesOffset)[col % kRowBytes / kFp8SmallBlockSize];
+    }
     case Element::kE2m1:
+    case Element::kBlocks:
       break;
   }
   __builtin_unreachable();

@@ -8,7 +8,9 @@ namespace hadal::gpu {
 
 // Applies the scales that the inner loops leave out. `row` is a multiple of 4.
 __device__ inline float4 FinishSums(const PackedMatrix& matrix, int group, int row, float4 sums) {
-  const float factor = matrix.element == Element::kE2m1 ? kE2m1SumFactor : 1.0F;
+  const float factor = matrix.element == Element::kE2m1 ? kE2m1SumFactor
+                       : HasSubBlocks(matrix.element)   ? kSubBlockSumFactor
+                                                        : 1.0F;
   float4 scales = {factor, factor, factor, factor};
   if (matrix.row_scales != nullptr) {
     scales = *reinterpret_cast<const float4*>(matrix.RowScales(group) + row);

@@ -6,6 +6,7 @@
 
 #include "backend/gpu/gemm/latent.h"
 #include "backend/gpu/gemm/streaming.h"
+#include "backend/gpu/gemm/unlike_pair.h"
 #include "backend/gpu/ops.h"
 
 namespace hadal::gpu {
@@ -33,7 +34,8 @@ void RunGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& inpu
   Scratch scratch(stream);
   const Tensor& x = gemms.front().x;
   std::optional<Tensor> normalised;
-  if (!input.norm.absent() && !CanNormaliseWhileStreaming(stream, x)) {
+  if (!input.norm.absent() &&
+      (std::ranges::any_of(gemms, IsUnlikePair) || !CanNormaliseWhileStreaming(stream, gemms))) {
     normalised = input.copy.absent() ? TakeActivations(scratch, x.rows, x.cols) : input.copy;
     RmsNorm(stream, {.x = x, .norm = input.norm, .out = *normalised});
   }
@@ -43,7 +45,11 @@ void RunGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& inpu
   const bool any_routed = std::ranges::any_of(gemms, &Gemm::routed);
   for (Gemm gemm : gemms) {
     gemm.x = normalised.value_or(gemm.x);
-    (IsStreamed(stream, gemm, any_routed) ? streamed : others).push_back(gemm);
+    if (IsUnlikePair(gemm)) {
+      RunUnlikePair(stream, gemm);
+    } else {
+      (IsStreamed(stream, gemm, any_routed) ? streamed : others).push_back(gemm);
+    }
   }
   if (!streamed.empty()) StreamGemms(stream, streamed, normalised ? InputNorm{} : input);
   if (!others.empty()) stream.chip().run_gemms(stream, others);
@@ -51,7 +57,9 @@ void RunGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& inpu
 
 void RunChainedGemms(Stream& stream, std::span<const Gemm> first, std::span<const Gemm> second) {
   const bool any_routed = std::ranges::any_of(first, &Gemm::routed);
-  const auto streamed = [&](const Gemm& gemm) { return IsStreamed(stream, gemm, any_routed); };
+  const auto streamed = [&](const Gemm& gemm) {
+    return !IsUnlikePair(gemm) && IsStreamed(stream, gemm, any_routed);
+  };
   if (any_routed && std::ranges::all_of(first, streamed) && std::ranges::all_of(second, streamed)) {
     return StreamChainedGemms(stream, first, second);
   }

@@ -41,6 +41,7 @@ struct Gemm {
   PackedMatrix weight;
   PackedMatrix up;  // If present, `weight` is the gate, and the result is their SwiGLU.
   float swiglu_limit = 0;
+  bool half_of_gated = false;  // It is a gate or its `up` alone, since their formats differ.
 
   Tensor x;  // BF16
   int x_group_stride = 0;

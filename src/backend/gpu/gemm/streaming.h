@@ -7,8 +7,8 @@
 
 namespace hadal::gpu {
 
-// Whether StreamGemms can apply a norm to this input itself.
-bool CanNormaliseWhileStreaming(const Stream& stream, const Tensor& x);
+// Whether StreamGemms can apply a norm to the input of these itself.
+bool CanNormaliseWhileStreaming(const Stream& stream, std::span<const Gemm> gemms);
 
 // All products in one launch. Routed ones must have tiles of one capacity, at most
 // kMaxStreamedTokens. Blocks start in the order of `gemms`.

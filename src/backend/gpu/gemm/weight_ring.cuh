@@ -9,10 +9,19 @@ namespace hadal::gpu {
 inline constexpr int kTokensPerMma = 8;
 inline constexpr int kRingBytes = (kMaxSharedBytes > 64 << 10 ? 8 : 4) * UnitBytes(Element::kE2m1);
 
+// A lane's tokens, one in each run of kTokensPerMma. A token that is not there has `end` 0.
+template <int kRuns>
+struct LaneInputs {
+  const Bf16* rows[kRuns];
+  int end[kRuns];
+};
+
 // Copies units of kStrips strips into a ring in shared memory, as far ahead as the ring holds.
 // The warp takes `count` units of each strip, `step` apart.
 template <int kStrips>
 struct WeightRing {
+  static constexpr bool kHasBook = false;
+
   std::byte* ring;
   const std::byte* units[kStrips];
   const float* scales[kStrips];
@@ -53,25 +62,42 @@ struct WeightRing {
     CommitCopies();
   }
 
-  // Asks L2 for up to `bytes` of what follows the first round of stages.
-  __device__ void PrefetchNext(Element element, int bytes) const {
-    const int end = min(count, Stages(element) + bytes / (kStrips * UnitBytes(element)));
-    const int offset = min(LaneIndex() * 64, UnitBytes(element) - 1);
+  // Fetches every stage once.
+  __device__ void Start(const PackedMatrix& matrix) const {
+    const Element element = matrix.element;
 #pragma unroll 1
-    for (int index = Stages(element); index < end; ++index) {
-      for (const std::byte* first : units)
-        Prefetch(first + index * step * UnitBytes(element) + offset);
+    for (int stage = 0; stage < Stages(element); ++stage) Fetch(element, stage);
+  }
+
+  __device__ void PrefetchFrom(int first_index, int unit_bytes, int bytes) const {
+    const int end = min(count, first_index + bytes / (kStrips * unit_bytes));
+    const int offset = min(LaneIndex() * 64, unit_bytes - 1);
+#pragma unroll 1
+    for (int index = first_index; index < end; ++index) {
+      for (const std::byte* first : units) Prefetch(first + index * step * unit_bytes + offset);
     }
   }
 
-  // After all stages have been fetched once.
-  __device__ void AwaitFirstStage(Element element) const {
-    if (element == Element::kE2m1) {
+  // Asks L2 for up to `bytes` of what follows the first round of stages.
+  __device__ void PrefetchNext(const PackedMatrix& matrix, int bytes) const {
+    PrefetchFrom(Stages(matrix.element), UnitBytes(matrix.element), bytes);
+  }
+
+  // After Start().
+  __device__ void AwaitFirstStage(const PackedMatrix& matrix) const {
+    if (matrix.element == Element::kE2m1) {
       AwaitCopies<Stages(Element::kE2m1) - 1>();
     } else {
       AwaitCopies<Stages(Element::kBf16) - 1>();
     }
   }
+
+  // Adds the products of all of the ring's units to `sums`, after Start(). Its first unit is number
+  // `first_unit` of the strip.
+  template <int kRuns>
+  __device__ void Multiply(const PackedMatrix& matrix, int first_unit,
+                           const LaneInputs<kRuns>& inputs, const uint32_t* book,
+                           float (&sums)[kStrips][kRuns][4]) const;
 };
 
 // A lane's share of a unit: for each of its two rows, kPieces pieces of 16 bytes. A dot product
@@ -150,15 +176,6 @@ struct Fragment {
   }
 };
 
-// A lane's tokens, one in each run of kTokensPerMma. A token that is not there has `end` 0.
-template <int kRuns>
-struct LaneInputs {
-  const Bf16* rows[kRuns];
-  int end[kRuns];
-};
-
-// Adds the products of all of the ring's units to `sums`. Its first stages have been fetched, and
-// its first unit is number `first_unit` of the strip.
 template <Element kElement, int kRuns, int kStrips>
 __device__ void MultiplyRing(const WeightRing<kStrips>& ring, int first_unit,
                              const LaneInputs<kRuns>& inputs, float (&sums)[kStrips][kRuns][4]) {
@@ -216,6 +233,29 @@ __device__ void MultiplyRing(const WeightRing<kStrips>& ring, int first_unit,
         }
       }
     }
+  }
+}
+
+template <int kStrips>
+template <int kRuns>
+__device__ void WeightRing<kStrips>::Multiply(const PackedMatrix& matrix, int first_unit,
+                                              const LaneInputs<kRuns>& inputs,
+                                              const uint32_t* /*book*/,
+                                              float (&sums)[kStrips][kRuns][4]) const {
+  switch (matrix.element) {
+    case Element::kBf16:
+      return MultiplyRing<Element::kBf16>(*this, first_unit, inputs, sums);
+    case Element::kF16:
+      return MultiplyRing<Element::kF16>(*this, first_unit, inputs, sums);
+    case Element::kSplitF32:
+      return MultiplyRing<Element::kSplitF32>(*this, first_unit, inputs, sums);
+    case Element::kE4m3:
+      return MultiplyRing<Element::kE4m3>(*this, first_unit, inputs, sums);
+    case Element::kE2m1:
+      return MultiplyRing<Element::kE2m1>(*this, first_unit, inputs, sums);
+    case Element::kE4m3Small:
+    case Element::kBlocks:
+      return;  // SubBlockRing takes these.
   }
 }
 

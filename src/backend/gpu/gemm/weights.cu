@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/batch.h"
+#include "backend/gpu/gemm/block_weights.h"
 #include "backend/gpu/gemm/elements.cuh"
 #include "backend/gpu/gemm/weights.h"
 #include "backend/gpu/ops.h"
@@ -43,7 +44,7 @@ __global__ void PackKernel(PackedMatrix matrix, int group, StoredRows source) {
     if (matrix.element == Element::kSplitF32) words[i] = SplitF32(__uint_as_float(words[i]));
   }
   std::byte* unit =
-      matrix.Units(group, source.first_strip + blockIdx.y) + blockIdx.x * UnitBytes(matrix.element);
+      matrix.Units(group, source.first_strip + blockIdx.y) + blockIdx.x * matrix.unit_bytes;
   const int offset = narrow ? threadIdx.x * 16 : PieceOffset(stored_row, threadIdx.x % pieces);
   *reinterpret_cast<uint4*>(unit + offset) = {words[0], words[1], words[2], words[3]};
   if (narrow) {
@@ -86,9 +87,11 @@ __device__ uint32_t RandomWord(Element element, uint64_t bits, float deviation) 
     case Element::kSplitF32:
       return SplitF32(value(0, deviation));
     case Element::kE4m3:
+    case Element::kE4m3Small:
       return PackE4m3(value(0, kE4m3FillDeviation), value(1, kE4m3FillDeviation),
                       value(2, kE4m3FillDeviation), value(3, kE4m3FillDeviation));
     case Element::kE2m1:
+    case Element::kBlocks:
       break;
   }
   return bits;
@@ -114,8 +117,9 @@ __global__ void FillKernel(PackedMatrix matrix, uint64_t seed, float deviation) 
   BeginKernel();
   const int group = blockIdx.x / matrix.strips();
   const int strip = blockIdx.x % matrix.strips();
-  const int unit_words = UnitBytes(matrix.element) / 4;
+  const int unit_words = matrix.unit_bytes / 4;
   auto* words = reinterpret_cast<uint32_t*>(matrix.Units(group, strip));
+  const float scale = deviation / kE4m3FillDeviation;
   const uint64_t first = MixBits(MixBits(seed) + blockIdx.x);
   for (int i = threadIdx.x; i < matrix.units_per_strip * unit_words; i += kThreads) {
     const uint64_t bits = MixBits(first + i);
@@ -123,9 +127,9 @@ __global__ void FillKernel(PackedMatrix matrix, uint64_t seed, float deviation) 
         matrix.element == Element::kE2m1 && i % unit_words >= kE2m1ScalesOffset / 4;
     words[i] =
         is_scale ? RandomE2m1Scales(bits, deviation) : RandomWord(matrix.element, bits, deviation);
+    if (i % unit_words >= kSmallScalesOffset / 4) words[i] = __float_as_uint(scale);
   }
   if (matrix.element != Element::kE4m3) return;
-  const float scale = deviation / kE4m3FillDeviation;
   if (matrix.row_scales && threadIdx.x < kStripRows) {
     matrix.RowScales(group)[strip * kStripRows + threadIdx.x] = scale;
   }
@@ -165,11 +169,28 @@ void LoadFp8Scales(Stream& stream, const PackedMatrix& matrix, int group,
   Upload(stream, matrix.RowScales(group), scales);
 }
 
+void LoadSmallScales(Stream& stream, const PackedMatrix& matrix, int group,
+                     const StoredMatrix& stored) {
+  std::vector<std::array<float, kSmallScales>> scales;
+  for (int strip = 0; strip < matrix.strips(); ++strip) {
+    for (int unit = 0; unit < matrix.units_per_strip; ++unit)
+      scales.push_back(SmallScales(stored, strip, unit));
+  }
+  CheckCuda(cudaMemcpy2DAsync(matrix.Units(group, 0) + kSmallScalesOffset, matrix.unit_bytes,
+                              scales.data(), sizeof(scales[0]), sizeof(scales[0]), scales.size(),
+                              cudaMemcpyDefault, stream.handle()));
+}
+
 void Finish(Stream& stream, const Matrix& matrix, int first_group, int groups) {
   if (matrix.shape.use == MatrixUse::kLatentUp) {
-    stream.Launch(TransposeKeysKernel, {.grid = dim3(kLatentDim, groups), .block = kNopeDim},
-                  Packed(matrix).Groups(first_group, groups),
-                  TransposedKeys(matrix).Groups(first_group, groups));
+    const PackedMatrix kv_b = Packed(matrix).Groups(first_group, groups);
+    const PackedMatrix keys = TransposedKeys(matrix).Groups(first_group, groups);
+    if (kv_b.element == Element::kBlocks) {
+      TransposeBlockKeys(stream, kv_b, keys);
+    } else {
+      stream.Launch(TransposeKeysKernel, {.grid = dim3(kLatentDim, groups), .block = kNopeDim},
+                    kv_b, keys);
+    }
   }
   CheckCuda(cudaStreamSynchronize(stream.handle()));
 }
@@ -180,10 +201,14 @@ void LoadMatrix(Stream& stream, const Matrix& matrix, int group, const StoredMat
                 std::byte* transit) {
   const PackedMatrix packed = Packed(matrix);
   if (packed.element == Element::kE4m3) LoadFp8Scales(stream, packed, group, stored);
+  if (packed.element == Element::kE4m3Small) LoadSmallScales(stream, packed, group, stored);
   if (packed.element == Element::kE2m1) CheckE2m1Scales(stored);
 
-  const int row_bytes = packed.cols * TraitsOf(stored.format).value_bits / 8;
-  const int scale_bytes = packed.element == Element::kE2m1 ? packed.cols / kMxfp4GroupSize : 0;
+  const int row_bytes = RowBytes(stored.format, packed.cols);
+  const int scale_bytes =
+      stored.format == WeightFormat::kMxfp4 || stored.format == WeightFormat::kNvfp4
+          ? packed.cols / TraitsOf(stored.format).scale_cols
+          : 0;
   const int strips_at_once =
       std::min<int>(kTransitBytes / ((row_bytes + scale_bytes) * kStripRows), 32768);
   HADAL_CHECK(strips_at_once > 0, "{} columns", packed.cols);
@@ -204,6 +229,16 @@ void LoadMatrix(Stream& stream, const Matrix& matrix, int group, const StoredMat
       upload(scales, stored.scales + first * stored.scale_stride, stored.scale_stride, scale_bytes,
              rows);
     }
+    if (packed.element == Element::kBlocks) {
+      PackBlocks(stream, packed, group, strip,
+                 {.rows = rows,
+                  .values = transit,
+                  .row_stride_bytes = row_bytes,
+                  .scales = scales,
+                  .scale_stride = scale_bytes,
+                  .tensor_scale = stored.tensor_scale});
+      continue;
+    }
     stream.Launch(
         PackKernel,
         {.grid = dim3(packed.units_per_strip, CeilDiv(rows, kStripRows)), .block = kThreads},
@@ -214,13 +249,18 @@ void LoadMatrix(Stream& stream, const Matrix& matrix, int group, const StoredMat
 
 void FillMatrix(Stream& stream, const Matrix& matrix, uint64_t seed, float deviation) {
   const PackedMatrix packed = Packed(matrix);
-  stream.Launch(FillKernel, {.grid = dim3(packed.groups * packed.strips()), .block = kThreads},
-                packed, seed, deviation);
+  if (packed.element == Element::kBlocks) {
+    FillBlocks(stream, packed, seed, deviation);
+  } else {
+    stream.Launch(FillKernel, {.grid = dim3(packed.groups * packed.strips()), .block = kThreads},
+                  packed, seed, deviation);
+  }
   Finish(stream, matrix, 0, packed.groups);
 }
 
 void Embed(Stream& stream, const EmbedArgs& args) {
   const PackedMatrix table = Packed(args.table);
+  if (table.element == Element::kBlocks) return EmbedBlocks(stream, table, args);
   stream.Launch(EmbedKernel,
                 {.grid = dim3(args.out.rows, CeilDiv(table.cols, kThreads)), .block = kThreads},
                 table, args.tokens, args.out);

@@ -39,6 +39,20 @@ __device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
   return reinterpret_cast<const uint32_t&>(product);
 }
 
+// a * b + c for two BF16, rounded once. Subnormal numbers count.
+__device__ inline uint32_t MultiplyAddBf16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// __byte_perm without its masking: each of the selector's low four nibbles must be below 8.
+__device__ inline uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
 // Four floats to E4M3, the first in the lowest byte. Saturates.
 __device__ inline uint32_t PackE4m3(float a, float b, float c, float d) {
   return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3) |

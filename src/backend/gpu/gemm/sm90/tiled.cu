@@ -1,4 +1,4 @@
-// Many tokens times weights in BF16 or F16, or in FP8 that must meet BF16 inputs.
+// Many tokens times weights in BF16 or F16, or in a narrower format that is widened to BF16.
 //
 // Speed: bound by the tensor cores, or by reading weights when an expert has few tokens.
 
@@ -36,6 +36,30 @@ __device__ void Widen(const std::byte* weights, const float* scales, std::byte* 
     store(first_row + row, piece * 2, pairs);
     store(first_row + row, piece * 2 + 1, pairs + 4);
   }
+}
+
+// Likewise for weights with sub-blocks. A lane has every other one of a row.
+template <typename C>
+__device__ void WidenSubBlocks(WeightFormat format, const std::byte* weights, const uint32_t* book,
+                               std::byte* widened) {
+  static_assert(C::kStrips * kWarpSize == kTileConsumerThreads, "one warp for each strip");
+  const int row = LaneIndex() % kStripRows;
+  VisitSubBlocks(format, [&](auto constant) {
+#pragma unroll 1
+    for (int index = LaneIndex() / kStripRows; index < blocks::kUnitSubBlocks; index += 2) {
+      SubBlockWeights<decltype(constant)::value> sub;
+      sub.Load(weights + WarpIndex() * C::kSlotBytes, LogicalRow(row), index);
+      uint32_t pairs[kSubBlockPairs];
+      sub.Widen(book, pairs);
+      std::byte* panel = widened + index / 2 * C::kN * kRowBytes;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        *reinterpret_cast<uint4*>(
+            panel + PieceOffset(WarpIndex() * kStripRows + row, index % 2 * 4 + i)) = {
+            pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
+      }
+    }
+  });
 }
 
 // Starts the products of one unit's columns.
@@ -96,8 +120,12 @@ class Consumer {
     shared_.full[cursor_.stage].Wait(cursor_.parity);
     if constexpr (!C::kWidens) return shared_.weights(cursor_.stage);
     std::byte* widened = shared_.widened(turn_ ^= 1);
-    if constexpr (C::kWidens)
-      Widen<C>(shared_.weights(cursor_.stage), shared_.scales[cursor_.stage], widened);
+    const std::byte* weights = shared_.weights(cursor_.stage);
+    if constexpr (C::kSubBlocks) {
+      WidenSubBlocks<C>(gemm_.weight.format, weights, shared_.book(), widened);
+    } else if constexpr (C::kWidens) {
+      Widen<C>(weights, shared_.scales[cursor_.stage], widened);
+    }
     FenceAsyncProxy();
     return widened;
   }
@@ -168,6 +196,7 @@ void TiledGemm(Stream& stream, const Gemm& gemm) {
   if (gemm.weight.element == kF16) return MultiplyF16(stream, gemm);
   if (gemm.weight.element == kE4m3) return Launch<kE4m3, 128>(stream, gemm);
   if (gemm.weight.element == kE2m1) return Mxfp4Gemm(stream, gemm);
+  if (HasSubBlocks(gemm.weight.element)) return Launch<kBlocks, 128>(stream, gemm);
   HADAL_CHECK(gemm.weight.element == kBf16);
   const int width = ChooseWidth(gemm, TokenTiles(gemm), 64, stream.num_sms());
   if (width == 64) return Launch<kBf16, 64>(stream, gemm);

@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
-#include "backend/gpu/gemm/elements.cuh"
 #include "backend/gpu/gemm/sm90/tile.cuh"
+#include "backend/gpu/gemm/sub_blocks.cuh"
 
 namespace hadal::gpu::sm90 {
 
@@ -16,25 +16,31 @@ struct TiledConfig {
   static constexpr Element kElement = kWeights;
   static constexpr int kN = kRows;
   static constexpr int kStrips = kN / kStripRows;
-  static constexpr bool kWidens = kElement == Element::kE4m3;  // To BF16, in shared memory.
+  static constexpr bool kSubBlocks = kElement == Element::kBlocks;  // It stands for kE4m3Small too.
+  static constexpr bool kWidens =
+      kElement == Element::kE4m3 || kSubBlocks;  // To BF16, in shared memory.
+  static constexpr int kSlotBytes = kSubBlocks ? blocks::kLargestUnitBytes : UnitBytes(kElement);
+  static constexpr int kBookBytes = kSubBlocks ? kMaxBookBytes : 0;
   // Rows of 128 bytes that a token's share of a unit fills.
   static constexpr int kPanels = UnitCols(kElement) * 2 / kRowBytes;
   static constexpr int kInputBytes = kPanels * kTileTokens * kRowBytes;
-  static constexpr int kWeightBytes = kStrips * UnitBytes(kElement);
+  static constexpr int kWeightBytes = kStrips * kSlotBytes;
   static constexpr int kWidenedBytes = kWidens ? kPanels * kN * kRowBytes : 0;
   static constexpr int kScales = 2;  // Of the two halves of E4M3 weights.
   static constexpr int kStageBytes = kInputBytes + kWeightBytes + 4 * kScales + 2 * sizeof(Barrier);
-  static constexpr int kStages = std::min(8, (kSharedLimit - 2 * kWidenedBytes) / kStageBytes);
+  static constexpr int kStages =
+      std::min(8, (kSharedLimit - 2 * kWidenedBytes - kBookBytes) / kStageBytes);
 
   struct Shared {
     std::byte inputs[kStages][kInputBytes];
-    std::byte widened_then_weights[2 * kWidenedBytes + kStages * kWeightBytes];
+    std::byte widened_then_weights[2 * kWidenedBytes + kStages * kWeightBytes + kBookBytes];
     Barrier full[kStages];
     Barrier empty[kStages];
     float scales[kStages][kScales];
 
     __device__ std::byte* widened(int turn) { return widened_then_weights + turn * kWidenedBytes; }
     __device__ std::byte* weights(int stage) { return widened(2) + stage * kWeightBytes; }
+    __device__ uint32_t* book() { return reinterpret_cast<uint32_t*>(weights(kStages)); }
   };
   static_assert(sizeof(Shared) <= kSharedLimit);
 };
@@ -44,6 +50,7 @@ struct TiledParams {
   int input_cols;  // Of a group. Later ones read as zero.
   int token_tiles;
   int row_tiles;
+  BookRange book;
 };
 
 __device__ inline Tile FindTile(const TiledParams& params, int work) {
@@ -83,9 +90,10 @@ __device__ void Produce(const TiledParams& params, typename C::Shared& shared) {
       shared.empty[cursor.stage].Wait(cursor.parity ^ 1);
       Barrier& full = shared.full[cursor.stage];
       if (slot < C::kStrips) {
-        constexpr int kBytes = UnitBytes(C::kElement);
-        full.ArriveExpecting(kBytes);
-        CopyBulk(shared.weights(cursor.stage) + slot * kBytes, units + unit * kBytes, kBytes, full);
+        const int bytes = C::kSubBlocks ? gemm.weight.unit_bytes : C::kSlotBytes;
+        full.ArriveExpecting(bytes);
+        CopyBulk(shared.weights(cursor.stage) + slot * C::kSlotBytes, units + unit * bytes, bytes,
+                 full);
         if (C::kElement == Element::kE4m3 && slot % (C::kStrips / 2) == 0) {
           CopyAsync4(&shared.scales[cursor.stage][slot / (C::kStrips / 2)], scales + unit);
         }
@@ -120,6 +128,11 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     shared.empty[threadIdx.x].Init(kTileConsumerThreads / kWarpSize);
     FenceAsyncProxy();
   }
+  if constexpr (C::kSubBlocks) {
+    params.book.CopyTo(shared.book());
+    CommitCopies();
+    AwaitCopies<0>();
+  }
   __syncthreads();
   BeginKernel();
   if (threadIdx.x >= kTileConsumerThreads) {
@@ -133,7 +146,8 @@ __global__ void __launch_bounds__(kTileThreads, 1)
 
 template <typename C, template <typename> class Consumer>
 void LaunchTiled(Stream& stream, const Gemm& gemm, int input_cols) {
-  const TiledParams params = {gemm, input_cols, TokenTiles(gemm), RowTiles(gemm, C::kN)};
+  const TiledParams params = {gemm, input_cols, TokenTiles(gemm), RowTiles(gemm, C::kN),
+                              BookRange::Of(gemm.weight)};
   stream.Launch(TiledGemmKernel<C, Consumer>,
                 {.grid = dim3(std::min(params.token_tiles * params.row_tiles, stream.num_sms())),
                  .block = kTileThreads,
