@@ -26,6 +26,7 @@ CHECKS = {
     "r1-mxfp4": (*BASIC, "drafts"),
     "v32-fp8": (*BASIC, "tools", "cache", "drafts"),
     "v4-mtp": (*BASIC, "tools", "cache", "drafts"),
+    "v4-nvfp4": (*BASIC, "tools", "cache", "drafts"),
     "v4-dspark": (*BASIC, "tools", "cache", "drafts"),
     "v41-flash": (*BASIC, "tools", "cache", "drafts", "images"),
 }

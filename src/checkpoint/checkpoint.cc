@@ -16,10 +16,9 @@ constexpr std::array<std::string_view, 3> kScaleSuffixes = {".scale", ".weight_s
                                                             ".weight_scale_inv"};
 
 // Tensors that only a format which Hadal lacks has.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kForeignSuffixes = {{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kForeignSuffixes = {{
     {".qweight", "AWQ or GPTQ"},
-    {".weight_scale_2", "NVFP4"},
-    {".weight_global_scale", "NVFP4"},
+    {".weight_global_scale", "compressed-tensors' NVFP4"},
     {".weight_packed", "compressed-tensors' packed"},
     {".weight.absmax", "bitsandbytes"},
 }};
@@ -28,8 +27,9 @@ void RefuseForeignFormat(std::string_view name) {
   for (const auto& [suffix, format] : kForeignSuffixes) {
     if (!name.ends_with(suffix)) continue;
     Fail(ErrorCode::kUnsupported,
-         "{}: {} weights are not supported; use a checkpoint in BF16, F16, FP8 or MXFP4", name,
-         format);
+         "{}: {} weights are not supported; use a checkpoint in BF16, F16, FP8, MXFP4 or "
+         "ModelOpt's NVFP4",
+         name, format);
   }
 }
 
@@ -76,9 +76,10 @@ const StoredTensor& Checkpoint::GetFloats(std::string_view name, const Shape& sh
 
 StoredMatrix Checkpoint::GetMatrix(std::string_view name, int64_t rows, int64_t cols) {
   const StoredTensor& values = Require(name);
-  const StoredTensor* scales =
-      name.ends_with(".weight") ? UseScales(name.substr(0, name.rfind('.'))) : nullptr;
-  return DetectMatrix(values, scales, rows, cols);
+  if (!name.ends_with(".weight")) return DetectMatrix({values}, rows, cols);
+  const std::string_view module = name.substr(0, name.rfind('.'));
+  return DetectMatrix({values, UseScales(module), Use(fmt::format("{}.weight_scale_2", module))},
+                      rows, cols);
 }
 
 RowTableFiles Checkpoint::GetRowTable(std::string_view name, int64_t rows, int64_t cols) {
@@ -106,7 +107,9 @@ void Checkpoint::Ignore(std::string_view prefix) {
 void Checkpoint::CheckAllUsed() const {
   std::vector<std::string_view> unused;
   for (const auto& [name, entry] : entries_) {
-    if (!entry.used) unused.push_back(name);
+    // Fixed scales for an FP8 cache have no use: entries are scaled as they come, or not rounded.
+    const bool for_cache = name.ends_with(".k_scale") || name.ends_with(".v_scale");
+    if (!entry.used && !for_cache) unused.push_back(name);
   }
   if (unused.empty()) return;
   Fail(

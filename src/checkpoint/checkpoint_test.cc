@@ -126,6 +126,19 @@ TEST_F(CheckpointTest, Mxfp4HasTheEvenColumnInTheLowNibble) {
   }
 }
 
+TEST_F(CheckpointTest, Nvfp4HasAScaleFor16ColumnsAndOneForTheTensor) {
+  Checkpoint checkpoint = Open({Make("w.weight", kU8, {1, 32}, {0xa1}),
+                                Make("w.weight_scale", kE4m3, {1, 4}, {kE4m3Two, 0x44, 0x01, 0x7e}),
+                                Make<float>("w.weight_scale_2", kF32, {}, {0.25F}),
+                                Make("w.input_scale", kF32, {}), Make("k_proj.k_scale", kF32, {})});
+  const StoredMatrix matrix = checkpoint.GetMatrix("w.weight", 1, 64);
+  EXPECT_EQ(At(matrix, 0, 0), 0.25);
+  EXPECT_EQ(At(matrix, 0, 17), -0.75);
+  EXPECT_EQ(At(matrix.Cols(32, 32), 0, 1), -0x1p-11);
+  EXPECT_EQ(At(matrix, 0, 62), 56);
+  EXPECT_NO_THROW(checkpoint.CheckAllUsed());
+}
+
 TEST_F(CheckpointTest, Fp8BlocksMayBe32Wide) {
   Checkpoint checkpoint = Open({Make("w.weight", kE4m3, {40, 64}, {kE4m3Two}),
                                 Make("w.scale", kE8m0, {2, 2}, {127, 128, 129, 130})});
@@ -165,8 +178,10 @@ TEST_F(CheckpointTest, OtherFormatsAndShapesAreRefusedByName) {
       {"yet has the scales", {Make("w.weight", kBf16, {64, 64}), Make("w.scale", kF32, {1, 1})}},
       {"w.scale: expected shape [1, 1]", {fp8, Make("w.scale", kF32, {3, 1})}},
       {"w.scale: expected shape [64, 2]", {fp4, Make("w.scale", kE8m0, {64, 1})}},
-      {"NVFP4", {fp4, Make("w.weight_scale", kE4m3, {64, 4})}},
-      {"NVFP4", {fp4, Make("w.weight_scale_2", kF32, {})}},
+      {"no weight_scale_2", {fp4, Make("w.weight_scale", kE4m3, {64, 4})}},
+      {"only NVFP4 has",
+       {fp4, Make("w.scale", kE8m0, {64, 2}), Make("w.weight_scale_2", kF32, {})}},
+      {"compressed-tensors' NVFP4", {fp4, Make("w.weight_global_scale", kF32, {})}},
       {"integer weights", {Make("w.weight", kI8, {64, 64}), Make("w.weight_scale", kF32, {64})}},
       {"AWQ or GPTQ", {Make("w.qweight", kI32, {64, 8})}},
   };

@@ -28,23 +28,39 @@ WeightFormat DetectFp8(const StoredTensor& scales, int64_t rows, int64_t cols) {
        FormatShape(scales.shape));
 }
 
-void CheckMxfp4(const StoredTensor& values, const StoredTensor& scales, int64_t rows,
-                int64_t cols) {
-  if (scales.dtype == DType::kE4m3) {
-    Fail(ErrorCode::kUnsupported, "{}: NVFP4 is not supported; use the FP8 or MXFP4 checkpoint",
-         scales.name);
-  }
-  if (scales.dtype != DType::kE8m0 && scales.dtype != DType::kU8) {
+WeightFormat DetectFp4(const StoredTensor& values, const StoredTensor& scales, int64_t rows,
+                       int64_t cols) {
+  if (scales.dtype != DType::kE8m0 && scales.dtype != DType::kU8 && scales.dtype != DType::kE4m3) {
     Fail(ErrorCode::kUnsupported,
-         "{}: integer weights with {} scales are not supported; MXFP4 has F8_E8M0 or U8 scales",
+         "{}: integer weights with {} scales are not supported; MXFP4 has F8_E8M0 or U8 scales, "
+         "and NVFP4 has F8_E4M3",
          scales.name, DTypeName(scales.dtype));
   }
-  if (cols % kMxfp4GroupSize != 0) {
-    Fail(ErrorCode::kUnsupported, "{}: MXFP4 needs a multiple of {} columns, found {}", scales.name,
-         kMxfp4GroupSize, cols);
+  const WeightFormat format =
+      scales.dtype == DType::kE4m3 ? WeightFormat::kNvfp4 : WeightFormat::kMxfp4;
+  const FormatTraits traits = TraitsOf(format);
+  if (cols % traits.col_multiple != 0) {
+    Fail(ErrorCode::kUnsupported, "{}: {} needs a multiple of {} columns, found {}", scales.name,
+         traits.name, traits.col_multiple, cols);
   }
   values.RequireShape({rows, cols / 2});
-  scales.RequireShape(ScaleGrid(rows, cols, 1, kMxfp4GroupSize));
+  scales.RequireShape(ScaleGrid(rows, cols, 1, traits.scale_cols));
+  return format;
+}
+
+float TensorScale(const MatrixTensors& tensors, WeightFormat format) {
+  const StoredTensor* scale = tensors.tensor_scale;
+  if (format != WeightFormat::kNvfp4) {
+    if (scale == nullptr) return 1;
+    Fail(ErrorCode::kInvalidArgument, "{}: only NVFP4 has this scale, but the weights are {}",
+         scale->name, TraitsOf(format).name);
+  }
+  if (scale == nullptr) {
+    Fail(ErrorCode::kInvalidArgument, "{}: is NVFP4, but has no weight_scale_2 beside it",
+         tensors.values.name);
+  }
+  if (scale->num_elements() != 1) scale->RequireShape({});
+  return scale->ToFloats().front();
 }
 
 WeightFormat DetectFormat(const StoredTensor& values, const StoredTensor* scales, int64_t rows,
@@ -69,20 +85,20 @@ WeightFormat DetectFormat(const StoredTensor& values, const StoredTensor* scales
          values.name, DTypeName(values.dtype));
   }
   if (!is_packed) return DetectFp8(*scales, rows, cols);
-  CheckMxfp4(values, *scales, rows, cols);
-  return WeightFormat::kMxfp4;
+  return DetectFp4(values, *scales, rows, cols);
 }
 
 }  // namespace
 
-StoredMatrix DetectMatrix(const StoredTensor& values, const StoredTensor* scales, int64_t rows,
-                          int64_t cols) {
-  const WeightFormat format = DetectFormat(values, scales, rows, cols);
+StoredMatrix DetectMatrix(const MatrixTensors& tensors, int64_t rows, int64_t cols) {
+  const StoredTensor* scales = tensors.scales;
+  const WeightFormat format = DetectFormat(tensors.values, scales, rows, cols);
   StoredMatrix matrix = {.format = format,
                          .rows = rows,
                          .cols = cols,
-                         .values = values.bytes.data(),
-                         .row_stride_bytes = cols * TraitsOf(format).value_bits / 8};
+                         .values = tensors.values.bytes.data(),
+                         .row_stride_bytes = RowBytes(format, cols),
+                         .tensor_scale = TensorScale(tensors, format)};
   if (scales != nullptr) {
     matrix.scales = scales->bytes.data();
     matrix.scale_dtype = scales->dtype == DType::kU8 ? DType::kE8m0 : scales->dtype;

@@ -9,9 +9,14 @@
 
 namespace hadal {
 
-// The [rows, cols] matrix that `values` and `scales`, which may be null, make up. Throws if the
-// shapes are another matrix's, or the format is one that Hadal lacks.
-StoredMatrix DetectMatrix(const StoredTensor& values, const StoredTensor* scales, int64_t rows,
-                          int64_t cols);
+struct MatrixTensors {
+  const StoredTensor& values;
+  const StoredTensor* scales = nullptr;
+  const StoredTensor* tensor_scale = nullptr;
+};
+
+// The [rows, cols] matrix that these make up. Throws if the shapes are another matrix's, or the
+// format is one that Hadal lacks.
+StoredMatrix DetectMatrix(const MatrixTensors& tensors, int64_t rows, int64_t cols);
 
 }  // namespace hadal

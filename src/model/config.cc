@@ -323,8 +323,9 @@ ModelConfig ReadModelConfig(const fs::path& path) {
     const nlohmann::json json = ReadJsonFile(other);
     use(ConfigFields(json, other.string() + ": "));
   };
-  read_beside("hf_quant_config.json",
-              [](const ConfigFields& fields) { RefuseNvfp4(fields.Object("quantization")); });
+  read_beside("hf_quant_config.json", [&](const ConfigFields& fields) {
+    AddModelOpt(fields.Object("quantization"), config.quantization);
+  });
   read_beside("generation_config.json",
               [&](const ConfigFields& fields) { AddEosTokens(fields, config); });
   if (config.architecture == Architecture::kDeepseekV41) ChooseV41Release(file, config.v41);

@@ -57,7 +57,9 @@ TEST(Config, RefusalsNameTheField) {
       {"deepseek_v3", R"({"kv_lora_rank": 256})", "kv_lora_rank: 256 is not supported"},
       {"deepseek_v3", R"({"n_group": 3})", "n_group"},
       {"deepseek_v3", R"({"num_experts_per_tok": 5})", "topk_group"},
-      {"deepseek_v3", R"({"quantization_config": {"moe_quant_algo": "NVFP4"}})", "NVFP4"},
+      {"deepseek_v3",
+       R"({"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}})",
+       "w4a8_awq"},
       {"deepseek_v3",
        R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}})",
        "weight_block_size"},
@@ -107,7 +109,7 @@ TEST(Config, ReadsTheFilesBesideIt) {
   EXPECT_EQ(ReadModelConfig(folder.path()).eos_token_ids, (std::vector{1, 7}));
 
   WriteFile(folder.path() / "hf_quant_config.json", R"({"quantization": {"quant_algo": "NVFP4"}})");
-  EXPECT_TRUE(FailsWith("NVFP4 is not supported", [&] { ReadModelConfig(folder.path()); }));
+  EXPECT_EQ(ReadModelConfig(folder.path()).quantization.linear, WeightFormat::kNvfp4);
 }
 
 TEST(Config, ReadsV4AsTransformersSavesIt) {

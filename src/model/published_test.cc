@@ -75,11 +75,16 @@ TEST_F(Shared, PlansMatchThePublishedSizes) {
   EXPECT_EQ(quark.expert_formats, std::vector{WeightFormat::kMxfp4});
 }
 
-TEST_F(Shared, UnsupportedConfigsAreRefusedByName) {
+TEST_F(Shared, NvidiasConfigsAnnounceNvfp4Experts) {
   for (const std::string name : {"V3.1", "V3.2", "V4-Flash"}) {
-    EXPECT_TRUE(
-        FailsWith("NVFP4 is not", [&] { Plan("nvidia-DeepSeek-" + name + "-NVFP4.json"); }));
+    const ModelPlan plan = Plan("nvidia-DeepSeek-" + name + "-NVFP4.json");
+    EXPECT_EQ(plan.layers[5].expert_formats, std::vector{WeightFormat::kNvfp4}) << name;
   }
+  const LayerPlan v4 = Plan("nvidia-DeepSeek-V4-Flash-NVFP4.json").layers[0];
+  EXPECT_EQ(v4.attention_formats, Plan("DeepSeek-V4-Flash.json").layers[0].attention_formats);
+}
+
+TEST_F(Shared, UnsupportedConfigsAreRefusedByName) {
   for (const auto& entry : fs::directory_iterator(kSharedFolder / "spec/configs/native")) {
     EXPECT_TRUE(FailsWith("native inference", [&] { Plan("native" / entry.path().filename()); }));
   }

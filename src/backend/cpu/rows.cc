@@ -3,6 +3,7 @@
 #include "backend/reference/dense.h"
 #include "backend/reference/sampling.h"
 #include "base/error.h"
+#include "checkpoint/block_formats.h"
 
 namespace hadal::cpu {
 

@@ -137,6 +137,8 @@ void TakesKvBInEveryFormat(Checker& checker) {
     const MlaCase test = {format == WeightFormat::kF16 ? 20 : 4, format, kBf16, 0, BriefScript()};
     checker.Check(test.Description(), test);
   }
+  const MlaCase test = {4, WeightFormat::kQ5K, kBf16, 0, BriefScript()};
+  checker.Check(test.Description(), test);
 }
 
 void TakesTheFewLatentHeadsOfOneRank(Checker& checker) {

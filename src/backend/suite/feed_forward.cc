@@ -5,11 +5,11 @@
 #include <cmath>
 #include <filesystem>
 #include <thread>
-#include <utility>
 
 #include "backend/experts/expert_file.h"
-#include "backend/reference/dense.h"
+#include "backend/suite/routing_judge.h"
 #include "backend/suite/suite.h"
+#include "checkpoint/block_formats.h"
 
 namespace hadal::suite {
 namespace {
@@ -28,50 +28,11 @@ constexpr Router kV3Router = {.score = RouterScore::kSigmoid,
 constexpr Router kV4Router = {
     .score = RouterScore::kSqrtSoftplus, .top_k = 6, .normalize = true, .scale = 1.5F};
 
-std::vector<int32_t> Sorted(std::vector<int32_t> ids) {
-  std::ranges::sort(ids);
-  return ids;
-}
-
-// Judges a row's choice of experts by the reference's arguments and logits.
-class RoutingJudge {
- public:
-  RoutingJudge(const FeedForwardArgs& args, float slack)
-      : args_(args),
-        logits_(reference::Multiply(reference::Normalized(args.norm, args.x).tensor(),
-                                    args.router.gate)),
-        slack_(slack) {}
-
-  std::vector<int32_t> Choice(int row) const {
-    row %= logits_.size();
-    const reference::Routing routing = reference::Route(args_, row, logits_[row]);
-    return {routing.experts.begin(), routing.experts.begin() + args_.router.top_k};
-  }
-
-  // Whether moving one logit by the slack changes the experts, or their order if only that differs.
-  bool IsNearTie(int row, const std::vector<int32_t>& other) const {
-    const std::vector<int32_t> choice = Choice(row);
-    const bool same_experts = Sorted(choice) == Sorted(other);
-    for (float& logit : logits_[row % logits_.size()]) {
-      for (const float shift : {-slack_, slack_}) {
-        const float original = std::exchange(logit, logit + shift);
-        const std::vector<int32_t> moved = Choice(row);
-        logit = original;
-        if (same_experts ? moved != choice : Sorted(moved) != Sorted(choice)) return true;
-      }
-    }
-    return false;
-  }
-
- private:
-  FeedForwardArgs args_;
-  reference::Rows logits_;
-  float slack_;
-};
-
 struct FeedForwardCase {
   int d = 256;
   WeightFormat format = kBf16;
+  WeightFormat up_format = format;
+  WeightFormat down_format = format;
   int n_routed_experts = 12;
   int num_fused = 0;
   int width = 128;
@@ -90,16 +51,18 @@ struct FeedForwardCase {
 
   std::string Description() const {
     return fmt::format(
-        "experts {} ({} fused), shared {}, score {}, top {}, groups {} of {}{}, limit {}{}{}",
-        Describe({format, num_groups(), width, d}), num_fused,
-        Describe({shared_format, 1, shared_width, d}), static_cast<int>(router.score), router.top_k,
-        router.topk_group, router.n_group, hash ? ", hash" : "", swiglu_limit,
-        residual ? ", norm, in place" : "",
+        "experts {}, {} and {} ({} fused), shared {}, score {}, top {}, groups {} of {}{}, limit "
+        "{}{}{}",
+        Describe({format, num_groups(), width, d}), TraitsOf(up_format).name,
+        TraitsOf(down_format).name, num_fused, Describe({shared_format, 1, shared_width, d}),
+        static_cast<int>(router.score), router.top_k, router.topk_group, router.n_group,
+        hash ? ", hash" : "", swiglu_limit, residual ? ", norm, in place" : "",
         stored() ? fmt::format(", {} on the host, {} on the disk, workers {}", num_on_host,
                                num_on_disk, static_cast<int>(placement.workers))
                  : "");
   }
 
+  std::array<WeightFormat, 3> formats() const { return {format, up_format, down_format}; }
   bool stored() const { return num_on_host + num_on_disk > 0; }
   int num_groups() const { return n_routed_experts - num_elsewhere + num_fused; }
 
@@ -112,11 +75,12 @@ struct FeedForwardCase {
     return groups;
   }
 
-  Ffn NewFfn(Rig& rig, WeightFormat ffn_format, int groups, int ffn_width) const {
+  Ffn NewFfn(Rig& rig, const std::array<WeightFormat, 3>& formats, int groups,
+             int ffn_width) const {
     if (groups == 0 || ffn_width == 0) return {};
-    return {rig.RandomMatrix({ffn_format, groups, ffn_width, d}),
-            rig.RandomMatrix({ffn_format, groups, ffn_width, d}),
-            rig.RandomMatrix({ffn_format, groups, d, ffn_width}, 4)};
+    return {rig.RandomMatrix({formats[0], groups, ffn_width, d}),
+            rig.RandomMatrix({formats[1], groups, ffn_width, d}),
+            rig.RandomMatrix({formats[2], groups, d, ffn_width}, 4)};
   }
 
   // Draws the same weights as NewFfn, and writes them to a file. The store has them as two layers,
@@ -125,7 +89,7 @@ struct FeedForwardCase {
     StoredLayer layer = {.sources = std::vector<std::array<FileMatrix, 3>>(num_groups())};
     for (size_t part = 0; part < kFfnMembers.size(); ++part) {
       const bool down = kFfnMembers[part] == &Ffn::down;
-      const MatrixShape shape = {format, num_groups(), down ? d : width, down ? width : d};
+      const MatrixShape shape = {formats()[part], num_groups(), down ? d : width, down ? width : d};
       const RandomWeights weights(shape, (down ? 4 : 1) / std::sqrt(static_cast<float>(shape.cols)),
                                   rig.random());
       (layer.experts.*kFfnMembers[part]).shape = shape;
@@ -198,8 +162,8 @@ struct FeedForwardCase {
     ExpertStoreSpec spec = file ? NewStoredExperts(rig, *file) : ExpertStoreSpec();
     FeedForwardArgs args = {
         .norm = norm,
-        .experts = file ? spec.layers.front().experts : NewFfn(rig, format, num_groups(), width),
-        .shared = NewFfn(rig, shared_format, 1, shared_width),
+        .experts = file ? spec.layers.front().experts : NewFfn(rig, formats(), num_groups(), width),
+        .shared = NewFfn(rig, {shared_format, shared_format, shared_format}, 1, shared_width),
         .swiglu_limit = swiglu_limit,
         .accumulate = residual};
     if (n_routed_experts > 0) {
@@ -250,12 +214,13 @@ struct FeedForwardCase {
 
       // An error of the input reaches the output through gate and up, 1.7 times as large, and the
       // hidden values add theirs. Weights, partial outputs and router logits may be rounded too.
-      const bool int8_on_cpu =
-          stored() && format == kMxfp4 && placement.workers != HostExpertWorkers::kDevice;
-      const double input_error =
-          std::max({n_routed_experts > 0 ? rig.InputError(format, tokens) : 0,
-                    shared_width > 0 ? rig.InputError(shared_format, tokens) : 0,
-                    int8_on_cpu ? kInt8Error : 0});
+      double input_error = shared_width > 0 ? rig.InputError(shared_format, tokens) : 0;
+      for (const WeightFormat one : formats()) {
+        const bool int8_on_cpu = stored() && (one == kMxfp4 || IsBlockFormat(one)) &&
+                                 placement.workers != HostExpertWorkers::kDevice;
+        input_error = std::max({input_error, n_routed_experts > 0 ? rig.InputError(one, tokens) : 0,
+                                int8_on_cpu ? kInt8Error : 0});
+      }
       rig.Expect("out", args.out, std::hypot(rig.Roundings(14), 2 * input_error),
                  CheckRouting(rig, args, ids, counts.Cols(0, n_routed_experts)));
     }
@@ -369,6 +334,50 @@ void ReadsExpertsFromTheDiskInEveryFormat(Checker& checker) {
   }
 }
 
+// A GGUF chooses a type for each of the three matrices.
+std::vector<FeedForwardCase> BlockFormatCases() {
+  std::vector<FeedForwardCase> cases = {{.format = kIq2Xxs,
+                                         .down_format = kQ2K,
+                                         .width = 512,
+                                         .shared_format = kQ8Zero,
+                                         .shared_width = 96},
+                                        {.format = kIq1S,
+                                         .down_format = kMxfp4Blocks,
+                                         .width = 288,
+                                         .shared_width = 128,
+                                         .residual = true},
+                                        {.d = 160, .format = kNvfp4, .width = 288},
+                                        {.format = kIq2Xs,
+                                         .up_format = kIq3S,
+                                         .down_format = kQ5One,
+                                         .width = 288,
+                                         .swiglu_limit = 1},
+                                        {.format = kMxfp4Blocks,
+                                         .up_format = kQ4K,
+                                         .down_format = kF16,
+                                         .width = 264,
+                                         .residual = true}};
+  for (FeedForwardCase& test : cases) test.token_counts = {1, 1, 2, 9, 33, 40, 65};
+  return cases;
+}
+
+void RunsExpertsInBlockFormats(Checker& checker) {
+  std::vector<FeedForwardCase> cases = BlockFormatCases();
+  cases.push_back(
+      {.format = kQ4Zero, .up_format = kQ8Zero, .num_fused = 2, .token_counts = {1, 9, 33}});
+  for (const FeedForwardCase& test : cases) checker.Check(test.Description(), test);
+}
+
+void RunsHostExpertsInBlockFormats(Checker& checker) {
+  for (FeedForwardCase test : BlockFormatCases()) {
+    test.num_on_host = 5;
+    test.num_on_disk = test.residual ? 0 : 6;
+    test.placement.workers =
+        test.format == kNvfp4 ? HostExpertWorkers::kCpu : test.placement.workers;
+    checker.Check(test.Description(), test);
+  }
+}
+
 void HostExpertsOfRealShapes(Checker& checker) {
   const FeedForwardCase test = {.d = 4096,
                                 .format = kMxfp4,
@@ -415,6 +424,13 @@ void FeedForwardRealShapes(Checker& checker) {
             .shared_format = kFp8Block,
             .shared_width = 2048,
             .swiglu_limit = 2},
+           {.d = 4096,
+            .format = kIq2Xxs,
+            .down_format = kQ2K,
+            .width = 2048,
+            .router = kV4Router,
+            .shared_format = kQ8Zero,
+            .shared_width = 2048},
        }) {
     test.residual = test.format != kMxfp4;
     test.token_counts = {1, 8, test.d == 2048 ? 300 : 70};
@@ -429,11 +445,13 @@ std::vector<OpCheck> FeedForwardChecks() {
   return {
       {"FeedForward", "RunsADenseLayerInEveryFormat", RunsADenseLayerInEveryFormat},
       {"FeedForward", "RunsExpertsInEveryFormat", RunsExpertsInEveryFormat},
+      {"FeedForward", "RunsExpertsInBlockFormats", RunsExpertsInBlockFormats},
       {"FeedForward", "AddsSharedExpertsFusedOrNot", AddsSharedExpertsFusedOrNot},
       {"FeedForward", "LeavesOutExpertsThatAreElsewhere", LeavesOutExpertsThatAreElsewhere},
       {"FeedForward", "FollowsEveryRoutingRule", FollowsEveryRoutingRule},
       {"FeedForward", "RealShapes", FeedForwardRealShapes},
       {"HostExperts", "RunInEveryFormat", RunsHostExpertsInEveryFormat},
+      {"HostExperts", "RunInBlockFormats", RunsHostExpertsInBlockFormats},
       {"HostExperts", "AreSharedBetweenCpuAndLink", SharesHostExpertsBetweenCpuAndLink},
       {"HostExperts", "ChangePlaces", MovesExpertsBetweenOps},
       {"HostExperts", "AreReadFromTheDisk", ReadsExpertsFromTheDiskInEveryFormat},

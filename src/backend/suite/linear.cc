@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "backend/suite/suite.h"
+#include "checkpoint/block_formats.h"
 
 namespace hadal::suite {
 namespace {
@@ -76,6 +77,36 @@ void TakesEveryFormatAtAwkwardSizes(Checker& checker) {
   }
 }
 
+// The rows end inside a strip, and in the small blocks the columns end inside a unit.
+void TakesEveryBlockFormat(Checker& checker) {
+  for (const WeightFormat format : blocks::kFormats) {
+    const int cols = RoundUp(1184, TraitsOf(format).col_multiple);
+    const LinearCase test = {.projections = {{.shape = {format, 1, 72, cols}}},
+                             .norm = true,
+                             .token_counts = {1, 5, 9, 33}};
+    checker.Check(test.Description(), test);
+  }
+}
+
+void MixesBlockFormatsWithOthers(Checker& checker) {
+  for (const LinearCase& test : std::vector<LinearCase>{
+           {.projections = {{.shape = {kIq1M, 1, 40, 256}, .bias = true},
+                            {.shape = {kBf16, 1, 24, 256}, .f32 = true},
+                            {.shape = {kIq3Xxs, 1, 130, 256}, .accumulate = true},
+                            {.shape = {kMxfp4, 1, 64, 256}},
+                            {.shape = {kFp8Block, 1, 8, 256}}},
+            .norm = true},
+           {.projections = {{.shape = {kQ8Zero, 3, 72, 160}}}, .token_counts = {1, 7, 130}},
+           {.projections = {{.shape = {kNvfp4, 2, 128, 1024}}}, .token_counts = {1, 7, 130}},
+           // A warp's ring goes round several times.
+           {.projections = {{.shape = {kIq2Xxs, 1, 40, 20480}},
+                            {.shape = {kQ3K, 1, 16, 20480}},
+                            {.shape = {kQ6K, 1, 16, 20480}}},
+            .token_counts = {1, 9, 33}}}) {
+    checker.Check(test.Description(), test);
+  }
+}
+
 void SumsLongRows(Checker& checker) {
   for (const WeightFormat format : kWeightFormats) {
     const LinearCase test = {.projections = {{.shape = {format, 1, 136, 10944}}},
@@ -121,6 +152,8 @@ void LinearRealShapes(Checker& checker) {
       {{{kFp8Block, 1, 24576, 1536}}},                               // V3 q_b
       {{.shape = {kFp8Block, 1, 7168, 16384}, .accumulate = true}},  // V3 o
       {{{kFp8Block, 8, 1024, 4096}}},                                // V4-Flash wo_a
+      {{{kQ8Zero, 8, 1024, 4096}}},
+      {{{kQ6K, 1, 4096, 8192}}},
       // V4-Flash q_a, kv, a compressor and the indexer's weights
       {{{kFp8Block, 1, 1024, 4096}},
        {{kFp8Block, 1, 512, 4096}},
@@ -135,7 +168,7 @@ void LinearRealShapes(Checker& checker) {
     checker.Check(test.Description(), test);
   }
   // The widest tiles, in an odd number and with ragged edges.
-  for (const WeightFormat format : {kFp8Block, kMxfp4}) {
+  for (const WeightFormat format : {kFp8Block, kMxfp4, kQ8Zero}) {
     const LinearCase test = {.projections = {{.shape = {format, 1, 7176, 384}, .accumulate = true},
                                              {.shape = {format, 1, 7176, 384}}},
                              .token_counts = {5, 31, 1100},
@@ -168,8 +201,10 @@ Values FilledWeights(Rig& rig, const MatrixShape& shape, uint64_t seed, float de
 
 void FillMatrixGivesIndependentValuesOfTheDeviationAskedFor(Checker& checker) {
   constexpr float kDeviation = 0.02F;
-  for (const WeightFormat format : kWeightFormats) {
-    const MatrixShape shape = {format, 2, 72, 160};
+  std::vector formats(kWeightFormats.begin(), kWeightFormats.end());
+  formats.insert(formats.end(), {kQ8Zero, kQ2K, kIq2Xxs, kNvfp4});
+  for (const WeightFormat format : formats) {
+    const MatrixShape shape = {format, 2, 72, RoundUp(160, TraitsOf(format).col_multiple)};
     checker.Check(Describe(shape), [&](Rig& rig) {
       const std::vector<float> values = FilledWeights(rig, shape, 1, kDeviation).data;
       const std::vector<float> reseeded = FilledWeights(rig, shape, 2, kDeviation).data;
@@ -202,6 +237,8 @@ void FillMatrixGivesIndependentValuesOfTheDeviationAskedFor(Checker& checker) {
 std::vector<OpCheck> LinearChecks() {
   return {
       {"Linear", "TakesEveryFormatAtAwkwardSizes", TakesEveryFormatAtAwkwardSizes},
+      {"Linear", "TakesEveryBlockFormat", TakesEveryBlockFormat},
+      {"Linear", "MixesBlockFormatsWithOthers", MixesBlockFormatsWithOthers},
       {"Linear", "SumsLongRows", SumsLongRows},
       {"Linear", "AddsBiasAndAccumulates", AddsBiasAndAccumulates},
       {"Linear", "MixesFormatsOverOneInput", MixesFormatsOverOneInput},

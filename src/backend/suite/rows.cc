@@ -78,8 +78,9 @@ void HyperConnectRealShapes(Checker& checker) {
 }
 
 void EmbedCopiesEachTokensRow(Checker& checker) {
-  for (const WeightFormat format : {kBf16, kF16, kF32}) {
-    const MatrixShape shape = {format, 1, 333, 456};
+  for (const WeightFormat format : {kBf16, kF16, kF32, WeightFormat::kQ8Zero, WeightFormat::kQ4K,
+                                    WeightFormat::kIq3S, WeightFormat::kMxfp4Blocks}) {
+    const MatrixShape shape = {format, 1, 333, RoundUp(456, TraitsOf(format).col_multiple)};
     checker.Check(Describe(shape), [&](Rig& rig) {
       const Matrix table = rig.RandomMatrix(shape);
       for (const int tokens : kAwkwardTokens) {

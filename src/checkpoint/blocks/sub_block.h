@@ -173,7 +173,7 @@ HADAL_HOST_DEVICE HADAL_INLINE Scale<Float> DecodeScale(const Lanes& lanes,
                                                         const Scale<Float>& head, int index) {
   using enum WeightFormat;
   const Word side = sub.side;
-  Word factor;
+  Word factor = {};
   if constexpr (kFormat == kQ2K) {
     return {.scale = head.scale * lanes.ToFloat(side >> 8 * index & 15U),
             .minimum = head.minimum * lanes.ToFloat(side >> (8 * index + 4) & 15U)};

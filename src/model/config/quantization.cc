@@ -8,16 +8,18 @@
 namespace hadal {
 namespace {
 
-enum class Method { kFp8, kQuark, kCompressedTensors };
+enum class Method { kFp8, kQuark, kCompressedTensors, kModelOpt };
 
-constexpr std::array<Choice<Method>, 3> kMethods = {{
+constexpr std::array<Choice<Method>, 5> kMethods = {{
     {"fp8", Method::kFp8},
     {"quark", Method::kQuark},
     {"compressed-tensors", Method::kCompressedTensors},
+    {"modelopt", Method::kModelOpt},
+    {"modelopt_fp4", Method::kModelOpt},
 }};
 
 constexpr size_t kMaxOverrides = 4096;
-constexpr std::string_view kNoNvfp4 = "NVFP4 is not supported; use the FP8 or MXFP4 checkpoint";
+constexpr std::string_view kNoNvfp4 = "NVFP4 is supported only as NVIDIA's ModelOpt writes it";
 
 WeightFormat UnquantizedFormat(const ConfigFields& config) {
   const std::string dtype = config.Word("dtype", config.Word("torch_dtype", ""));
@@ -94,13 +96,33 @@ WeightFormat CompressedTensorsFormat(const ConfigFields& fields) {
 
 }  // namespace
 
-void RefuseNvfp4(const ConfigFields& quantization) {
-  for (const char* key : {"quant_algo", "moe_quant_algo", "quant_method"}) {
-    const std::string word = quantization.Word(key, "");
-    if (word.find("nvfp4") != std::string::npos || word == "modelopt_fp4") {
-      quantization.Refuse(key, kNoNvfp4);
+void AddModelOpt(const ConfigFields& fields, QuantizationConfig& config) {
+  const auto require_nvfp4 = [](const ConfigFields& scheme) {
+    if (const std::string algorithm = scheme.Word("quant_algo"); algorithm != "nvfp4") {
+      scheme.Refuse("quant_algo", fmt::format("'{:.60}' is not supported; use NVFP4", algorithm));
     }
+    if (scheme.Has("group_size")) scheme.Expect("group_size", kNvfp4GroupSize);
+  };
+  if (!fields.Has("quant_algo")) return;
+  std::vector<QuantizationConfig::Rule> rules;
+  if (fields.Word("quant_algo") == "mixed_precision") {
+    const ConfigFields layers = fields.Object("quantized_layers");
+    for (std::string& module : layers.Keys()) {
+      require_nvfp4(layers.Object(module));
+      rules.push_back({std::move(module), WeightFormat::kNvfp4});
+    }
+  } else {
+    require_nvfp4(fields);
+    for (const char* key : {"exclude_modules", "ignore"}) {
+      for (std::string& pattern : fields.Strings(key))
+        rules.push_back({std::move(pattern), config.unquantized});
+    }
+    config.linear = WeightFormat::kNvfp4;
   }
+  if (rules.size() > kMaxOverrides) {
+    fields.Refuse("quant_algo", fmt::format("has more than {} exceptions", kMaxOverrides));
+  }
+  config.rules.insert(config.rules.begin(), rules.begin(), rules.end());
 }
 
 QuantizationConfig ParseQuantization(const ConfigFields& config, std::string_view text) {
@@ -108,9 +130,11 @@ QuantizationConfig ParseQuantization(const ConfigFields& config, std::string_vie
   result.linear = result.unquantized;
   const ConfigFields fields = config.Object("quantization_config");
   if (fields.Keys().empty()) return result;
-  RefuseNvfp4(fields);
 
+  // What ModelOpt ignores keeps the format that it had.
+  const bool requantized = fields.Has("quant_algo");
   for (const char* key : {"exclude", "ignore", "ignored_layers", "modules_to_not_convert"}) {
+    if (requantized) break;
     for (std::string& pattern : fields.Strings(key)) {
       result.rules.push_back({std::move(pattern), result.unquantized});
     }
@@ -127,7 +151,10 @@ QuantizationConfig ParseQuantization(const ConfigFields& config, std::string_vie
     case Method::kCompressedTensors:
       result.linear = CompressedTensorsFormat(fields);
       break;
+    case Method::kModelOpt:
+      break;
   }
+  AddModelOpt(fields, result);
   return result;
 }
 

@@ -12,7 +12,7 @@ namespace hadal {
 // Refuses formats that Hadal lacks, by name.
 QuantizationConfig ParseQuantization(const ConfigFields& config, std::string_view text);
 
-// Refuses a description of quantisation, from either config file, that announces NVFP4.
-void RefuseNvfp4(const ConfigFields& quantization);
+// Adds the NVFP4 that either config file announces, if it does.
+void AddModelOpt(const ConfigFields& fields, QuantizationConfig& config);
 
 }  // namespace hadal

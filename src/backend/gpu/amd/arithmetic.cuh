@@ -32,6 +32,9 @@ __device__ inline uint32_t __float2uint_rn(float value) { return __float2uint_rz
 
 using __half = _Float16;
 using __half2 = _Float16 __attribute__((ext_vector_type(2)));
+__device__ inline __half __ushort_as_half(uint16_t bits) {
+  return __builtin_bit_cast(__half, bits);
+}
 __device__ inline float __half2float(__half value) { return value; }
 __device__ inline __half2 __floats2half2_rn(float low, float high) {
   return {static_cast<__half>(low), static_cast<__half>(high)};
@@ -47,6 +50,11 @@ __device__ inline uint32_t PackBf16(float low, float high) {
 
 __device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
   return amd::MultiplyExactly(a, b);
+}
+
+__device__ inline uint32_t MultiplyAddBf16(uint32_t a, uint32_t b, uint32_t c) {
+  return PackBf16(amd::LowBf16(a) * amd::LowBf16(b) + amd::LowBf16(c),
+                  amd::HighBf16(a) * amd::HighBf16(b) + amd::HighBf16(c));
 }
 
 __device__ inline uint32_t PackE4m3(float a, float b, float c, float d) {

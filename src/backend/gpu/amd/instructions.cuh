@@ -12,6 +12,10 @@ namespace hadal::gpu {
 __device__ inline void AwaitInputs() {}
 __device__ inline void AdmitNextKernel() {}
 
+__device__ inline uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
 __device__ inline float Exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 __device__ inline float FastReciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
 

@@ -18,6 +18,11 @@ inline uint32_t LoadAcquiring(const uint32_t* counter) {
   return *static_cast<const volatile uint32_t*>(counter);
 }
 
+inline uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t selector) {
+  if ((selector & 0x8888) != 0) __builtin_trap();
+  return __byte_perm(low, high, selector);
+}
+
 inline float Exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float FastReciprocal(float value) { return 1 / value; }
 
