@@ -371,9 +371,11 @@ void RunsExpertsInBlockFormats(Checker& checker) {
 void RunsHostExpertsInBlockFormats(Checker& checker) {
   for (FeedForwardCase test : BlockFormatCases()) {
     test.num_on_host = 5;
-    test.num_on_disk = test.residual ? 0 : 6;
-    test.placement.workers =
-        test.format == kNvfp4 ? HostExpertWorkers::kCpu : test.placement.workers;
+    if (test.format == kNvfp4 || test.format == kMxfp4Blocks) {
+      test.placement.workers = HostExpertWorkers::kCpu;
+    } else if (!test.residual) {
+      test.num_on_disk = 6;
+    }
     checker.Check(test.Description(), test);
   }
 }
