@@ -32,12 +32,23 @@ struct GqaAttentionArgs {
   Tensor out;        // [T, heads * head_dim], act
 };
 
+// What makes each head's keys and values from a latent: kv_b_proj, or its halves as a GGUF has
+// them.
+struct LatentUp {
+  Matrix whole;   // `heads` groups of [2 * kNopeDim, kLatentDim], MatrixUse::kLatentUp
+  Matrix keys;    // Without `whole`: groups of [kLatentDim, kNopeDim], MatrixUse::kLatentKeys
+  Matrix values;  // Without `whole`: groups of [kNopeDim, kLatentDim]
+
+  bool split() const { return whole.absent(); }
+  int heads() const { return (split() ? keys : whole).shape.groups; }
+};
+
 // Causal multi-head latent attention (V2 to V3.2), with interleaved RoPE.
 struct MlaAttentionArgs {
   Tensor q;      // [T, heads * (kNopeDim + kRopeDim)], act, not rotated
   Tensor kv;     // [T, kLatentDim + kRopeDim], act, neither normalised nor rotated
   Norm kv_norm;  // Of the latent.
-  Matrix kv_b;   // `heads` groups of [2 * kNopeDim, kLatentDim], MatrixUse::kLatentUp
+  LatentUp kv_b;
   Rope rope;
   float scale = 0;
   PagedCache cache;  // Width kLatentDim + kRopeDim: kF32, kBf16 or kLatentFp8.

@@ -12,7 +12,8 @@ inline constexpr size_t kBufferAlignment = 1024;
 
 enum class MatrixUse {
   kPlain,
-  kLatentUp,  // MLA's kv_b_proj, one group per head. Its key half is also applied transposed.
+  kLatentUp,    // MLA's kv_b_proj, one group per head. Its key half is also applied transposed.
+  kLatentKeys,  // The key half alone, and stored transposed. It is also applied the other way.
 };
 
 struct MatrixShape {

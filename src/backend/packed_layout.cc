@@ -69,11 +69,12 @@ PackedMatrix Place(const MatrixShape& shape, void* base, size_t& offset) {
 }
 
 MatrixShape TransposedKeysShape(const MatrixShape& kv_b) {
-  const bool exact = kv_b.format == WeightFormat::kFp8Block;
+  const bool whole = kv_b.use == MatrixUse::kLatentUp;
+  const bool exact = whole && kv_b.format == WeightFormat::kFp8Block;
   return {.format = exact ? kv_b.format : WeightFormat::kBf16,
           .groups = kv_b.groups,
-          .rows = kLatentDim,
-          .cols = kNopeDim};
+          .rows = kv_b.cols,
+          .cols = whole ? kNopeDim : kv_b.rows};
 }
 
 }  // namespace
@@ -153,7 +154,7 @@ std::array<float, kSmallScales> SmallScales(const StoredMatrix& stored, int stri
 size_t PackedBytes(const MatrixShape& shape) {
   size_t offset = 0;
   Place(shape, nullptr, offset);
-  if (shape.use == MatrixUse::kLatentUp) Place(TransposedKeysShape(shape), nullptr, offset);
+  if (shape.use != MatrixUse::kPlain) Place(TransposedKeysShape(shape), nullptr, offset);
   return offset;
 }
 

@@ -154,8 +154,8 @@ std::array<float, kSmallScales> SmallScales(const StoredMatrix& stored, int stri
 size_t PackedBytes(const MatrixShape& shape);
 PackedMatrix Packed(const Matrix& matrix);
 
-// MatrixUse::kLatentUp keeps the key half a second time, transposed: in FP8 blocks if the matrix
-// is, otherwise in BF16.
+// A matrix of a use other than kPlain keeps its keys a second time, transposed: in FP8 blocks if
+// the whole kv_b_proj is, otherwise in BF16.
 PackedMatrix TransposedKeys(const Matrix& kv_b);
 
 }  // namespace hadal

@@ -97,7 +97,7 @@ void StoreEntries(ThreadPool& pool, const Batch& batch, const Store& store) {
 // makes it the right side of a Gemm once it is decoded.
 void AbsorbQueries(const Kernels& kernels, const MlaAttentionArgs& args, const Tensor& q, int head,
                    const Tensor& decoded, const TiledAttention& attention) {
-  const HostMatrix kv_b(args.kv_b);
+  const HostMatrix kv_b(args.kv_b.whole);
   const FormatTraits& traits = TraitsOf(kv_b.shape().format);
   const DType scale_dtype = kv_b.Group(head).scale_dtype;
   ForEachChunk(kNopeDim, decoded.rows, [&](int first, int count) {
@@ -128,8 +128,26 @@ void AbsorbQueries(const Kernels& kernels, const MlaAttentionArgs& args, const T
   });
 }
 
+// Likewise with keys that are stored transposed, through rows of `queries` from `first` on.
+void AbsorbBySplitKeys(const Kernels& kernels, const Matrix& keys, const Tensor& q, int head,
+                       const Activations& queries, int first, const TiledAttention& attention) {
+  for (int row = 0; row < q.rows; ++row) {
+    std::copy_n(q.Row<float>(row) + head * (kNopeDim + kRopeDim), kNopeDim,
+                queries.Row(first + row));
+    queries.Commit(first + row, 0, kNopeDim);
+  }
+  const TokenBlock tokens(queries, first, q.rows);
+  for (int col = 0; col < kLatentDim; col += kPanelRows) {
+    Tile tile;
+    tokens.Multiply(kernels, HostMatrix(keys), head, col, tile);
+    for (int row = 0; row < q.rows; ++row) {
+      std::copy_n(tile[row], kPanelRows, attention.Query(row, head).data() + col);
+    }
+  }
+}
+
 // Brings one head's outputs back from the latent space, through rows of `latents` from `first` on.
-void ExpandValues(const Kernels& kernels, const Matrix& kv_b, const TiledAttention& attention,
+void ExpandValues(const Kernels& kernels, const LatentUp& kv_b, const TiledAttention& attention,
                   int head, const Activations& latents, int first, const Tensor& out) {
   for (int row = 0; row < out.rows; ++row) {
     attention.ReadOutput(row, head, {latents.Row(first + row), kLatentDim});
@@ -138,7 +156,8 @@ void ExpandValues(const Kernels& kernels, const Matrix& kv_b, const TiledAttenti
   const TokenBlock tokens(latents, first, out.rows);
   for (int col = 0; col < kNopeDim; col += kPanelRows) {
     Tile tile;
-    tokens.Multiply(kernels, HostMatrix(kv_b), head, kNopeDim + col, tile);
+    tokens.Multiply(kernels, HostMatrix(kv_b.split() ? kv_b.values : kv_b.whole), head,
+                    (kv_b.split() ? 0 : kNopeDim) + col, tile);
     for (int row = 0; row < out.rows; ++row) {
       std::copy_n(tile[row], kPanelRows, out.Row<float>(row) + head * kNopeDim + col);
     }
@@ -211,7 +230,7 @@ void GqaAttention(Context context, const Batch& batch, const GqaAttentionArgs& a
 
 void MlaAttention(Context context, const Batch& batch, const MlaAttentionArgs& args) {
   constexpr int kDecodedRows = 32;
-  const int heads = args.kv_b.shape.groups;
+  const int heads = args.kv_b.heads();
   const int num_threads = context.pool.num_threads();
   TiledAttention attention(
       context,
@@ -219,7 +238,7 @@ void MlaAttention(Context context, const Batch& batch, const MlaAttentionArgs& a
       batch.num_tokens);
   const Tensor decoded = context.TakeRows(num_threads * kDecodedRows, kLatentDim);
   const Activations latents(context, num_threads * kAttentionRows, kLatentDim,
-                            InputForms::Of(args.kv_b));
+                            InputForms::Of(args.kv_b.whole, args.kv_b.keys, args.kv_b.values));
   if (context.scratch.measuring()) return;
 
   StoreEntries(context.pool, batch,
@@ -227,8 +246,13 @@ void MlaAttention(Context context, const Batch& batch, const MlaAttentionArgs& a
   ForEachChunk(batch.num_tokens, kAttentionRows, [&](int first, int count) {
     const Tensor q = args.q.Rows(first, count);
     context.pool.ParallelFor(heads, [&](int64_t head, int thread) {
-      AbsorbQueries(context.kernels, args, q, head,
-                    decoded.Rows(thread * kDecodedRows, kDecodedRows), attention);
+      if (args.kv_b.split()) {
+        AbsorbBySplitKeys(context.kernels, args.kv_b.keys, q, head, latents,
+                          thread * kAttentionRows, attention);
+      } else {
+        AbsorbQueries(context.kernels, args, q, head,
+                      decoded.Rows(thread * kDecodedRows, kDecodedRows), attention);
+      }
     });
     context.pool.ParallelFor(count, [&](int64_t row, int) {
       const Rotation rotation(args.rope, batch.positions[first + row]);

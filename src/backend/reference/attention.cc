@@ -22,6 +22,20 @@ std::vector<ConstVector> Pick(const Rows& entries, const ChosenEntries& chosen) 
 }
 
 // The absorbed form: the query moves into the latent space, and the output comes back from it.
+void DecodeLatentUp(const LatentUp& kv_b, int head, const Rows& up) {
+  if (!kv_b.split()) {
+    for (int i = 0; i < up.size(); ++i) HostMatrix(kv_b.whole).DecodeRow(head, i, up[i].data());
+    return;
+  }
+  for (int col = 0; col < kLatentDim; ++col) {
+    std::array<float, kNopeDim> column;
+    HostMatrix(kv_b.keys).DecodeRow(head, col, column.data());
+    for (int i = 0; i < kNopeDim; ++i) up[i][col] = column[i];
+  }
+  for (int i = 0; i < kNopeDim; ++i)
+    HostMatrix(kv_b.values).DecodeRow(head, i, up[kNopeDim + i].data());
+}
+
 // `up` is the head's part of kv_b: kNopeDim rows that make keys, then kNopeDim that make values.
 void AttendInLatentSpace(const Rows& up, const Rotation& rotation, float scale, ConstVector q,
                          std::span<const ConstVector> entries, Vector out) {
@@ -122,8 +136,8 @@ void MlaAttention(const Batch& batch, const MlaAttentionArgs& args) {
   }
 
   const Rows up(2 * kNopeDim, kLatentDim);
-  for (int head = 0; head < args.kv_b.shape.groups; ++head) {
-    for (int i = 0; i < up.size(); ++i) HostMatrix(args.kv_b).DecodeRow(head, i, up[i].data());
+  for (int head = 0; head < args.kv_b.heads(); ++head) {
+    DecodeLatentUp(args.kv_b, head, up);
     for (int s = 0; s < NumSequences(batch); ++s) {
       const Segment sequence = SequenceAt(batch, s);
       for (int row = sequence.first_row; row < EndRow(sequence); ++row) {

@@ -78,19 +78,27 @@ struct MlaCase {
   CacheFormat format;
   int top_k = 0;
   Script script = AwkwardScript();
+  std::optional<WeightFormat> split_keys;  // Their format.
 
   std::string Description() const {
-    return fmt::format("{} heads, kv_b in {}, {}, top {}", heads, TraitsOf(weight_format).name,
-                       Describe(format), top_k);
+    return fmt::format(
+        "{} heads, kv_b in {}{}, {}, top {}", heads, TraitsOf(weight_format).name,
+        split_keys ? fmt::format(" with keys in {}", TraitsOf(*split_keys).name) : "",
+        Describe(format), top_k);
   }
 
   void operator()(Rig& rig) const {
     constexpr int kHistoryHeads = 4;  // The cache does not depend on the heads.
-    const auto new_kv_b = [&](int groups) {
-      return rig.RandomMatrix(
-          {weight_format, groups, 2 * kNopeDim, kLatentDim, MatrixUse::kLatentUp});
+    const auto new_kv_b = [&](int groups) -> LatentUp {
+      if (!split_keys)
+        return {rig.RandomMatrix(
+            {weight_format, groups, 2 * kNopeDim, kLatentDim, MatrixUse::kLatentUp})};
+      // Half the usual deviation, since a key sums four times as many terms as a row has.
+      return {.keys = rig.RandomMatrix(
+                  {*split_keys, groups, kLatentDim, kNopeDim, MatrixUse::kLatentKeys}, 0.5F),
+              .values = rig.RandomMatrix({weight_format, groups, kNopeDim, kLatentDim})};
     };
-    const Matrix kv_b = new_kv_b(heads);
+    const LatentUp kv_b = new_kv_b(heads);
     Sequences sequences(rig, script);
     MlaAttentionArgs args = {.kv_norm = rig.RandomNorm(kLatentDim),
                              .rope = sequences.NewRope(kRopeDim, 1.1F),
@@ -99,9 +107,9 @@ struct MlaCase {
     for (const Step& step : script) {
       const Batch& batch = sequences.Begin(step);
       args.kv_b = step.only_history ? new_kv_b(kHistoryHeads) : kv_b;
-      args.q = rig.Input(batch.num_tokens, args.kv_b.shape.groups * (kNopeDim + kRopeDim));
+      args.q = rig.Input(batch.num_tokens, args.kv_b.heads() * (kNopeDim + kRopeDim));
       args.kv = rig.Input(batch.num_tokens, kLatentDim + kRopeDim);
-      args.out = rig.Output(batch.num_tokens, args.kv_b.shape.groups * kNopeDim);
+      args.out = rig.Output(batch.num_tokens, args.kv_b.heads() * kNopeDim);
       args.selection =
           top_k > 0 && !step.only_history ? sequences.RandomSelection(args.cache, top_k) : Tensor();
       if (step.only_history && rig.is_reference()) {
@@ -112,7 +120,8 @@ struct MlaCase {
       if (step.only_history) continue;
       // No back end rounds the latents to FP8 for kv_b.
       const double error =
-          std::hypot(rig.Roundings(kAttentionRoundings), rig.InputError(weight_format, 1));
+          std::hypot(rig.Roundings(kAttentionRoundings), rig.InputError(weight_format, 1),
+                     split_keys ? rig.InputError(*split_keys, 1) : 0);
       rig.Expect("out", args.out, error, sequences.idle_rows());
     }
   }
@@ -137,8 +146,12 @@ void TakesKvBInEveryFormat(Checker& checker) {
     const MlaCase test = {format == WeightFormat::kF16 ? 20 : 4, format, kBf16, 0, BriefScript()};
     checker.Check(test.Description(), test);
   }
-  const MlaCase test = {4, WeightFormat::kQ5K, kBf16, 0, BriefScript()};
-  checker.Check(test.Description(), test);
+  for (const MlaCase& test : std::vector<MlaCase>{
+           {4, WeightFormat::kQ5K, kBf16, 0, BriefScript()},
+           {4, WeightFormat::kQ4K, kBf16, 0, BriefScript(), WeightFormat::kIq4Nl},
+           {2, WeightFormat::kQ8Zero, kBf16, 0, AwkwardScript(), WeightFormat::kF16}}) {
+    checker.Check(test.Description(), test);
+  }
 }
 
 void TakesTheFewLatentHeadsOfOneRank(Checker& checker) {

@@ -89,7 +89,7 @@ MlaAttentionArgs NewMlaArgs(BenchData& data, int heads, int rows, const PagedCac
   return {.q = data.Activations(rows, heads * (kNopeDim + kRopeDim)),
           .kv = data.Activations(rows, kLatentEntryDim),
           .kv_norm = data.RandomNorm(kLatentDim),
-          .kv_b = data.Weights({format, heads, 2 * kNopeDim, kLatentDim, MatrixUse::kLatentUp}),
+          .kv_b = {data.Weights({format, heads, 2 * kNopeDim, kLatentDim, MatrixUse::kLatentUp})},
           .rope = data.rope(),
           .scale = 0.072F,
           .cache = cache,

@@ -11,6 +11,20 @@ namespace {
 constexpr int kQueryDim = kNopeDim + kRopeDim;
 constexpr float kIndexNormEps = 1e-6F;
 
+LatentUp DeclareLatentUp(Builder& builder, const std::string& prefix, Slice heads) {
+  const auto declare = [&](const char* name, int rows, int cols, MatrixUse use) {
+    const Matrix matrix = builder.weights().Grouped(
+        prefix + name, builder.config().num_attention_heads, heads, rows, cols, use);
+    NoteFormat(matrix, builder.layer_plan().attention_formats);
+    return matrix;
+  };
+  if (!builder.weights().source().HasPrefix(prefix + "k_b_proj.").value_or(false)) {
+    return {.whole = declare("kv_b_proj", 2 * kNopeDim, kLatentDim, MatrixUse::kLatentUp)};
+  }
+  return {.keys = declare("k_b_proj", kLatentDim, kNopeDim, MatrixUse::kLatentKeys),
+          .values = declare("v_b_proj", kNopeDim, kLatentDim, MatrixUse::kPlain)};
+}
+
 }  // namespace
 
 MlaAttention::MlaAttention(Builder& builder, const LayerSpec& layer)
@@ -41,9 +55,7 @@ MlaAttention::MlaAttention(Builder& builder, const LayerSpec& layer)
   kv_a_ = {builder.AttentionLinear(prefix + "kv_a_proj_with_mqa", kLatentEntryDim, d),
            builder.Activation("kv", kLatentEntryDim)};
   kv_norm_ = builder.RmsNorm(prefix + "kv_a_layernorm", kLatentDim);
-  kv_b_ = builder.weights().Grouped(prefix + "kv_b_proj", all_heads, heads, 2 * kNopeDim,
-                                    kLatentDim, MatrixUse::kLatentUp);
-  NoteFormat(kv_b_, builder.layer_plan().attention_formats);
+  kv_b_ = DeclareLatentUp(builder, prefix, heads);
   o_proj_ = builder.AttentionLinear({prefix + "o_proj", d, all_heads * kNopeDim},
                                     heads.Times(kNopeDim), MatrixRole::kBranchOutput);
   heads_ = builder.Activation("heads", heads.count * kNopeDim);

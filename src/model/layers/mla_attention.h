@@ -36,7 +36,8 @@ class MlaAttention {
   Norm q_norm_;
   LinearLayer q_, kv_a_;
   Norm kv_norm_;
-  Matrix kv_b_, o_proj_;
+  LatentUp kv_b_;
+  Matrix o_proj_;
   const PagedCache* cache_;
   Tensor heads_;
   std::optional<Indexer> indexer_;

@@ -109,7 +109,7 @@ void FillBlocks(Stream& stream, const PackedMatrix& matrix, uint64_t seed, float
 }
 
 void TransposeBlockKeys(Stream& stream, const PackedMatrix& kv_b, const PackedMatrix& keys) {
-  WidenRows(stream, kv_b, kNopeDim, {.keys = keys});
+  WidenRows(stream, kv_b, keys.cols, {.keys = keys});
 }
 
 void EmbedBlocks(Stream& stream, const PackedMatrix& table, const EmbedArgs& args) {

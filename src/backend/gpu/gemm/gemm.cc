@@ -83,17 +83,27 @@ void Linear(Stream& stream, const LinearArgs& args) {
   RunGemms(stream, gemms, {.norm = args.norm});
 }
 
-void AbsorbQueries(Stream& stream, const Matrix& kv_b, const Tensor& q, const Tensor& out) {
-  MultiplyHeads(stream, TransposedKeys(kv_b), q, kNopeDim + kRopeDim, out);
+void AbsorbQueries(Stream& stream, const LatentUp& kv_b, const Tensor& q, const Tensor& out) {
+  MultiplyHeads(stream, kv_b.split() ? Packed(kv_b.keys) : TransposedKeys(kv_b.whole), q,
+                kNopeDim + kRopeDim, out);
 }
 
-void ExpandValues(Stream& stream, const Matrix& kv_b, const Tensor& latents, const Tensor& out) {
-  MultiplyHeads(stream, Packed(kv_b).Rows(kNopeDim, kNopeDim), latents, kLatentDim, out);
+void ExpandValues(Stream& stream, const LatentUp& kv_b, const Tensor& latents, const Tensor& out) {
+  MultiplyHeads(stream,
+                kv_b.split() ? Packed(kv_b.values) : Packed(kv_b.whole).Rows(kNopeDim, kNopeDim),
+                latents, kLatentDim, out);
 }
 
-void ExpandLatents(Stream& stream, const Matrix& kv_b, int first_head, int num_heads,
+void ExpandLatents(Stream& stream, const LatentUp& kv_b, int first_head, int num_heads,
                    const Tensor& latents, const Tensor& out) {
-  MultiplyHeads(stream, Packed(kv_b).Groups(first_head, num_heads), latents, 0, out);
+  const auto expand = [&](const PackedMatrix& weight, int first_col) {
+    Tensor part = out;
+    part.data = out.Row<uint16_t>(0) + first_col;
+    MultiplyHeads(stream, weight.Groups(first_head, num_heads), latents, 0, part);
+  };
+  if (!kv_b.split()) return expand(Packed(kv_b.whole), 0);
+  expand(TransposedKeys(kv_b.keys), 0);
+  expand(Packed(kv_b.values), kNopeDim);
 }
 
 }  // namespace hadal::gpu

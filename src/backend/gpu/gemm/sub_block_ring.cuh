@@ -67,8 +67,9 @@ struct SubBlockRing : WeightRing<kStrips> {
 
   // A lane has sub-block lane % 4 of two rows.
   template <WeightFormat kFormat, int kRuns>
-  __device__ void MultiplyAs(int first_unit, const LaneInputs<kRuns>& inputs, const uint32_t* book,
-                             float (&sums)[kStrips][kRuns][4]) const {
+  __device__ HADAL_INLINE void MultiplyAs(int first_unit, const LaneInputs<kRuns>& inputs,
+                                          const uint32_t* book,
+                                          float (&sums)[kStrips][kRuns][4]) const {
     constexpr int kBytes = kFormat == WeightFormat::kFp8SmallBlock
                                ? kSmallScalesOffset + 4 * kSmallScales
                                : blocks::LayoutOf(kFormat).bytes;
@@ -112,9 +113,9 @@ struct SubBlockRing : WeightRing<kStrips> {
   }
 
   template <int kRuns>
-  __device__ void Multiply(const PackedMatrix& matrix, int first_unit,
-                           const LaneInputs<kRuns>& inputs, const uint32_t* book,
-                           float (&sums)[kStrips][kRuns][4]) const {
+  __device__ HADAL_INLINE void Multiply(const PackedMatrix& matrix, int first_unit,
+                                        const LaneInputs<kRuns>& inputs, const uint32_t* book,
+                                        float (&sums)[kStrips][kRuns][4]) const {
     if (!HasSubBlocks(matrix.element))
       return Plain::Multiply(matrix, first_unit, inputs, book, sums);
     VisitSubBlocks(matrix.format, [&](auto format) {

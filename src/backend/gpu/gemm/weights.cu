@@ -53,7 +53,7 @@ __global__ void PackKernel(PackedMatrix matrix, int group, StoredRows source) {
   }
 }
 
-// One block for each latent channel and head, one thread for each key row.
+// One block for each column and head, one thread for each row of keys.
 __global__ void TransposeKeysKernel(PackedMatrix kv_b, PackedMatrix keys) {
   BeginKernel();
   const int row = threadIdx.x;
@@ -182,14 +182,14 @@ void LoadSmallScales(Stream& stream, const PackedMatrix& matrix, int group,
 }
 
 void Finish(Stream& stream, const Matrix& matrix, int first_group, int groups) {
-  if (matrix.shape.use == MatrixUse::kLatentUp) {
+  if (matrix.shape.use != MatrixUse::kPlain) {
     const PackedMatrix kv_b = Packed(matrix).Groups(first_group, groups);
     const PackedMatrix keys = TransposedKeys(matrix).Groups(first_group, groups);
     if (kv_b.element == Element::kBlocks) {
       TransposeBlockKeys(stream, kv_b, keys);
     } else {
-      stream.Launch(TransposeKeysKernel, {.grid = dim3(kLatentDim, groups), .block = kNopeDim},
-                    kv_b, keys);
+      stream.Launch(TransposeKeysKernel,
+                    {.grid = dim3(keys.rows, groups), .block = dim3(keys.cols)}, kv_b, keys);
     }
   }
   CheckCuda(cudaStreamSynchronize(stream.handle()));
