@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Hadal on the CPU beside an installed llama.cpp, on random weights of the same shapes and bits.
+"""Hadal beside an installed llama.cpp, on the same GGUF.
 
 The two run in turns, with the same threads. As is llama-bench's custom, both prefill and decode
-start from an empty context. Needs the packages in benchmarks/requirements.txt.
+start from an empty context.
 """
 
 import argparse
@@ -10,18 +10,13 @@ import shlex
 import shutil
 import statistics
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from harness.report import CheckError, require
-from programs import add_hadal_arguments, hadal_bench, positive, read_config, run_for_json
-from random_gguf import write_random_gguf
-
-# Hadal pads its matrices a little.
-SIZE_TOLERANCE = 0.01
+from programs import add_hadal_arguments, hadal_bench, positive, run_for_json
 
 
 @dataclass
@@ -35,10 +30,13 @@ class Run:
         return f"prefill {self.prefill_rate:.1f}, decode {self.decode_rate:.1f}"
 
 
-def run_llama(args: argparse.Namespace, model: Path) -> Run:
+def run_llama(args: argparse.Namespace) -> Run:
     """Where its flags list several settings, each rate is that of the best."""
-    work = ["-p", args.input_len, "-n", args.output_len, "-t", args.threads, "-r", 1, "-ngl", 0]
-    tests = run_for_json([args.llama_bench, "-m", model, "-o", "json", *work, *args.llama_flags])
+    work = ["-p", args.input_len, "-n", args.output_len, "-t", args.threads, "-r", 1]
+    work += ["-ngl", 0 if args.device == "cpu" else 999]
+    tests = run_for_json(
+        [args.llama_bench, "-m", args.model, "-o", "json", *work, *args.llama_flags]
+    )
     first = tests[0]
     return Run(
         f"build {first['build_number']} ({first['backends']}) on {first['cpu_info']}",
@@ -48,9 +46,8 @@ def run_llama(args: argparse.Namespace, model: Path) -> Run:
     )
 
 
-def run_hadal(args: argparse.Namespace, num_layers: int) -> Run:
-    flags = ["--device", "cpu", "--load-format", "dummy", "--threads", str(args.threads)]
-    flags += ["--num-layers", str(num_layers), *args.flags]
+def run_hadal(args: argparse.Namespace) -> Run:
+    flags = ["--device", args.device, "--threads", str(args.threads), *args.flags]
     report = hadal_bench(args.binary, args.model, 1, [args.input_len, 1], args.output_len, flags)
     require(len(report["results"]) == 2, "the prompt does not fit Hadal's context")
     prompted, unprompted = report["results"]
@@ -74,25 +71,14 @@ def print_rates(title: str, ours: list[float], theirs: list[float]) -> None:
 def compare(args: argparse.Namespace) -> None:
     require(shutil.which(args.llama_bench), f"{args.llama_bench}: not found; install llama.cpp")
     require(args.binary.is_file(), f"{args.binary}: not found; run make")
-    config = read_config(args.model)
-    num_layers = args.num_layers or config.get("num_hidden_layers", 0)
     ours: list[Run] = []
     theirs: list[Run] = []
-    with tempfile.TemporaryDirectory(prefix="hadal-gguf-") as folder:
-        model = Path(folder) / "random.gguf"
-        write_random_gguf(config, num_layers, model)
-        for number in range(1, args.rounds + 1):
-            theirs.append(run_llama(args, model))
-            ours.append(run_hadal(args, num_layers))
-            print(f"round {number:<8}Hadal: {ours[-1]}; llama.cpp: {theirs[-1]}", flush=True)
-            require(
-                abs(ours[-1].weight_bytes / theirs[-1].weight_bytes - 1) < SIZE_TOLERANCE,
-                f"Hadal holds {ours[-1].weight_bytes} bytes, llama.cpp {theirs[-1].weight_bytes}",
-            )
-    print(
-        f"model         {num_layers} layers, {ours[-1].weight_bytes / 1e9:.2f} GB, random weights"
-    )
-    print(f"Hadal         {ours[-1].description}\nllama.cpp     {theirs[-1].description}")
+    for number in range(1, args.rounds + 1):
+        theirs.append(run_llama(args))
+        ours.append(run_hadal(args))
+        print(f"round {number:<8}Hadal: {ours[-1]}; llama.cpp: {theirs[-1]}", flush=True)
+    for name, run in (("Hadal", ours[-1]), ("llama.cpp", theirs[-1])):
+        print(f"{name:<14}{run.weight_bytes / 1e9:.2f} GB, {run.description}")
     print(f"\ntokens/s: the median of {args.rounds} rounds, and their range")
     print(f"{'':<14}{'Hadal':<28}{'llama.cpp':<28}ratio")
     both = (ours, theirs)
@@ -108,7 +94,7 @@ def main() -> None:
         "--llama-flags", type=shlex.split, default=[], help='such as --llama-flags="-fa on,off"'
     )
     parser.add_argument("--threads", type=positive, required=True)
-    parser.add_argument("--num-layers", type=positive, help="keep only the first layers")
+    parser.add_argument("--device", choices=("cpu", "cuda", "hip"), default="cpu")
     parser.add_argument("--input-len", type=positive, default=512)
     parser.add_argument("--output-len", type=positive, default=64)
     parser.add_argument("--rounds", type=positive, default=3)

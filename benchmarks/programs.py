@@ -19,7 +19,7 @@ def positive(text: str) -> int:
 
 
 def add_hadal_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a config file, or a folder with config.json")
+    parser.add_argument("model", type=Path, help="a model's file or folder")
     parser.add_argument("--binary", type=Path, default=ROOT / "build/hadal")
     parser.add_argument(
         "--flags", type=shlex.split, default=[], help='more flags for Hadal, as --flags="--a 1"'

@@ -1,154 +1,262 @@
-"""A GGUF of random weights with the shapes and bits that Hadal gives a V2-Lite config in MXFP4.
+#!/usr/bin/env python3
+"""Writes a GGUF of random weights with the shapes of a V4 config, in the types of a popular build.
 
 The weights are scaled like those of `--load-format dummy`: large embeddings and small branches, so
-that a token chooses its experts, and random tokens spread over them all.
+that random tokens spread over all experts. Needs the packages in benchmarks/requirements.txt.
 """
 
+import argparse
+import functools
 import math
-import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from harness.report import require
+from harness.report import CheckError, require
 from harness.server import Json
+from programs import positive, read_config
 
 BRANCH_GAIN = 0.05
-E2M1_DEVIATION = 2.926  # Of its 16 codes.
-MXFP4_BLOCK_BYTES = 17  # An E8M0 scale, then 32 values.
+# The routed experts' gate and up, and their down. The other large matrices are Q8_0.
+MIXES = {
+    "ds4-q2": (Type.IQ2_XXS, Type.Q2_K),
+    "ud-q2": (Type.IQ2_XS, Type.IQ3_XXS),
+    "q4": (Type.Q4_K, Type.Q4_K),
+    "mxfp4": (Type.MXFP4, Type.MXFP4),
+}
+# Where a block has its F16 scale, and whether a second one follows that scales its minimums.
+SCALES = {Type.Q2_K: (80, True), Type.Q4_K: (0, True)}
 
 
 @dataclass
 class Weight:
     name: str
     shape: tuple[int, ...]
-    type: Type
-    deviation: float = 0  # F32 weights are the gains of norms, and all 1.
+    type: Type = Type.F32
+    deviation: float = 0
+    mean: float = 0
 
     def byte_shape(self) -> tuple[int, ...]:
         return tuple(gguf.quant_shape_to_byte_shape(self.shape, self.type))
 
 
-def check_config(config: Json) -> None:
-    quantization = config.get("quantization_config") or {}
-    require(
-        config.get("model_type") == "deepseek_v2"
-        and not config.get("q_lora_rank")
-        and quantization.get("global_quant_config", {}).get("weight", {}).get("dtype") == "fp4",
-        "expected the config of DeepSeek-V2-Lite with a Quark quantization_config for MXFP4",
+def linear(name: str, kind: Type, *shape: int, gain: float = 1) -> Weight:
+    return Weight(f"{name}.weight", shape, kind, gain / math.sqrt(shape[-1]))
+
+
+def constant(name: str, value: float, *shape: int) -> Weight:
+    return Weight(f"{name}.weight", shape, mean=value)
+
+
+def mixers(name: str, rows: int, scales: int, width: int) -> Iterator[Weight]:
+    yield linear(f"{name}_fn", Type.F32, rows, width)
+    yield constant(f"{name}_base", 0, rows)
+    yield constant(f"{name}_scale", 0.1, scales)
+
+
+def compressor(owner: str, d: int, width: int, ratio: int) -> Iterator[Weight]:
+    outputs = 2 * width if ratio == 4 else width
+    yield from (
+        linear(f"{owner}_compressor_{name}", Type.F16, outputs, d) for name in ("kv", "gate")
+    )
+    yield constant(f"{owner}_compressor_ape", 0, ratio, outputs)
+    yield constant(f"{owner}_compressor_norm", 1, width)
+
+
+def attention_weights(config: Json, ratio: int) -> Iterator[Weight]:
+    d, heads, head = config["hidden_size"], config["num_attention_heads"], config["head_dim"]
+    rank, groups = config["q_lora_rank"], config["o_groups"]
+    outputs = groups * config["o_lora_rank"]
+    for name, width in (("attn_norm", d), ("attn_q_a_norm", rank), ("attn_kv_a_norm", head)):
+        yield constant(name, 1, width)
+    yield constant("attn_sinks", 0, heads)
+    yield linear("attn_q_a", Type.Q8_0, rank, d)
+    yield linear("attn_q_b", Type.Q8_0, heads * head, rank)
+    yield linear("attn_kv", Type.Q8_0, head, d)
+    yield linear("attn_output_a", Type.Q8_0, outputs, heads * head // groups)
+    yield linear("attn_output_b", Type.Q8_0, d, outputs, gain=BRANCH_GAIN)
+    if ratio > 0:
+        yield from compressor("attn", d, head, ratio)
+    if ratio == 4:
+        index_heads, index_head = config["index_n_heads"], config["index_head_dim"]
+        yield from compressor("indexer", d, index_head, ratio)
+        yield linear("indexer.proj", Type.F16, index_heads, d)
+        yield linear("indexer.attn_q_b", Type.Q8_0, index_heads * index_head, rank)
+
+
+def layer_weights(config: Json, layer: int, mix: str) -> Iterator[Weight]:
+    d, width = config["hidden_size"], config["moe_intermediate_size"]
+    experts, streams = config["n_routed_experts"], config["hc_mult"]
+    yield from attention_weights(config, config["compress_ratios"][layer])
+    for name in ("hc_attn", "hc_ffn"):
+        yield from mixers(name, (2 + streams) * streams, 3, streams * d)
+    yield constant("ffn_norm", 1, d)
+    yield linear("ffn_gate_inp", Type.F16, experts, d)
+    if layer < config["num_hash_layers"]:
+        table = (config["vocab_size"], config["num_experts_per_tok"])
+        yield Weight("ffn_gate_tid2eid.weight", table, Type.I32)
+    else:
+        yield Weight("exp_probs_b.bias", (experts,))
+    for suffix, (up, down), stack in (
+        ("exps", MIXES[mix], [experts]),
+        ("shexp", [Type.Q8_0] * 2, []),
+    ):
+        yield from (linear(f"ffn_{name}_{suffix}", up, *stack, width, d) for name in ("gate", "up"))
+        yield linear(f"ffn_down_{suffix}", down, *stack, d, width, gain=BRANCH_GAIN)
+
+
+def model_weights(config: Json, mix: str) -> Iterator[Weight]:
+    d, streams = config["hidden_size"], config["hc_mult"]
+    yield Weight("token_embd.weight", (config["vocab_size"], d), Type.F16, 1)
+    for layer in range(config["num_hidden_layers"]):
+        for weight in layer_weights(config, layer, mix):
+            weight.name = f"blk.{layer}.{weight.name}"
+            yield weight
+    yield from mixers("output_hc", streams, 1, streams * d)
+    yield constant("output_norm", 1, d)
+    yield linear("output", Type.Q8_0, config["vocab_size"], d)
+
+
+def random_blocks(kind: Type, count: int, scales: list[float], random: Any) -> Any:
+    size = gguf.GGML_QUANT_SIZES[kind][1]
+    words = random.bit_generator.random_raw(count * size // 8 + 1)
+    blocks = words.view(np.uint8)[: count * size].reshape(count, size)
+    if kind == Type.MXFP4:
+        blocks[:, 0] = 127 + round(math.log2(scales[0]))
+        return blocks
+    offset, has_minimums = SCALES.get(kind, (0, False))
+    head = np.array(scales[: 1 + has_minimums], np.float16).view(np.uint8)
+    blocks[:, offset : offset + len(head)] = head
+    return blocks
+
+
+@functools.cache
+def unit_scales(kind: Type) -> list[float]:
+    """Those with which random blocks have a mean of 0 and a deviation of 1."""
+
+    def values(*scales: float) -> Any:
+        return gguf.dequantize(random_blocks(kind, 512, [*scales], np.random.default_rng(0)), kind)
+
+    second = -values(1, 0).mean() / values(0, 1).mean() if kind in SCALES else 0
+    return [scale / values(1, second).std() for scale in (1, second)]
+
+
+def random_bytes(weight: Weight, experts: int, random: Any) -> Any:
+    count = math.prod(weight.shape)
+    if weight.type == Type.I32:
+        firsts = random.integers(experts, size=(weight.shape[0], 1))
+        steps = np.arange(weight.shape[1]) * (experts // weight.shape[1])
+        return ((firsts + steps) % experts).astype(np.int32).view(np.uint8)
+    if weight.type in (Type.F32, Type.F16):
+        floats = weight.mean + weight.deviation * random.standard_normal(count, np.float32)
+        return gguf.quantize(floats, weight.type).view(np.uint8)
+    scales = [weight.deviation * scale for scale in unit_scales(weight.type)]
+    return random_blocks(
+        weight.type, count // gguf.GGML_QUANT_SIZES[weight.type][0], scales, random
     )
 
 
-def matrix(config: Json, name: str, module: str, shape: tuple[int, ...], gain: float = 1) -> Weight:
-    """`module` is the name in the checkpoint, which decides whether the matrix is quantised."""
-    excluded = any(
-        re.match(pattern[3:], module) if pattern.startswith("re:") else pattern == module
-        for pattern in config["quantization_config"].get("exclude", [])
-    )
-    return Weight(name, shape, Type.BF16 if excluded else Type.MXFP4, gain / math.sqrt(shape[-1]))
+def settings(config: Json) -> dict[str, Any]:
+    layers, yarn = config["num_hidden_layers"], config["rope_scaling"]
+    return {
+        "block_count": layers,
+        "vocab_size": config["vocab_size"],
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": config["hidden_size"],
+        "hash_layer_count": config["num_hash_layers"],
+        "swiglu_clamp_exp": [float(config["swiglu_limit"])] * layers,
+        "attention.head_count": config["num_attention_heads"],
+        "attention.head_count_kv": 1,
+        "attention.key_length": config["head_dim"],
+        "attention.value_length": config["head_dim"],
+        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "attention.q_lora_rank": config["q_lora_rank"],
+        "attention.output_group_count": config["o_groups"],
+        "attention.output_lora_rank": config["o_lora_rank"],
+        "attention.sliding_window": config["sliding_window"],
+        "attention.compress_ratios": config["compress_ratios"][:layers],
+        "attention.compress_rope_freq_base": float(config["compress_rope_theta"]),
+        "attention.indexer.head_count": config["index_n_heads"],
+        "attention.indexer.key_length": config["index_head_dim"],
+        "attention.indexer.top_k": config["index_topk"],
+        "expert_count": config["n_routed_experts"],
+        "expert_used_count": config["num_experts_per_tok"],
+        "expert_shared_count": 1,
+        "expert_feed_forward_length": config["moe_intermediate_size"],
+        "expert_gating_func": 4,
+        "expert_weights_norm": config["norm_topk_prob"],
+        "expert_weights_scale": float(config["routed_scaling_factor"]),
+        "hyper_connection.count": config["hc_mult"],
+        "hyper_connection.epsilon": config["hc_eps"],
+        "hyper_connection.sinkhorn_iterations": config["hc_sinkhorn_iters"],
+        "rope.dimension_count": config["qk_rope_head_dim"],
+        "rope.freq_base": float(config["rope_theta"]),
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": float(yarn["factor"]),
+        "rope.scaling.original_context_length": yarn["original_max_position_embeddings"],
+    }
 
 
-def layer_weights(config: Json, layer: int) -> Iterator[Weight]:
-    d, heads, latent = config["hidden_size"], config["num_attention_heads"], config["kv_lora_rank"]
-    nope, rope, value = (config[f"{key}_head_dim"] for key in ("qk_nope", "qk_rope", "v"))
-
-    def linear(name: str, module: str, *shape: int, gain: float = 1) -> Weight:
-        return matrix(config, f"blk.{layer}.{name}", f"model.layers.{layer}.{module}", shape, gain)
-
-    def ffn(suffix: str, module: str, width: int, *stack: int) -> Iterator[Weight]:
-        yield linear(f"ffn_gate{suffix}", f"{module}.gate_proj", *stack, width, d)
-        yield linear(f"ffn_up{suffix}", f"{module}.up_proj", *stack, width, d)
-        yield linear(f"ffn_down{suffix}", f"{module}.down_proj", *stack, d, width, gain=BRANCH_GAIN)
-
-    for name, width in (("attn_norm", d), ("attn_kv_a_norm", latent), ("ffn_norm", d)):
-        yield Weight(f"blk.{layer}.{name}", (width,), Type.F32)
-    yield linear("attn_q", "self_attn.q_proj", heads * (nope + rope), d)
-    yield linear("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", latent + rope, d)
-    yield linear(
-        "attn_k_b", "self_attn.kv_b_proj", heads, latent, nope, gain=(nope / latent) ** 0.5
-    )
-    yield linear("attn_v_b", "self_attn.kv_b_proj", heads, value, latent)
-    yield linear("attn_output", "self_attn.o_proj", d, heads * value, gain=BRANCH_GAIN)
-    if layer < config["first_k_dense_replace"]:
-        yield from ffn("", "mlp", config["intermediate_size"])
-        return
-    experts, width = config["n_routed_experts"], config["moe_intermediate_size"]
-    yield linear("ffn_gate_inp", "mlp.gate", experts, d)
-    yield from ffn("_exps", "mlp.experts.0", width, experts)
-    yield from ffn("_shexp", "mlp.shared_experts", width * config["n_shared_experts"])
-
-
-def model_weights(config: Json, num_layers: int) -> Iterator[Weight]:
-    table = (config["vocab_size"], config["hidden_size"])
-    yield Weight("token_embd", table, Type.BF16, 1)
-    for layer in range(num_layers):
-        yield from layer_weights(config, layer)
-    yield Weight("output_norm", table[1:], Type.F32)
-    yield matrix(config, "output", "lm_head", table)
-
-
-def random_bytes(weight: Weight, bits: np.random.SFC64) -> Any:
-    size = math.prod(weight.byte_shape())
-    if weight.type == Type.F32:
-        return np.ones(weight.shape, np.float32).view(np.uint8)
-    if weight.type == Type.BF16:
-        floats = np.linspace(-1, 1, 256, dtype=np.float32) * (math.sqrt(3) * weight.deviation)
-        choices = gguf.quantize(floats, weight.type).view(np.uint16)
-        return choices[bits.random_raw(size // 16).view(np.uint8)].view(np.uint8)
-    data = bits.random_raw(size // 8).view(np.uint8)
-    data[::MXFP4_BLOCK_BYTES] = 127 + round(math.log2(weight.deviation / E2M1_DEVIATION))
-    return data
-
-
-def add_settings(writer: gguf.GGUFWriter, config: Json, num_layers: int) -> None:
-    latent, rope = config["kv_lora_rank"], config["qk_rope_head_dim"]
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_block_count(num_layers)
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    # Absorbed MLA, which llama.cpp runs as one shared key and value.
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(1)
-    writer.add_q_lora_rank(0)
-    writer.add_kv_lora_rank(latent)
-    writer.add_key_length(latent + rope)
-    writer.add_value_length(latent)
-    writer.add_key_length_mla(config["qk_nope_head_dim"] + rope)
-    writer.add_value_length_mla(config["v_head_dim"])
-    writer.add_rope_dimension_count(rope)
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_leading_dense_block_count(config["first_k_dense_replace"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
-    writer.add_expert_count(config["n_routed_experts"])
-    writer.add_expert_used_count(config["num_experts_per_tok"])
-    writer.add_expert_shared_count(config["n_shared_experts"])
-    writer.add_expert_weights_scale(config["routed_scaling_factor"])
-    writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SOFTMAX)
-
-
-def write_random_gguf(config: Json, num_layers: int, path: Path) -> None:
+def write_random_gguf(config: Json, mix: str, path: Path, hollow: bool) -> None:
     """Holds one tensor in memory at a time."""
-    check_config(config)
-    weights = list(model_weights(config, num_layers))
-    writer = gguf.GGUFWriter(path, "deepseek2")
-    add_settings(writer, config, num_layers)
-    for weight in weights:
-        shape = weight.byte_shape()
+    writer = gguf.GGUFWriter(path, "deepseek4")
+    writer.add_tokenizer_model("none")
+    add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
+    add |= {str: writer.add_string, list: writer.add_array}
+    for key, value in settings(config).items():
+        add[type(value)](f"deepseek4.{key}", value)
+    weights = list(model_weights(config, mix))
+    sizes = [math.prod(weight.byte_shape()) for weight in weights]
+    for weight, size in zip(weights, sizes, strict=True):
         writer.add_tensor_info(
-            f"{weight.name}.weight", shape, np.dtype(np.uint8), math.prod(shape), weight.type
+            weight.name, weight.byte_shape(), np.dtype(np.uint8), size, weight.type
         )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    bits = np.random.SFC64(0)
-    for weight in weights:
-        writer.write_tensor_data(random_bytes(weight, bits))
+    random = np.random.Generator(np.random.SFC64(0))
+    for weight in [] if hollow else weights:
+        writer.write_tensor_data(random_bytes(weight, config["n_routed_experts"], random))
     writer.close()
+    if hollow:
+        padded = (
+            writer.ggml_pad(size, writer.data_alignment) for size in (path.stat().st_size, *sizes)
+        )
+        with path.open("r+b") as file:
+            file.truncate(sum(padded))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path, help="V4's config file, or a folder with config.json")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--mix", choices=MIXES, default="ds4-q2")
+    parser.add_argument("--num-layers", type=positive, help="keep only the first layers")
+    parser.add_argument("--vocab-size", type=positive, help="to keep the head in proportion then")
+    parser.add_argument(
+        "--hollow", action="store_true", help="write no weights, for --load-format dummy"
+    )
+    args = parser.parse_args()
+    try:
+        config = read_config(args.config)
+        require(config.get("model_type") == "deepseek_v4", f"{args.config}: is no config of V4")
+        layers = config["num_hidden_layers"]
+        config["num_hidden_layers"] = min(args.num_layers or layers, layers)
+        config["vocab_size"] = args.vocab_size or config["vocab_size"]
+        write_random_gguf(config, args.mix, args.out, args.hollow)
+    except KeyError as error:
+        sys.exit(f"error: {args.config}: has no {error}")
+    except (CheckError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
