@@ -14,13 +14,14 @@ function(hadal_present_cuda_chips result)
   set(${result} ${chips} PARENT_SCOPE)
 endfunction()
 
-# Hopper's own kernels need 90a, and other chips keep a suffix that is asked for. No PTX is kept: from Hopper on, kernels are launched to overlap, and
-# PTX for an older chip would lack the instructions that order them.
+# The own kernels of Hopper and of the workstation Blackwell need the suffix "a", and other chips keep
+# one that is asked for. No PTX is kept: from Hopper on, kernels are launched to overlap, and PTX for
+# an older chip would lack the instructions that order them.
 function(hadal_exact_cuda_chips result)
   if(ARGN STREQUAL native)
     hadal_present_cuda_chips(ARGN)
   elseif(ARGN MATCHES "^all(-major)?$")
-    set(ARGN 80 89 90 100 120)
+    set(ARGN 80 89 90 100 120 121)
   endif()
   foreach(chip ${ARGN})
     if(NOT chip MATCHES "^(sm_)?([89][0-9]|[1-9][0-9][0-9])([af]?)(-real)?$")
@@ -28,7 +29,7 @@ function(hadal_exact_cuda_chips result)
     endif()
     list(APPEND chips ${CMAKE_MATCH_2}${CMAKE_MATCH_3}-real)
   endforeach()
-  list(TRANSFORM chips REPLACE "^90-" "90a-")
+  list(TRANSFORM chips REPLACE "^(90|120|121)-" "\\1a-")
   list(REMOVE_DUPLICATES chips)
   set(${result} ${chips} PARENT_SCOPE)
 endfunction()

@@ -39,6 +39,7 @@ bool RegisterOpTests() {
       {"cpu", {.device = Device::kCpu, .num_threads = 3}},
       {"cuda", {.device = Device::kCuda}},
       {"cuda_portable", {.device = Device::kCuda, .kernels = KernelSet::kPortable}},
+      {"cuda_fp8", {.device = Device::kCuda, .kernels = KernelSet::kFp8}},
       {"hip", {.device = Device::kHip}}};
   for (const OpCheck& check : AllOpChecks()) {
     for (const auto& [name, options] : subjects) {

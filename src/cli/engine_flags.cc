@@ -121,8 +121,10 @@ void AddBackendFlags(CLI::App& app, BackendOptions& backend) {
                {"hip", Device::kHip},
                {"cpu", Device::kCpu},
                {"reference", Device::kReference}});
-  flags.OneOf("--kernels", "portable: none that are tuned for one chip", backend.kernels,
-              {{"auto", KernelSet::kAuto}, {"portable", KernelSet::kPortable}});
+  flags.OneOf(
+      "--kernels", "portable: none that are tuned for one chip; fp8: those of RTX 40 and 50",
+      backend.kernels,
+      {{"auto", KernelSet::kAuto}, {"portable", KernelSet::kPortable}, {"fp8", KernelSet::kFp8}});
   flags.Count("--threads", "Of the CPU (default: one per core)", backend.num_threads);
 }
 

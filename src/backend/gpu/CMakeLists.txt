@@ -5,7 +5,7 @@ if(HADAL_WITH_CUDA)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
   # The static runtime opens the driver on first use, so the program starts without one.
   hadal_library(cuda
-    PUBLIC hadal_checkpoint PRIVATE hadal_experts CUDA::cudart_static FOLDERS ${portable} nvidia)
+    PUBLIC hadal_checkpoint PRIVATE hadal_experts CUDA::cudart_static FOLDERS ${portable} nvidia gemm/sm89)
   if(90a-real IN_LIST CMAKE_CUDA_ARCHITECTURES)
     # Hopper's own kernels are compiled for no other chip.
     file(GLOB sources CONFIGURE_DEPENDS */sm90/*.cc */sm90/*.cu)
@@ -30,7 +30,7 @@ if(HADAL_EMULATE_GPU)
   # Clang, because GCC cannot put a template's variables in a section, as __shared__ does here.
   find_program(HADAL_EMULATION_COMPILER NAMES clang++-19 clang++ REQUIRED)
   find_library(HADAL_BOOST_CONTEXT boost_context REQUIRED)
-  hadal_sources(sources ${portable} emulated)
+  hadal_sources(sources ${portable} emulated gemm/sm89)
   set(flags -x c++ -O1 -fno-unroll-loops -Wno-unknown-pragmas -DHADAL_EMULATED
     -fsanitize=alignment,array-bounds -fno-sanitize-recover=all)
   add_library(hadal_emulated STATIC)

@@ -8,6 +8,7 @@
 #include "backend/gpu/core/cublas.h"
 #include "backend/gpu/core/event.h"
 #include "backend/gpu/core/probe.h"
+#include "backend/gpu/gemm/self_check.h"
 #include "backend/gpu/gemm/weights.h"
 #include "backend/gpu/offload/gpu_store.h"
 #include "backend/gpu/offload/mapped_memory.h"
@@ -24,7 +25,7 @@ using gpu::CheckCuda;
 
 const gpu::ChipKernels& ChooseKernels(const cudaDeviceProp& device, KernelSet wanted) {
   if (wanted == KernelSet::kPortable) return gpu::kPortableKernels;
-  return gpu::KernelsForChip(10 * device.major + device.minor);
+  return gpu::KernelsForChip(wanted == KernelSet::kFp8 ? 89 : 10 * device.major + device.minor);
 }
 
 // The NUMA node that the GPU hangs on, if the system says.
@@ -91,6 +92,7 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
 
   void Open() {
     stream_.Open();
+    if (stream_.chip().checks_itself) gpu::CheckChipKernels(stream_);
     transit_ = AllocateOnDevice(gpu::kTransitBytes);
     row_staging_ = Allocate(gpu::kRowStagingBytes, MemoryKind::kStaging);
   }
@@ -233,7 +235,7 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
   Buffer row_staging_;
 };
 
-// An H100's or an H200's. Other sizes are taken for cards with the portable kernels.
+// An H100's or an H200's. Other sizes are taken for workstation cards.
 bool HasHoppersSize(size_t bytes) {
   const size_t gib = bytes >> 30;
   return (gib >= 70 && gib <= 80) || gib >= 120;
@@ -243,9 +245,10 @@ bool HasHoppersSize(size_t bytes) {
 class PlannedGpuBackend final : public GpuBackend {
  public:
   explicit PlannedGpuBackend(const BackendOptions& options)
-      : GpuBackend(gpu::PlannedDevice(), HasHoppersSize(options.planned_gpu_bytes)
-                                             ? options.kernels
-                                             : KernelSet::kPortable),
+      : GpuBackend(gpu::PlannedDevice(),
+                   HasHoppersSize(options.planned_gpu_bytes) || options.kernels != KernelSet::kAuto
+                       ? options.kernels
+                       : KernelSet::kFp8),
         free_bytes_(options.planned_gpu_bytes) {}
 
   size_t FreeBytes() const override { return free_bytes_; }

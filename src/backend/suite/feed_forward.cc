@@ -357,7 +357,7 @@ std::vector<FeedForwardCase> BlockFormatCases() {
                                          .down_format = kF16,
                                          .width = 264,
                                          .residual = true}};
-  for (FeedForwardCase& test : cases) test.token_counts = {1, 1, 2, 9, 33, 40, 65};
+  for (FeedForwardCase& test : cases) test.token_counts = {1, 1, 2, 9, 33, 40, 137};
   return cases;
 }
 

@@ -81,6 +81,10 @@ void TakesEveryFormatAtAwkwardSizes(Checker& checker) {
 void TakesEveryBlockFormat(Checker& checker) {
   for (const WeightFormat format : blocks::kFormats) {
     const int cols = RoundUp(1184, TraitsOf(format).col_multiple);
+    const LinearCase tiled = {
+        .projections = {{.shape = {format, 1, 136, RoundUp(416, TraitsOf(format).col_multiple)}}},
+        .token_counts = {70}};
+    checker.Check(tiled.Description(), tiled);
     const LinearCase test = {.projections = {{.shape = {format, 1, 72, cols}}},
                              .norm = true,
                              .token_counts = {1, 5, 9, 33}};

@@ -203,6 +203,9 @@ double Rig::InputError(WeightFormat format, int num_tokens) const {
   const BackendInfo& info = trial_.subject_info;
   if (info.name == "cpu")
     return format == WeightFormat::kMxfp4 || IsBlockFormat(format) ? kInt8Error : 0;
+  const bool mxfp4 = format == WeightFormat::kMxfp4 || format == WeightFormat::kMxfp4Blocks;
+  if (mxfp4 && num_tokens > kMaxTokensInBf16 && info.description.ends_with("FP8 kernels"))
+    return kE4m3Error;
   // A GPU rounds a sub-block's scale. Where there is a minimum it rounds that too, and then the two
   // terms are each twice as large as their sum.
   if (IsBlockFormat(format)) return Roundings(blocks::TypeOf(format).has_minimums() ? 8 : 1);

@@ -27,10 +27,17 @@ struct GatheredKeys {
   float* scales = nullptr;
 };
 
+using TileKernel = void (*)(Stream& stream, const Gemm& gemm);
+
 struct ChipKernels {
   std::string_view name = "portable";
+  bool checks_itself = false;  // At start-up, since it has never run on its own chip.
 
-  // Products, in place of the streaming kernel. A chip has both or neither, and then also takes
+  // In place of the portable tiles, for weights whose input may be rounded to E4M3.
+  TileKernel fp8_tiles = nullptr;
+  TileKernel mxfp4_tiles = nullptr;
+
+  // Products, in place of both portable kernels. A chip has both or neither, and then also takes
   // routed tiles of kTileTokens. `beside_routed`: it could share a launch with streamed experts.
   bool (*takes_gemm)(const Gemm& gemm, bool beside_routed) = nullptr;
   void (*run_gemms)(Stream& stream, std::span<const Gemm> gemms) = nullptr;
@@ -55,6 +62,10 @@ inline constexpr ChipKernels kPortableKernels;
 
 // The best that this build has for a compute capability, such as 90.
 const ChipKernels& KernelsForChip(int capability);
+
+namespace sm89 {
+extern const ChipKernels kKernels;  // Also for sm_120.
+}
 
 namespace sm90 {
 extern const ChipKernels kKernels;

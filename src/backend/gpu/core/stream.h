@@ -47,6 +47,7 @@ class Stream {
   int num_sms() const { return num_sms_; }
   size_t max_shared_bytes() const { return max_shared_bytes_; }
   const ChipKernels& chip() const { return chip_; }
+  void set_chip(const ChipKernels& chip) { chip_ = chip; }
   // While scratch is being measured nothing is launched, and no pointer is real.
   bool measuring() const { return measuring_; }
 
@@ -83,7 +84,7 @@ class Stream {
   int num_sms_;
   size_t max_shared_bytes_;
   bool early_launch_;
-  const ChipKernels& chip_;
+  ChipKernels chip_;
   bool measuring_ = false;
   std::optional<OpStage> only_stage_;
   int32_t* counters_ = nullptr;

@@ -18,6 +18,18 @@ __device__ inline float4 FinishSums(const PackedMatrix& matrix, int group, int r
   return {sums.x * scales.x, sums.y * scales.y, sums.z * scales.z, sums.w * scales.w};
 }
 
+// From the sums of a strip by eight tokens, as a matrix instruction leaves them. Lanes 4 apart hold
+// the same two tokens and alternate rows, and swap to get QuadToken() and four rows from QuadRow()
+// on.
+__device__ inline float4 GatherQuad(const float* d) {
+  const bool odd = LaneIndex() / 4 % 2 == 1;
+  const float upper = __shfl_xor_sync(kAllLanes, odd ? d[0] : d[1], 4);
+  const float lower = __shfl_xor_sync(kAllLanes, odd ? d[2] : d[3], 4);
+  return odd ? float4{upper, d[1], lower, d[3]} : float4{d[0], upper, d[2], lower};
+}
+__device__ inline int QuadToken() { return LaneIndex() % 4 * 2 + LaneIndex() / 4 % 2; }
+__device__ inline int QuadRow() { return LaneIndex() / 8 * 4; }
+
 __device__ inline float4 SwiGlu(float4 gate, float4 up, float limit) {
   const float bound = limit > 0 ? limit : kInfinity;
   const auto one = [bound](float g, float u) {

@@ -3,8 +3,8 @@
 #include "backend/gpu/gemm/feed_forward.h"
 
 #include <algorithm>
-#include <array>
 
+#include "backend/gpu/gemm/mma_tiles.h"
 #include "backend/gpu/ops.h"
 
 namespace hadal::gpu {
@@ -57,11 +57,13 @@ FfnGemms PlanRouted(Scratch& scratch, const FeedForwardArgs& args, const Tensor&
 int TileCapacity(const Stream& stream, const FeedForwardArgs& args, bool must_stream) {
   const double load =
       static_cast<double>(args.x.rows) * args.router.top_k / args.router.gate.shape.rows;
-  const bool can_tile =
-      !must_stream && stream.chip().run_gemms != nullptr && args.x.rows > kMaxStreamedTokens &&
-      std::ranges::none_of(
-          std::array{args.experts.gate, args.experts.up, args.experts.down},
-          [](const Matrix& matrix) { return matrix.shape.format == WeightFormat::kF32; });
+  const auto tiles = [&](const Matrix& matrix) {
+    if (stream.chip().run_gemms != nullptr) return matrix.shape.format != WeightFormat::kF32;
+    return load > kMaxStreamedTokens && CanTile(stream, matrix.shape.format);
+  };
+  const bool can_tile = !must_stream && args.x.rows > kMaxStreamedTokens &&
+                        tiles(args.experts.gate) && tiles(args.experts.up) &&
+                        tiles(args.experts.down);
   if (load <= 4) return 8;
   if (load <= 8 || args.x.rows <= 16) return 16;
   return can_tile ? kTileTokens : kMaxStreamedTokens;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/gpu/gemm/latent.h"
+#include "backend/gpu/gemm/mma_tiles.h"
 #include "backend/gpu/gemm/streaming.h"
 #include "backend/gpu/gemm/unlike_pair.h"
 #include "backend/gpu/ops.h"
@@ -13,7 +14,8 @@ namespace hadal::gpu {
 namespace {
 
 bool IsStreamed(const Stream& stream, const Gemm& gemm, bool beside_routed) {
-  return stream.chip().takes_gemm == nullptr || !stream.chip().takes_gemm(gemm, beside_routed);
+  if (stream.chip().takes_gemm == nullptr) return !PrefersTiles(stream, gemm);
+  return !stream.chip().takes_gemm(gemm, beside_routed);
 }
 
 // Each head's columns of `x` times that head's group.
@@ -52,7 +54,8 @@ void RunGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& inpu
     }
   }
   if (!streamed.empty()) StreamGemms(stream, streamed, normalised ? InputNorm{} : input);
-  if (!others.empty()) stream.chip().run_gemms(stream, others);
+  if (stream.chip().run_gemms != nullptr) return stream.chip().run_gemms(stream, others);
+  for (const Gemm& gemm : others) RunTiles(stream, gemm);
 }
 
 void RunChainedGemms(Stream& stream, std::span<const Gemm> first, std::span<const Gemm> second) {

@@ -12,7 +12,7 @@ namespace hadal::gpu {
 
 // Up to this many tokens, a product is bound by reading its weights, and they are streamed.
 inline constexpr int kMaxStreamedTokens = 32;
-// The tokens in a tile of a chip's own kernel.
+// The tokens in a tile of the other kernels.
 inline constexpr int kTileTokens = 128;
 
 // Adjacent rows that one expert multiplies. A tile that is not needed has none.

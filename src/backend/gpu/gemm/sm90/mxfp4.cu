@@ -135,12 +135,8 @@ class Consumer {
     Store(tile, sums);
   }
 
-  // Lanes 4 apart hold the same two tokens and alternate rows, and swap to get one token each.
-  __device__ static float4 GatherQuad(const float* d) {
-    const bool odd = LaneIndex() / 4 % 2 == 1;
-    const float upper = __shfl_xor_sync(kAllLanes, odd ? d[0] : d[1], 4);
-    const float lower = __shfl_xor_sync(kAllLanes, odd ? d[2] : d[3], 4);
-    const float4 quad = odd ? float4{upper, d[1], lower, d[3]} : float4{d[0], upper, d[2], lower};
+  __device__ static float4 FinishQuad(const float* d) {
+    const float4 quad = GatherQuad(d);
     return {quad.x * kE2m1SumFactor, quad.y * kE2m1SumFactor, quad.z * kE2m1SumFactor,
             quad.w * kE2m1SumFactor};
   }
@@ -150,16 +146,16 @@ class Consumer {
     constexpr int kHalfRows = kHalfStrips * kStripRows;
     const int rows = gemm_.weight.rows;
     const int first_row = tile.row_tile * (gemm_.gated() ? kHalfRows : 2 * kHalfRows) +
-                          WarpIndex() * kStripRows + LaneIndex() / 8 * 4;
+                          WarpIndex() * kStripRows + QuadRow();
     const auto store = [&](int token, int row, float4 values) {
       if (token >= tile.tokens || row >= rows) return;
       StoreOutputs(gemm_, tile.first_token + token, tile.io_group, row, values);
     };
 #pragma unroll
     for (int run = 0; run < kCount / 4; ++run) {
-      const int token = 8 * run + LaneIndex() % 4 * 2 + LaneIndex() / 4 % 2;
-      const float4 first = GatherQuad(sums[0] + 4 * run);
-      const float4 second = GatherQuad(sums[1] + 4 * run);
+      const int token = 8 * run + QuadToken();
+      const float4 first = FinishQuad(sums[0] + 4 * run);
+      const float4 second = FinishQuad(sums[1] + 4 * run);
       store(token, first_row, gemm_.gated() ? SwiGlu(first, second, gemm_.swiglu_limit) : first);
       if (!gemm_.gated()) store(token, first_row + kHalfRows, second);
     }

@@ -1,4 +1,4 @@
-// Tiles of kTileTokens tokens by some weight rows: their order, their width and their outputs.
+// The width of Hopper's tiles (tile_order.cuh), and their outputs.
 //
 // Two consumer warpgroups, the block's first, multiply 64 tokens each. In a gated product the first
 // half of a tile's rows is the gate and the second half the same rows of `up`, so one thread holds
@@ -7,6 +7,7 @@
 
 #include "backend/gpu/core/sm90.cuh"
 #include "backend/gpu/gemm/epilogue.cuh"
+#include "backend/gpu/gemm/tile_order.cuh"
 
 namespace hadal::gpu::sm90 {
 
@@ -14,16 +15,6 @@ inline constexpr int kTileConsumerThreads = 2 * kWarpgroupThreads;
 inline constexpr int kTileThreads = kTileConsumerThreads + kWarpgroupThreads;
 inline constexpr int kWarpgroupTokens = kTileTokens / 2;
 inline constexpr int kSharedLimit = 227 << 10;
-
-// Of all groups or experts.
-HADAL_HOST_DEVICE inline int TokenTiles(const Gemm& gemm) {
-  return gemm.routed() ? gemm.routing.count
-                       : gemm.weight.groups * CeilDiv<int>(gemm.x.rows, kTileTokens);
-}
-
-inline int RowTiles(const Gemm& gemm, int width) {
-  return CeilDiv(gemm.weight.rows, gemm.gated() ? width / 2 : width);
-}
 
 // The width that ends soonest. Wider tiles load less for each product but fill fewer SMs.
 inline int ChooseWidth(const Gemm& gemm, int token_tiles, int narrowest, int num_sms) {
@@ -36,36 +27,6 @@ inline int ChooseWidth(const Gemm& gemm, int token_tiles, int narrowest, int num
     if (cost(width) < cost(best)) best = width;
   }
   return best;
-}
-
-// The place of `work` among token tiles (x) and row tiles (y). A band of token tiles walks the
-// weights together, to share them in L2.
-__device__ inline int2 PlaceInBands(int work, int token_tiles, int row_tiles) {
-  constexpr int kBandTiles = 8;
-  const int band = work / (kBandTiles * row_tiles) * kBandTiles;
-  const int height = min(kBandTiles, token_tiles - band);
-  const int inside = work - band * row_tiles;
-  return {band + inside % height, inside / height};
-}
-
-struct Tile {
-  int group;
-  int io_group;  // Selects the columns of input and output.
-  int first_token;
-  int tokens;
-  int row_tile;
-};
-
-// For a routed product this must follow AwaitInputs().
-__device__ inline Tile TileAt(const Gemm& gemm, int token_tile, int row_tile) {
-  if (gemm.routed()) {
-    const ExpertTile tile = gemm.routing.tiles[token_tile];
-    return {tile.expert, 0, tile.first_row, tile.rows, row_tile};
-  }
-  const int tokens = gemm.x.rows;
-  const int group = token_tile / CeilDiv(tokens, kTileTokens);
-  const int first = token_tile % CeilDiv(tokens, kTileTokens) * kTileTokens;
-  return {group, group, first, min(kTileTokens, tokens - first), row_tile};
 }
 
 // A consumer thread has this token of the tile, and the one 8 further.

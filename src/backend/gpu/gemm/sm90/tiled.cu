@@ -51,13 +51,7 @@ __device__ void WidenSubBlocks(WeightFormat format, const std::byte* weights, co
       sub.Load(weights + WarpIndex() * C::kSlotBytes, LogicalRow(row), index);
       uint32_t pairs[kSubBlockPairs];
       sub.Widen(book, pairs);
-      std::byte* panel = widened + index / 2 * C::kN * kRowBytes;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        *reinterpret_cast<uint4*>(
-            panel + PieceOffset(WarpIndex() * kStripRows + row, index % 2 * 4 + i)) = {
-            pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
-      }
+      StoreSubBlock(pairs, WarpIndex() * kStripRows + row, index, widened, C::kN * kRowBytes);
     }
   });
 }
