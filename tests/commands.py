@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""`hadal batch`, `perplexity` and `download`, with the bundled model.
+"""`hadal batch`, `perplexity` and `download`, with the bundled model and with a GGUF file.
 
 Standard library only.
 """
@@ -20,6 +20,7 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
 
+from harness import gguf
 from harness.mock import mock_server
 from harness.report import require, run_checks
 from harness.server import ROOT, Json, add_server_arguments, serve
@@ -189,6 +190,43 @@ def check_download(args: argparse.Namespace, folder: Path) -> str:
     return f"refusals take {header_bytes} bytes of the shards"
 
 
+def check_gguf(args: argparse.Namespace, folder: Path) -> str:
+    """Every command takes a file, its folder, or a tag on the Hub."""
+    header, data = gguf.gguf_parts(*gguf.llama(gguf.toy_vocabulary()))
+    model = folder / "local/m-Q8_0.gguf"
+    model.parent.mkdir()
+    model.write_bytes(header + data)
+    (folder / "text").write_text("The capital of Peru is Lima.")
+    (folder / "in").write_text(batch_line("a", "Peru"))
+    files = {"m-Q8_0.gguf": header + data, "m-Q4_K_M.gguf": (header + data)[:-40]}
+    with mock_server(type("Handler", (Hub,), {"files": files, "bytes_sent": []})) as url:
+
+        def hadal(*words: Any, status: int = 0) -> Result:
+            words = (*words, "--download-dir", folder / "cache")
+            return run(
+                args, *words, status=status, HF_ENDPOINT=url, HF_HUB_OFFLINE="0", no_proxy="*"
+            )
+
+        log = hadal("download", "owner/m", status=1).stderr
+        require("owner/m/m-Q4_K_M.gguf: is truncated" in log, log)
+        plan = json.loads(hadal("inspect", "owner/m:q8_0", "--json").stdout)
+        require(plan["fits"] and plan["download_bytes"] == len(header + data), f"{plan}")
+        hadal("batch", "owner/m:Q8_0", folder / "in", folder / "out", "--load-format", "dummy")
+        require(not list(folder.glob("cache/*/blobs/*")), "weights were downloaded")
+        reports = {
+            hadal("perplexity", name, folder / "text", "--json").stdout
+            for name in (model, model.parent, "owner/m:Q8_0")
+        }
+    require(len({json.loads(report)["perplexity"] for report in reports}) == 1, f"{reports}")
+    require(read_results(folder / "out")[0]["response"]["status_code"] == 200, "batch failed")
+    with serve(args.binary, model.parent, ["--device", args.devices[0], *args.flags]) as server:
+        tokens = json.loads(server.request("/tokenize", {"prompt": "Peru is Lima."}))["tokens"]
+    with serve(args.binary, EXAMPLE, ["--device", args.devices[0], *args.flags]) as server:
+        wanted = json.loads(server.request("/tokenize", {"prompt": "Peru is Lima."}))["tokens"]
+    require(tokens == wanted, f"{tokens}, and tokenizer.json gives {wanted}")
+    return "inspect, download, batch, perplexity and serve"
+
+
 def in_folder(check: Callable[[argparse.Namespace, Path], str], args: argparse.Namespace) -> str:
     with tempfile.TemporaryDirectory() as folder:
         return check(args, Path(folder))
@@ -203,6 +241,7 @@ def main() -> int:
         "batch resumes": check_resumes,
         "perplexity": check_perplexity,
         "download": check_download,
+        "GGUF": check_gguf,
     }
     return run_checks((n, functools.partial(in_folder, check, args)) for n, check in checks.items())
 

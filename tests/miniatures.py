@@ -29,7 +29,16 @@ CHECKS = {
     "v4-nvfp4": (*BASIC, "tools", "cache", "drafts"),
     "v4-dspark": (*BASIC, "tools", "cache", "drafts"),
     "v41-flash": (*BASIC, "tools", "cache", "drafts", "images"),
+    "gguf-v3": (*BASIC, "tools"),
+    "gguf-v4": (*BASIC, "tools", "cache", "drafts"),
+    "gguf-v41": (*BASIC, "tools", "cache", "drafts", "images"),
 }
+# Where a miniature's files or expected results do not have its name.
+PATHS = {"gguf-v3": "gguf/v3-Q2_K_XL.gguf", "gguf-v4": "gguf/v4/Q2_K_XL", "gguf-v41": "gguf/v41"}
+EXPECTED = {"gguf-v41": "v41-flash"}
+# These do not hold the tool instructions that they were trained on.
+TOOL_TEXTS = {"v3-fp8": "tools_v3.1.txt", "gguf-v3": "tools_v3.1.txt", "gguf-v41": "tools_v4.1.txt"}
+WITH_DSPARK = {"v4-dspark", "v41-flash", "gguf-v4", "gguf-v41"}
 ALL_CHECKS = CHECKS["v41-flash"]
 GPUS = ("cuda", "hip")
 DEFAULT_CHUNK = "default"
@@ -58,7 +67,7 @@ def shorten(output: str) -> str:
 
 
 def run_checker(server: Server, minis: Path, name: str, arguments: list[str]) -> str:
-    expected = minis / "expected" / f"{name}.json"
+    expected = minis / "expected" / f"{EXPECTED.get(name, name)}.json"
     command = [sys.executable, str(minis / "check.py"), server.url, str(expected), *arguments]
     result = subprocess.run(command, capture_output=True, text=True)
     require(result.returncode == 0, "\n" + (result.stdout + result.stderr).rstrip())
@@ -88,6 +97,10 @@ def require_tiers_used(server: Server, name: str, device: str, tiers: str) -> st
     return f", hits {counts['device']}/{counts['host']}/{counts['disk']}"
 
 
+def path_of(args: argparse.Namespace, name: str) -> Path:
+    return Path(args.minis, PATHS.get(name, name))
+
+
 def checks_of(args: argparse.Namespace, name: str, device: str) -> list[str]:
     """A GPU has no vision tower."""
     wanted = set(args.checks) - ({"images"} if device in GPUS else set())
@@ -96,10 +109,13 @@ def checks_of(args: argparse.Namespace, name: str, device: str) -> list[str]:
 
 def flags_for_checks(args: argparse.Namespace, name: str, checks: list[str]) -> list[str]:
     flags = []
-    if name == "v3-fp8" and "tools" in checks:
-        flags += ["--tool-instructions", str(args.minis / "../data/chat/prompts/tools_v3.1.txt")]
+    if name in TOOL_TEXTS and "tools" in checks:
+        text = args.minis / "../data/chat/prompts" / TOOL_TEXTS[name]
+        flags += ["--tool-instructions", str(text)]
+    if name == "gguf-v41" and "images" in checks:
+        flags += ["--image-max-tokens", "26"]
     if "drafts" in checks and "--speculative-num-steps" not in args.flags:
-        flags += ["--speculative-num-steps", "5" if name in ("v4-dspark", "v41-flash") else "1"]
+        flags += ["--speculative-num-steps", "5" if name in WITH_DSPARK else "1"]
     return flags
 
 
@@ -110,7 +126,7 @@ def check_miniature(
     flags = ["--device", device, *flags_for_checks(args, name, checks)]
     if chunk != DEFAULT_CHUNK:
         flags += ["--chunked-prefill-size", chunk]
-    with serve(args.binary, args.minis / name, flags + TIERS[tiers] + args.flags) as server:
+    with serve(args.binary, path_of(args, name), flags + TIERS[tiers] + args.flags) as server:
         exact = ["--exact"] if device == "reference" else []
         figures = run_checker(server, args.minis, name, checks + exact)
         figures += require_tiers_used(server, name, device, tiers)

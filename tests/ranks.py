@@ -25,6 +25,7 @@ from miniatures import (
     TIERS,
     checks_of,
     flags_for_checks,
+    path_of,
     require_tiers_used,
     run_checker,
 )
@@ -108,7 +109,7 @@ def check_reply(args: argparse.Namespace, device: str, flags: list[str]) -> str:
 def check_miniature(args: argparse.Namespace, device: str, name: str, flags: list[str]) -> str:
     checks = checks_of(args, name, device)
     flags = [*flags, *flags_for_checks(args, name, checks), *TIERS[args.tiers]]
-    with launch(args, device, args.minis / name, flags) as cluster:
+    with launch(args, device, path_of(args, name), flags) as cluster:
         cluster.wait_until_ready()
         figures = run_checker(cluster.server, args.minis, name, checks)
         figures += require_tiers_used(cluster.server, name, device, args.tiers)

@@ -41,7 +41,7 @@ struct Reply {
 // A loaded model. Any number of threads may call it at once, and their prompts share batches.
 class Llm {
  public:
-  // `model` is a folder or a Hugging Face Hub id, and `flags` are those of `hadal serve`, such as
+  // `model` is a folder, a GGUF file or a Hub id, and `flags` are those of `hadal serve`, such as
   // {"--device", "cpu"}. Throws std::runtime_error.
   explicit Llm(const std::string& model, const std::vector<std::string>& flags = {});
   ~Llm();

@@ -41,7 +41,7 @@ def _for_each(name: str, values: Sequence[Any], count: int) -> Sequence[Any]:
 class LLM:
     """Generates for whole batches. Threads may share it, and their prompts then share steps.
 
-    `model` is a folder or a Hugging Face Hub id. `options` are the flags of `hadal serve`, under
+    `model` is a folder, a GGUF file or a Hub id. `options` are the flags of `hadal serve`, under
     its names or vLLM's: `max_model_len=8192` is `--max-model-len 8192`. With a `seed`, the
     requests that have none of their own get theirs from it.
     """

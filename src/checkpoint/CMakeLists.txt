@@ -1,5 +1,6 @@
 find_package(CURL REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
-hadal_library(checkpoint PUBLIC hadal_base PRIVATE CURL::libcurl OpenSSL::Crypto FOLDERS blocks hub)
+hadal_library(checkpoint PUBLIC hadal_base PRIVATE CURL::libcurl OpenSSL::Crypto
+  FOLDERS blocks gguf hub)
 hadal_tests(checkpoint hadal_checkpoint OpenSSL::Crypto)

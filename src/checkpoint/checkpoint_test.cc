@@ -226,8 +226,8 @@ TEST_F(CheckpointTest, OtherContainersAreRefusedByName) {
   EXPECT_TRUE(FailsWith("has no .safetensors files", [&] { Open(); }));
   WriteFile(folder.path() / "pytorch_model.bin", "");
   EXPECT_TRUE(FailsWith("PyTorch pickle", [&] { Open(); }));
-  WriteFile(folder.path() / "model.gguf", "");
-  EXPECT_TRUE(FailsWith("GGUF", [&] { Open(); }));
+  WriteFile(folder.path() / "model.onnx", "");
+  EXPECT_TRUE(FailsWith("ONNX", [&] { Open(); }));
   WriteFile(file, "version https://git-lfs.github.com/spec/v1\n");
   EXPECT_TRUE(FailsWith("model.safetensors: is a Git LFS pointer", [&] { Open(); }));
   WriteFile(file, "<html>Not found</html>");

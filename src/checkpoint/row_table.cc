@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstring>
 #include <system_error>
 #include <utility>
 
@@ -34,10 +35,11 @@ void MakeUpRow(int64_t row, std::span<float> out) {
 RowTable::RowTable(RowTableFiles files, int width)
     : files_(std::move(files)),
       width_(width),
-      value_bytes_(width * TraitsOf(files_.format).value_bits / 8),
-      scale_bytes_(TraitsOf(files_.format).scale_cols > 0
+      value_bytes_(RowBytes(files_.format, width)),
+      scale_bytes_(TraitsOf(files_.format).scale_rows > 0
                        ? CeilDiv(width, TraitsOf(files_.format).scale_cols)
                        : 0) {
+  if (files_.scale_place != ScalePlace::kApart) value_bytes_ += std::exchange(scale_bytes_, 0);
   HADAL_CHECK(width <= kMaxWidth, "{} values in a row", width);
 }
 
@@ -100,6 +102,15 @@ void RowTable::ReadRow(int64_t row, float* out) {
        !ReadBytes(*scales_, files_.scales, row, std::span(scales).first(scale_bytes_)))) {
     std::fill_n(out, width_, 0.0F);
     return;
+  }
+  if (files_.scale_place == ScalePlace::kAfterRow) {
+    std::copy(values.begin() + width_, values.begin() + value_bytes_, scales.begin());
+  } else if (files_.scale_place == ScalePlace::kBeforeBlock) {
+    for (int block = 0; block < width_ / kFp8SmallBlockSize; ++block) {
+      const std::byte* start = values.data() + block * (kFp8SmallBlockSize + 1);
+      scales[block] = *start;
+      std::memmove(values.data() + block * kFp8SmallBlockSize, start + 1, kFp8SmallBlockSize);
+    }
   }
   const StoredMatrix stored = {.format = files_.format,
                                .rows = 1,

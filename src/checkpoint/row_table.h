@@ -47,7 +47,7 @@ class RowTable {
 
   RowTableFiles files_;
   int width_;
-  int64_t value_bytes_;  // These two: of a row.
+  int64_t value_bytes_;  // These two: what a row takes in each file.
   int64_t scale_bytes_;
   std::optional<File> values_, scales_;
   std::unique_ptr<ThreadPool> readers_;

@@ -2,14 +2,11 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
 #include <cstring>
 #include <nlohmann/json.hpp>
-#include <system_error>
 #include <utility>
 
 #include "base/error.h"
@@ -85,7 +82,7 @@ std::string ReadHeader(const File& file, const std::filesystem::path& path) {
   const std::string start = file.Read(0, 64);
   RefuseLfsPointer(path, start);
   if (start.starts_with("GGUF")) {
-    Fail(ErrorCode::kUnsupported, "{}: is a GGUF file, which Hadal does not read", path.string());
+    Fail(ErrorCode::kUnsupported, "{}: is a GGUF file; give it itself as the model", path.string());
   }
   uint64_t header_bytes = 0;
   if (std::ssize(start) >= kLengthBytes) std::memcpy(&header_bytes, start.data(), kLengthBytes);
@@ -179,7 +176,7 @@ std::vector<int32_t> StoredTensor::ToIndices(int32_t limit) const {
   Fail(ErrorCode::kInvalidArgument, "{}: expected I64 or I32, found {}", name, DTypeName(dtype));
 }
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path) {
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : MappedFile(path) {
   const File file(path, File::Mode::kRead);
   const std::string text = ReadHeader(file, path);
   const nlohmann::json header = ParseJson(text, path.string() + ": the header");
@@ -187,39 +184,11 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path
     Fail(ErrorCode::kInvalidArgument, "{}: the header is not a JSON object", path.string());
   }
 
-  size_bytes_ = file.Size();
-  void* start = mmap(nullptr, size_bytes_, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
-  if (start == MAP_FAILED) {
-    Fail(ErrorCode::kUnavailable, "{}: cannot map it: {}", path.string(),
-         std::generic_category().message(errno));
-  }
-  mapping_ = {start, [size = size_bytes_](void* mapped) { munmap(mapped, size); }};
-
-  const auto data = std::span(static_cast<const std::byte*>(start), size_bytes_)
-                        .subspan(kLengthBytes + text.size());
+  const auto data = bytes().subspan(kLengthBytes + text.size());
   for (const auto& [name, entry] : header.items()) {
     if (name != "__metadata__") tensors_.push_back(ReadEntry(name, entry, data, path.native()));
   }
   CheckTensorsTile(tensors_, data, path.native());
-}
-
-std::optional<int64_t> SafetensorsFile::OffsetOf(const std::byte* address) const {
-  const auto offset =
-      reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(mapping_.get());
-  return offset < static_cast<uintptr_t>(size_bytes_) ? std::optional<int64_t>(offset)
-                                                      : std::nullopt;
-}
-
-void SafetensorsFile::Release(std::span<const std::byte> bytes) const {
-  const std::optional<int64_t> offset = OffsetOf(bytes.data());
-  if (!offset) return;
-  // A fault also maps the cached pages around it, those of tensors released earlier included, so
-  // whole aligned runs go. A neighbour that is still needed faults its pages in again.
-  constexpr int64_t kFaultAroundBytes = 64 << 10;
-  const int64_t first = *offset;
-  const int64_t begin = std::max<int64_t>(0, (first / kFaultAroundBytes - 1) * kFaultAroundBytes);
-  const int64_t end = std::min(size_bytes_, first + std::ssize(bytes) + kFaultAroundBytes);
-  madvise(static_cast<std::byte*>(mapping_.get()) + begin, end - begin, MADV_DONTNEED);
 }
 
 }  // namespace hadal

@@ -4,15 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <functional>
-#include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/tensor.h"
+#include "checkpoint/mapped_file.h"
 
 namespace hadal {
 
@@ -43,24 +41,14 @@ std::string_view DTypeName(DType dtype);
 bool IsFloat(DType dtype);  // F32, BF16 or F16.
 std::string FormatShape(const Shape& shape);
 
-class SafetensorsFile {
+class SafetensorsFile : public MappedFile {
  public:
   // Reads only the header. Throws unless the tensors fill the rest of the file exactly.
   explicit SafetensorsFile(const std::filesystem::path& path);
 
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
 
-  const std::filesystem::path& path() const { return path_; }
-  // Nothing unless the address is one of this file's.
-  std::optional<int64_t> OffsetOf(const std::byte* address) const;
-
-  // Gives back the memory that reading `bytes` took, if they lie in this file.
-  void Release(std::span<const std::byte> bytes) const;
-
  private:
-  std::filesystem::path path_;
-  int64_t size_bytes_ = 0;
-  std::unique_ptr<void, std::function<void(void*)>> mapping_;
   std::vector<StoredTensor> tensors_;
 };
 

@@ -56,9 +56,13 @@ bool IsSafeFileName(std::string_view name) {
          framed.find("/./") == std::string::npos;
 }
 
+bool HasSafetensors(const std::vector<std::string>& files) {
+  return std::ranges::any_of(files, IsTopLevelShard) ||
+         std::ranges::count(files, kShardIndexFile) > 0;
+}
+
 void RefuseOtherContainers(std::string_view model, const std::vector<std::string>& files) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kContainers = {{
-      {".gguf", "GGUF"},
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kContainers = {{
       {".onnx", "ONNX"},
       {".bin", "PyTorch pickle"},
       {".pt", "PyTorch pickle"},
@@ -69,7 +73,7 @@ void RefuseOtherContainers(std::string_view model, const std::vector<std::string
     for (const std::string& file : files) {
       if (!file.ends_with(extension)) continue;
       Fail(ErrorCode::kUnsupported,
-           "{}: its weights are in {} format ({}); Hadal reads only safetensors checkpoints", model,
+           "{}: its weights are in {} format ({}); Hadal reads safetensors and GGUF", model,
            container, file);
     }
   }

@@ -17,7 +17,11 @@ std::vector<std::string> ListFolder(const std::filesystem::path& folder);
 // Whether `name` is a relative path that stays inside its folder.
 bool IsSafeFileName(std::string_view name);
 
-// Throws if `files`, the listing of `model`, has weights in another container and no safetensors.
+// Whether a listing has shards, or their index, at its top level.
+bool HasSafetensors(const std::vector<std::string>& files);
+
+// Throws if `files`, the listing of `model`, has no safetensors, and weights in a container that
+// Hadal does not read.
 void RefuseOtherContainers(std::string_view model, const std::vector<std::string>& files);
 
 // The shards among `files`. If the index is one of them, it is read from `folder`.

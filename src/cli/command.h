@@ -31,7 +31,7 @@ enum class Subcommand {
 
 // Where a model comes from. Empty fields leave the choice to the environment.
 struct ModelSource {
-  std::string name;  // A folder or a Hub id.
+  std::string name;  // A folder, a GGUF file or a Hub id.
   std::string revision;
   std::string download_dir;
   bool offline = false;
@@ -85,7 +85,7 @@ std::optional<Command> ParseCommandLine(const std::vector<std::string>& argument
 // Throws Error.
 void RunCommand(const Command& command);
 
-// The command's model options, with the path of a local folder that holds the model.
+// The command's model options, with the model's local path.
 ServedModelOptions FetchModel(const Command& command);
 
 // Borrows the command, which parsing fills in.

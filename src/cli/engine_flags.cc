@@ -12,9 +12,11 @@ namespace {
 
 void AddWeightFlags(CLI::App& app, EngineOptions& engine) {
   FlagGroup flags(app, "Model");
-  flags.OneOf("--load-format", "dummy: random weights, from config.json alone", engine.load_format,
+  flags.OneOf("--load-format", "dummy: random weights, from a config or a GGUF header",
+              engine.load_format,
               {{"auto", LoadFormat::kSafetensors},
                {"safetensors", LoadFormat::kSafetensors},
+               {"gguf", LoadFormat::kSafetensors},
                {"dummy", LoadFormat::kDummy}});
   flags.Count("--num-layers", "Run only the first layers, for measurements", engine.num_layers);
   flags.Value("--routing-trace", "FILE,...", "With dummy weights: route as these recordings did",

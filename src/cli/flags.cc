@@ -25,7 +25,9 @@ constexpr const char* kRemoteGroup = "With a server's URL as MODEL";
 
 void AddModelFlags(CLI::App& app, Command& command) {
   FlagGroup flags(app, "Model");
-  flags.Text("MODEL", "", "A checkpoint's folder, or a Hugging Face Hub id", command.source.name)
+  flags
+      .Text("MODEL", "", "A checkpoint's folder, a GGUF file, or a Hub id: OWNER/NAME[:TAG]",
+            command.source.name)
       ->group("Positionals")
       ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
   // TranslateLaunchLine turns this into MODEL, and reads the file of the next.
@@ -91,7 +93,7 @@ void AddSubcommands(CLI::App& app, Command& command, ParallelSwitches& switches)
   CLI::App* inspect =
       add(app, Subcommand::kInspect, "inspect", "Describe a model and its memory plan");
   CLI::App* download =
-      add(app, Subcommand::kDownload, "download", "Fetch and verify a model, and print its folder");
+      add(app, Subcommand::kDownload, "download", "Fetch and verify a model, and print its path");
   for (CLI::App* subcommand : {serve, chat, batch, perplexity, bench, inspect, download}) {
     AddModelFlags(*subcommand, command);
     AddEngineFlags(*subcommand, command.model.engine, switches);
@@ -194,7 +196,8 @@ TranslatedLine TranslateCommandLine(const CLI::App& app, std::vector<std::string
 // The flags that set up a model would be lost on a server that is already running.
 void CheckFlagsForUrl(const CLI::App& subcommand) {
   if (subcommand.get_name() != "chat" && subcommand.get_name() != "bench") {
-    Fail(ErrorCode::kInvalidArgument, "hadal {} takes a folder or a Hub id as MODEL, and no URL",
+    Fail(ErrorCode::kInvalidArgument,
+         "hadal {} takes a folder, a GGUF file or a Hub id as MODEL, and no URL",
          subcommand.get_name());
   }
   std::set<std::string> allowed = {"MODEL", "--log-level", "Conversation", "Measurement",
@@ -238,7 +241,8 @@ std::optional<Command> ParseCommandLine(const std::vector<std::string>& argument
   const bool takes_model =
       command.subcommand != Subcommand::kKernelBench && command.subcommand != Subcommand::kSelftest;
   if (takes_model && command.source.name.empty()) {
-    Fail(ErrorCode::kInvalidArgument, "no model is given; name a folder or a Hugging Face Hub id");
+    Fail(ErrorCode::kInvalidArgument,
+         "no model is given; name a folder, a GGUF file or a Hugging Face Hub id");
   }
   if (IsHttpUrl(command.source.name)) CheckFlagsForUrl(*app.get_subcommands().front());
   ParallelOptions& parallel = command.model.engine.parallel;

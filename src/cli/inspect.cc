@@ -13,6 +13,8 @@
 
 #include "backend/create.h"
 #include "base/error.h"
+#include "checkpoint/gguf/model.h"
+#include "checkpoint/metadata.h"
 #include "checkpoint/shards.h"
 #include "engine/run/decode_estimate.h"
 #include "engine/run/memory_plan.h"
@@ -171,6 +173,7 @@ void PrintEstimate(const DecodeEstimate& estimate, const MachineSpeeds& speeds, 
 
 // Such as a lone config, or a Hub model that has not been downloaded.
 bool LacksWeights(const std::filesystem::path& model) {
+  if (FindGguf(model)) return false;
   if (!std::filesystem::is_directory(model)) return true;
   const std::vector<std::string> files = ListFolder(model);
   RefuseOtherContainers(model.string(), files);
@@ -211,7 +214,9 @@ struct Findings {
 
   void PrintText() const {
     PrintModel(model, options.chat_format);
-    if (model.options().load_format == LoadFormat::kDummy)
+    const ModelMetadata metadata(model.options().path);
+    for (const std::string& note : metadata.Notes()) PrintFact("files", note);
+    if (model.options().load_format == LoadFormat::kDummy && !metadata.gguf())
       PrintFact("weight formats", "as the config announces");
     if (options.download_bytes > 0) PrintFact("to download", FormatBytes(options.download_bytes));
     fmt::print("\n");

@@ -1,4 +1,4 @@
-// From MODEL on the command line to a folder: for a start, for `download` and for `inspect`.
+// From MODEL on the command line to a path: for a start, for `download` and for `inspect`.
 #include "checkpoint/hub/resolve.h"
 #include "cli/command.h"
 #include "engine/preflight.h"
@@ -47,18 +47,18 @@ ServedModelOptions FetchModel(const Command& command) {
   const HubOptions hub = HubOptionsFor(source);
   ServedModelOptions options = command.model;
   if (options.name.empty()) options.name = DefaultModelName(source.name);
-  std::filesystem::path& folder = options.engine.model_path;
-  folder = ResolveModel(source.name, ModelFiles::kWithoutWeights, hub);
   ModelPreview check;
+  std::function<void(const std::filesystem::path&)> check_config;
   if (source.check_first) {
-    ReadModelConfig(folder);  // The quickest of the refusals.
+    check_config = [](const std::filesystem::path& path) { ReadModelConfig(path); };
     check = [&](const std::filesystem::path& stand_in, int64_t /*download_bytes*/) {
       CheckBeforeDownload(command, stand_in);
     };
   }
-  if (options.engine.load_format != LoadFormat::kDummy) {
-    folder = ResolveModel(source.name, ModelFiles::kAll, hub, check);
-  }
+  const bool is_random = options.engine.load_format == LoadFormat::kDummy;
+  options.engine.model_path =
+      ResolveModel(source.name, is_random ? ModelFiles::kWithoutWeights : ModelFiles::kAll, hub,
+                   check, check_config);
   return options;
 }
 

@@ -7,8 +7,8 @@
 
 #include "backend/batch.h"
 #include "base/error.h"
-#include "base/file.h"
 #include "base/json.h"
+#include "checkpoint/metadata.h"
 #include "checkpoint/shards.h"
 #include "model/config/config_fields.h"
 #include "model/config/quantization.h"
@@ -21,7 +21,6 @@ namespace {
 namespace fs = std::filesystem;
 
 // Far above any published model, and low enough that no product of sizes overflows.
-constexpr int64_t kMaxConfigBytes = 4 << 20;
 constexpr int kMaxLayers = 512;
 constexpr Bounds<int> kVocabSize = {2, 1 << 22};
 constexpr Bounds<int> kWidth = {1, 1 << 16};
@@ -33,15 +32,17 @@ constexpr Bounds<double> kEpsilon = {1e-30, 1};
 constexpr int kMaxIndexHeads = 64;
 constexpr int kMaxExpertGroups = 32;
 constexpr int kMaxHeadDim = 128;
+constexpr int kQwen3HeadDim = 128;
 constexpr int kPublishedDsparkStages = 3;
 
-constexpr std::array<Choice<Architecture>, 7> kArchitectures = {{
+constexpr std::array<Choice<Architecture>, 8> kArchitectures = {{
     {"deepseek_v2", Architecture::kDeepseekV2},
     {"deepseek_v3", Architecture::kDeepseekV3},
     {"deepseek_v32", Architecture::kDeepseekV32},
     {"deepseek_v4", Architecture::kDeepseekV4},
     {"deepseek_v41", Architecture::kDeepseekV41},
     {"qwen2", Architecture::kQwen2},
+    {"qwen3", Architecture::kQwen3},
     {"llama", Architecture::kLlama},
 }};
 
@@ -113,15 +114,17 @@ void ParseDense(const ConfigFields& fields, ModelConfig& config) {
   if (heads % config.num_key_value_heads != 0) {
     fields.Reject("num_key_value_heads", "must divide num_attention_heads");
   }
-  config.head_dim = fields.Int("head_dim", kWidth, config.hidden_size / heads);
+  config.qk_norm = config.architecture == Architecture::kQwen3;
+  config.head_dim =
+      fields.Int("head_dim", kWidth, config.qk_norm ? kQwen3HeadDim : config.hidden_size / heads);
   if (config.head_dim == 0 || config.head_dim % 16 != 0 || config.head_dim > kMaxHeadDim) {
     fields.Refuse("head_dim",
                   fmt::format("{} is not supported; Hadal supports multiples of 16 up to {}",
                               config.head_dim, kMaxHeadDim));
   }
-  const bool is_qwen = config.architecture == Architecture::kQwen2;
-  config.o_bias = !is_qwen && fields.Flag("attention_bias", false);
-  config.qkv_bias = is_qwen || config.o_bias;
+  const bool is_qwen2 = config.architecture == Architecture::kQwen2;
+  config.o_bias = !is_qwen2 && fields.Flag("attention_bias", false);
+  config.qkv_bias = is_qwen2 || config.o_bias;
   fields.ExpectFlag("use_sliding_window", false);
   config.intermediate_size = fields.Int("intermediate_size", kFfnWidth);
   config.rope = ParseRope(fields);
@@ -171,6 +174,20 @@ MoeConfig ParseMoe(const ConfigFields& fields, Architecture architecture) {
   return moe;
 }
 
+// V4.1's drafter has fewer experts, and one in a GGUF file of its own may have more.
+MoeConfig ParseDrafterMoe(const ConfigFields& fields, MoeConfig moe) {
+  constexpr std::string_view kKey = "dspark_n_routed_experts";
+  const int own = fields.Int(kKey, {1, kMaxRoutedExperts}, moe.n_routed_experts);
+  if (own != moe.n_routed_experts && moe.n_group > 1) {
+    fields.Refuse(kKey, "a drafter with groups of experts must have as many as the model");
+  }
+  moe.n_routed_experts = own;
+  const int most = std::min(own / moe.n_group * moe.topk_group, kMaxExpertsPerToken);
+  moe.num_experts_per_tok =
+      fields.Int("dspark_num_experts_per_tok", {1, most}, std::min(moe.num_experts_per_tok, most));
+  return moe;
+}
+
 void ParseIndexer(const ConfigFields& fields, ModelConfig& config) {
   fields.Expect("index_head_dim", kIndexDim);
   config.q_lora_rank = fields.Int("q_lora_rank", kWidth);
@@ -182,7 +199,8 @@ void ParseDeepseek(const ConfigFields& fields, ModelConfig& config) {
   fields.Expect("qk_rope_head_dim", kRopeDim);
   fields.ExpectFlag("attention_bias", false);
   fields.ExpectFlag("rope_interleave", true);
-  config.drafter_moe = config.moe = ParseMoe(fields, config.architecture);
+  config.moe = ParseMoe(fields, config.architecture);
+  config.drafter_moe = ParseDrafterMoe(fields, config.moe);
   config.num_nextn_predict_layers = fields.Int("num_nextn_predict_layers", kLayerCount,
                                                fields.Int("num_mtp_layers", kLayerCount, 0));
 }
@@ -284,6 +302,7 @@ ModelConfig ParseModelConfig(std::string_view text, std::string_view source) {
   ParseCommon(fields, config);
   switch (config.architecture) {
     case Architecture::kQwen2:
+    case Architecture::kQwen3:
     case Architecture::kLlama:
       ParseDense(fields, config);
       break;
@@ -304,32 +323,29 @@ ModelConfig ParseModelConfig(std::string_view text, std::string_view source) {
   return config;
 }
 
-ModelConfig ReadModelConfig(const fs::path& path) {
-  std::error_code error;
-  const bool is_folder = fs::is_directory(path, error);
-  const fs::path file = is_folder ? path / kConfigFile : path;
-  if (!is_folder) {
+ModelConfig ReadModelConfig(const ModelMetadata& metadata) {
+  const fs::path& path = metadata.path();
+  if (std::error_code error; !metadata.gguf() && !fs::is_directory(path, error)) {
     RefuseOtherContainers(path.native(), {path.filename()});
-  } else if (!fs::exists(file, error)) {
+  } else if (!metadata.Has(kConfigFile)) {
     RefuseOtherContainers(path.native(), ListFolder(path));
   }
-  ModelConfig config = ParseModelConfig(ReadTextFile(file, kMaxConfigBytes), file.native());
+  ModelConfig config =
+      ParseModelConfig(metadata.Text(kConfigFile), metadata.PathOf(kConfigFile).native());
 
-  // NAME.json stands for a whole checkpoint, and its other files are NAME.FILE.
-  const std::string stem = file.filename() == kConfigFile ? "" : file.stem().string() + ".";
-  const auto read_beside = [&](const std::string& name, const auto& use) {
-    const fs::path other = file.parent_path() / (stem + name);
-    if (!fs::exists(other, error)) return;
-    const nlohmann::json json = ReadJsonFile(other);
-    use(ConfigFields(json, other.string() + ": "));
+  const auto read_beside = [&](std::string_view name, const auto& use) {
+    const nlohmann::json json = metadata.JsonIfAny(name);
+    use(ConfigFields(json, metadata.PathOf(name).string() + ": "));
   };
   read_beside("hf_quant_config.json", [&](const ConfigFields& fields) {
     AddModelOpt(fields.Object("quantization"), config.quantization);
   });
-  read_beside("generation_config.json",
+  read_beside(kGenerationConfigFile,
               [&](const ConfigFields& fields) { AddEosTokens(fields, config); });
-  if (config.architecture == Architecture::kDeepseekV41) ChooseV41Release(file, config.v41);
+  if (config.architecture == Architecture::kDeepseekV41) ChooseV41Release(metadata, config.v41);
   return config;
 }
+
+ModelConfig ReadModelConfig(const fs::path& path) { return ReadModelConfig(ModelMetadata(path)); }
 
 }  // namespace hadal

@@ -15,6 +15,8 @@
 
 namespace hadal {
 
+class ModelMetadata;
+
 enum class Architecture {
   kDeepseekV2,
   kDeepseekV3,
@@ -22,6 +24,7 @@ enum class Architecture {
   kDeepseekV4,
   kDeepseekV41,
   kQwen2,
+  kQwen3,
   kLlama
 };
 
@@ -145,11 +148,12 @@ struct ModelConfig {
   float rms_norm_eps = 0;
 
   int num_attention_heads = 0;
-  int num_key_value_heads = 0;  // This and the next three: Qwen2 and Llama.
+  int num_key_value_heads = 0;  // This and the next four: Qwen and Llama.
   int head_dim = 0;
   bool qkv_bias = false;
   bool o_bias = false;
-  int q_lora_rank = 0;  // 0: queries are projected in one step.
+  bool qk_norm = false;  // Each head's query and key has an RMS norm.
+  int q_lora_rank = 0;   // 0: queries are projected in one step.
   int index_n_heads = 0;
   int index_topk = 0;  // 0: there is no indexer.
   RopeConfig rope;
@@ -170,8 +174,9 @@ struct ModelConfig {
 // Throws kInvalidArgument or kUnsupported, naming `source` and the field.
 ModelConfig ParseModelConfig(std::string_view text, std::string_view source = "config.json");
 
-// `path` is a checkpoint's folder or a config file. Also reads generation_config.json and
-// hf_quant_config.json where they exist, and tells V4.1's releases apart.
+// Also reads generation_config.json and hf_quant_config.json where they exist, and tells V4.1's
+// releases apart.
+ModelConfig ReadModelConfig(const ModelMetadata& metadata);
 ModelConfig ReadModelConfig(const std::filesystem::path& path);
 
 }  // namespace hadal

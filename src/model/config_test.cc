@@ -99,9 +99,9 @@ TEST(Config, V41sReleaseFollowsItsNameAndThenItsCode) {
 
 TEST(Config, ReadsTheFilesBesideIt) {
   const TempFolder folder;
-  WriteFile(folder.path() / "model.gguf", "GGUF");
-  EXPECT_TRUE(FailsWith("GGUF format", [&] { ReadModelConfig(folder.path()); }));
-  EXPECT_TRUE(FailsWith("GGUF format", [&] { ReadModelConfig(folder.path() / "model.gguf"); }));
+  WriteFile(folder.path() / "model.onnx", "");
+  EXPECT_TRUE(FailsWith("ONNX format", [&] { ReadModelConfig(folder.path()); }));
+  EXPECT_TRUE(FailsWith("ONNX format", [&] { ReadModelConfig(folder.path() / "model.onnx"); }));
 
   WriteFile(folder.path() / "config.json",
             "\xEF\xBB\xBF" + TinyConfig("qwen2", R"({"model_type": "Qwen2", "new_field": []})"));

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "checkpoint/metadata.h"
 #include "model/network.h"
 #include "model/routing_tape.h"
 
@@ -59,15 +60,13 @@ struct Model::State {
   }
 };
 
-Model::Model(Backend& backend, const ModelOptions& options)
-    : state_(new State{backend, options, ReadModelConfig(options.path)}) {
+Model::Model(Backend& backend, const ModelOptions& options) : state_(new State{backend, options}) {
   HADAL_CHECK(options.max_tokens > 0);
-  ModelConfig& config = state_->config;
+  const ModelMetadata metadata(options.path);
+  ModelConfig& config = state_->config = ReadModelConfig(metadata);
   state_->stored_layers = config.num_hidden_layers;
   if (options.num_layers != 0) KeepFirstLayers(options.num_layers, config);
-  state_->source = options.load_format == LoadFormat::kDummy
-                       ? CreateRandomWeights(config.quantization)
-                       : OpenCheckpointWeights(options.path, config.architecture);
+  state_->source = OpenWeights(metadata, config, options.load_format);
   if (backend.vision() == nullptr || !state_->source->HasPrefix("vision.").value_or(true)) {
     config.vision.reset();
   }

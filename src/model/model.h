@@ -28,7 +28,7 @@ class Communicator;
 class RoutingTape;
 
 struct ModelOptions {
-  std::filesystem::path path;  // A checkpoint's folder; with kDummy, that or a config file.
+  std::filesystem::path path;  // As ModelMetadata takes it. A lone config needs kDummy.
   LoadFormat load_format = LoadFormat::kSafetensors;
   int num_layers = 0;  // Keep only the first layers; 0: all.
   KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;

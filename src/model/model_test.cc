@@ -50,7 +50,7 @@ class EveryDrafter : public EveryArchitecture {};
 
 std::string NameOfParam(const testing::TestParamInfo<const char*>& info) { return info.param; }
 INSTANTIATE_TEST_SUITE_P(, EveryArchitecture,
-                         testing::Values("llama", "qwen2", "deepseek_v2", "deepseek_v3",
+                         testing::Values("llama", "qwen2", "qwen3", "deepseek_v2", "deepseek_v3",
                                          "deepseek_v32", "deepseek_v4", "deepseek_v41"),
                          NameOfParam);
 INSTANTIATE_TEST_SUITE_P(, EveryDrafter,

@@ -7,8 +7,8 @@
 namespace hadal {
 
 enum class LoadFormat {
-  kSafetensors,
-  kDummy,  // Random weights in the shapes and formats that the config announces.
+  kSafetensors,  // The weights in the files, be they safetensors or GGUF.
+  kDummy,        // Random weights in the shapes and formats that the config or the GGUF has.
 };
 
 enum class KvCacheDtype {

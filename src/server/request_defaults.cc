@@ -7,6 +7,7 @@
 
 #include "base/ascii.h"
 #include "base/json.h"
+#include "checkpoint/metadata.h"
 
 namespace hadal {
 namespace {
@@ -36,10 +37,8 @@ void ReadDefaults(const Field& fields, RequestDefaults& defaults) {
 }
 
 // A checkpoint's file is written for transformers, and an odd value in it must not stop a server.
-SamplingParams RecommendedSampling(const std::filesystem::path& path) {
+SamplingParams RecommendedSampling(const nlohmann::json& config) {
   SamplingParams sampling;
-  if (!std::filesystem::exists(path)) return sampling;
-  const nlohmann::json config = ReadJsonFile(path);
   const auto read = [&](const char* key, double fallback) {
     return config.contains(key) && config[key].is_number() ? config[key].get<double>() : fallback;
   };
@@ -51,15 +50,14 @@ SamplingParams RecommendedSampling(const std::filesystem::path& path) {
 
 }  // namespace
 
-RequestDefaults LoadRequestDefaults(const std::filesystem::path& model_folder,
+RequestDefaults LoadRequestDefaults(const std::filesystem::path& model,
                                     const DefaultsOptions& options) {
-  constexpr std::string_view kFile = "generation_config.json";
   RequestDefaults defaults;
   const std::string source = AsciiLower(options.generation_config);
   if (source == "auto") {
-    defaults.sampling = RecommendedSampling(model_folder / kFile);
+    defaults.sampling = RecommendedSampling(ModelMetadata(model).JsonIfAny(kGenerationConfigFile));
   } else if (source != "vllm") {
-    const auto path = std::filesystem::path(options.generation_config) / kFile;
+    const auto path = std::filesystem::path(options.generation_config) / kGenerationConfigFile;
     const Json config = ReadJsonFile(path);
     try {
       ReadDefaults(Field(config), defaults);

@@ -24,7 +24,7 @@ struct RequestDefaults {
 };
 
 // Throws Error, which names the flag or the file.
-RequestDefaults LoadRequestDefaults(const std::filesystem::path& model_folder,
+RequestDefaults LoadRequestDefaults(const std::filesystem::path& model,
                                     const DefaultsOptions& options);
 
 // Applies one of the JSON flags. Throws for a setting that cannot be a default.

@@ -1,6 +1,8 @@
 #include "server/served_model.h"
 
 #include "base/log.h"
+#include "checkpoint/gguf/file_names.h"
+#include "checkpoint/metadata.h"
 #include "text/scan.h"
 
 namespace hadal {
@@ -19,6 +21,7 @@ std::string DefaultModelName(const std::string& source) {
   if (!std::filesystem::exists(source, error)) return source;
   std::filesystem::path folder = std::filesystem::absolute(source).lexically_normal();
   const bool is_file = !std::filesystem::is_directory(source);
+  if (const auto part = GgufPartName::Parse(folder.filename().native())) return part->stem;
   if (is_file && folder.filename() != "config.json") return folder.stem();
   if (is_file || !folder.has_filename()) folder = folder.parent_path();
   // The Hub's cache has a model in models--OWNER--NAME/snapshots/COMMIT.
@@ -27,18 +30,19 @@ std::string DefaultModelName(const std::string& source) {
   return folder.has_filename() ? folder.filename().string() : source;
 }
 
-std::optional<Tokenizer> LoadTokenizerIfAny(const std::filesystem::path& folder) {
-  if (!std::filesystem::exists(folder / "tokenizer.json")) return std::nullopt;
-  return Tokenizer::Load(folder);
+std::optional<Tokenizer> LoadTokenizerIfAny(const std::filesystem::path& model) {
+  if (!ModelMetadata(model).Has(kTokenizerFile)) return std::nullopt;
+  return Tokenizer::Load(model);
 }
 
 ServedModel::ServedModel(const ServedModelOptions& options)
     : options_(options),
-      tokenizer_(LoadTokenizerIfAny(folder())),
+      tokenizer_(LoadTokenizerIfAny(path())),
       encoder_(LoadEncoder(options, tokenizer_)),
-      defaults_(LoadRequestDefaults(folder(), options.defaults)),
+      defaults_(LoadRequestDefaults(path(), options.defaults)),
       engine_(options.engine) {
   // Only now, so that a refusal of the engine is all that the log says.
+  for (const std::string& note : ModelMetadata(path()).Notes()) LogLine(LogLevel::kInfo, note);
   if (encoder_) {
     Log(LogLevel::kInfo, "{}", encoder_->Describe());
   } else {

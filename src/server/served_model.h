@@ -36,7 +36,7 @@ class ServedModel {
   explicit ServedModel(const ServedModelOptions& options);
 
   const std::string& name() const { return options_.name; }
-  const std::filesystem::path& folder() const { return options_.engine.model_path; }
+  const std::filesystem::path& path() const { return options_.engine.model_path; }
   std::time_t loaded_at() const { return loaded_at_; }
   Engine& engine() { return engine_; }
   const Engine& engine() const { return engine_; }
@@ -62,11 +62,11 @@ class ServedModel {
   std::time_t loaded_at_ = std::time(nullptr);
 };
 
-// The name in the API of a model given as `source`: a Hub id whole, or a folder's own name, since
-// its path is not the clients' business.
+// The name in the API of a model given as `source`: a Hub id whole, or the own name of a
+// folder or a GGUF file, since its path is not the clients' business.
 std::string DefaultModelName(const std::string& source);
 
-// Nothing if the folder has no tokenizer.json.
-std::optional<Tokenizer> LoadTokenizerIfAny(const std::filesystem::path& folder);
+// Nothing if the model has none.
+std::optional<Tokenizer> LoadTokenizerIfAny(const std::filesystem::path& model);
 
 }  // namespace hadal

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "checkpoint/metadata.h"
 #include "text/markers.h"
 #include "text/prompt/call_writer.h"
 #include "text/prompt/python_constants.h"
@@ -100,7 +102,33 @@ std::string EncoderFile(ChatFormat format) {
   return format == ChatFormat::kV4 ? "encoding/encoding_dsv4.py" : std::string(kV32EncoderFile);
 }
 
-void ReadEncoderFile(ChatFormat format, const std::filesystem::path& folder, FixedTexts& texts) {
+// GGUF files have no encoder, but llama.cpp's templates hold its texts.
+void ReadTemplateTexts(ChatFormat format, std::string_view jinja, FixedTexts& texts) {
+  const StringVariables variables = {{"dsml_token", marker::kDsml},
+                                     {"thinking_start_token", marker::kThinkBegin},
+                                     {"thinking_end_token", marker::kThinkEnd}};
+  const auto header = FindJinjaString(jinja, "tools_header", variables);
+  const auto footer = FindJinjaString(jinja, "tools_footer", variables);
+  if (header && footer) {
+    texts.tool_instructions = fmt::format("{}{}\n{}", *header, kToolsSlot, *footer);
+    texts.tool_source = "the chat template";
+  }
+  if (format != ChatFormat::kV4) return;
+  // Publishers name their variables differently.
+  std::vector<std::string> efforts = FindJinjaLiterals(jinja, "Reasoning Effort:");
+  const auto is_max = [](const std::string& text) { return Contains(text, "Beyond maximum"); };
+  if (efforts.size() == 1) {
+    texts.effort.back() = efforts.front();
+    texts.effort_source = "the chat template, which has the preview's table";
+  } else if (efforts.size() == 2 && std::ranges::count_if(efforts, is_max) == 1) {
+    if (is_max(efforts.front())) std::swap(efforts.front(), efforts.back());
+    texts.effort = {"", efforts.front(), efforts.back()};
+    texts.effort_source = "the chat template, which has 0731's table";
+  }
+}
+
+void ReadTrainedTexts(ChatFormat format, const ModelMetadata& metadata, std::string_view jinja,
+                      FixedTexts& texts) {
   const bool v4 = IsV4OrLater(format);
   const std::string file = EncoderFile(format);
   if (format == ChatFormat::kV4) {
@@ -110,11 +138,11 @@ void ReadEncoderFile(ChatFormat format, const std::filesystem::path& folder, Fix
     texts.effort.fill(std::string(kNumberedEffort));
     texts.effort_source = "built in";
   }
-  if (!std::filesystem::exists(folder / file)) {
+  if (!metadata.Has(file)) {
     texts.tool_source += fmt::format(" (the checkpoint has no {})", file);
-    return;
+    return ReadTemplateTexts(format, ReplaceAll(jinja, "\r\n", "\n"), texts);
   }
-  const std::string source = ReadLines(folder / file);
+  const std::string source = ReplaceAll(metadata.Text(file), "\r\n", "\n");
   ReadToolText(source, file, v4 ? "TOOLS_TEMPLATE" : "TOOLS_SYSTEM_TEMPLATE", texts);
   if (v4) ReadEffortTexts(source, file, texts);
 }
@@ -125,7 +153,7 @@ std::string FixedTexts::EffortText(Effort wanted) const {
   return ReplaceAll(effort[wanted.NearestLevel()], kEffortSlot, std::to_string(wanted.value));
 }
 
-FixedTexts LoadFixedTexts(ChatFormat format, const std::filesystem::path& folder,
+FixedTexts LoadFixedTexts(ChatFormat format, const ModelMetadata& metadata, std::string_view jinja,
                           const std::filesystem::path& tool_instructions) {
   FixedTexts texts;
   const CallSyntax syntax = TraitsOf(format).calls;
@@ -136,7 +164,7 @@ FixedTexts LoadFixedTexts(ChatFormat format, const std::filesystem::path& folder
   }
   texts.tool_instructions = OwnToolInstructions(syntax);
   texts.tool_source = "Hadal's own wording";
-  if (IsDsml(syntax)) ReadEncoderFile(format, folder, texts);
+  if (IsDsml(syntax)) ReadTrainedTexts(format, metadata, jinja, texts);
   if (!tool_instructions.empty()) {
     texts.tool_instructions = ReadLines(tool_instructions);
     texts.tool_source = tool_instructions.string();

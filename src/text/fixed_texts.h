@@ -1,5 +1,6 @@
 // The long texts that a checkpoint was trained to see in its prompt. They belong to the
-// checkpoint, so they are read from its Python encoder, without running it.
+// checkpoint, so they are read from its Python encoder or its chat template, without running
+// either.
 #pragma once
 
 #include <array>
@@ -11,6 +12,8 @@
 #include "text/conversation.h"
 
 namespace hadal {
+
+class ModelMetadata;
 
 inline constexpr std::string_view kToolsSlot = "{{TOOLS}}";
 inline constexpr std::string_view kEffortSlot = "{budget}";
@@ -26,9 +29,10 @@ struct FixedTexts {
   std::string EffortText(Effort wanted) const;
 };
 
-// Reads encoding/encoding*.py under `folder`, and uses Hadal's own wording for what is not
-// there. `tool_instructions`, unless empty, names a file that replaces the tool text.
-FixedTexts LoadFixedTexts(ChatFormat format, const std::filesystem::path& folder,
+// Reads the checkpoint's encoding/encoding*.py, or else `jinja`, and uses Hadal's own wording for
+// what is not there. `tool_instructions`, unless empty, names a file that replaces the tool text.
+FixedTexts LoadFixedTexts(ChatFormat format, const ModelMetadata& metadata,
+                          std::string_view jinja = {},
                           const std::filesystem::path& tool_instructions = {});
 
 }  // namespace hadal

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "checkpoint/metadata.h"
 #include "text/markers.h"
 #include "text/prompt/call_writer.h"
 #include "text/prompt/format_choice.h"
@@ -102,7 +103,7 @@ void CheckVocabulary(const Tokenizer& tokenizer, ChatFormat format) {
                                                                 : marker::kAssistant;
   if (!tokenizer.FindAddedToken(needed)) {
     Fail(ErrorCode::kUnsupported,
-         "the {} chat format needs the token {}, which tokenizer.json lacks; name another format "
+         "the {} chat format needs the token {}, which the tokenizer lacks; name another format "
          "with --chat-format",
          TraitsOf(format).name, needed);
   }
@@ -110,14 +111,16 @@ void CheckVocabulary(const Tokenizer& tokenizer, ChatFormat format) {
 
 }  // namespace
 
-PromptEncoder PromptEncoder::Load(const std::filesystem::path& folder, const Tokenizer& tokenizer,
+PromptEncoder PromptEncoder::Load(const std::filesystem::path& model, const Tokenizer& tokenizer,
                                   const ChatOptions& options) {
-  FormatChoice choice = ChooseChatFormat(folder, options);
+  const ModelMetadata metadata(model);
+  FormatChoice choice = ChooseChatFormat(metadata, options);
   if (!choice.format) return {tokenizer, std::nullopt, {}};
   if (!options.chat_format.empty() || !options.chat_template.empty()) {
     CheckVocabulary(tokenizer, *choice.format);
   }
-  FixedTexts texts = LoadFixedTexts(*choice.format, folder, options.tool_instructions);
+  FixedTexts texts =
+      LoadFixedTexts(*choice.format, metadata, choice.jinja, options.tool_instructions);
   texts.default_system = std::move(choice.default_system);
   return {tokenizer, choice.format, std::move(texts)};
 }

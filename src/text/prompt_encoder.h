@@ -38,7 +38,7 @@ class PromptEncoder {
  public:
   // Chooses the format from the options and the checkpoint. An unrecognised format is not an
   // error here, since completions can still be served; Encode then throws and names the flag.
-  static PromptEncoder Load(const std::filesystem::path& folder, const Tokenizer& tokenizer,
+  static PromptEncoder Load(const std::filesystem::path& model, const Tokenizer& tokenizer,
                             const ChatOptions& options = {});
 
   PromptEncoder(const Tokenizer& tokenizer, std::optional<ChatFormat> format, FixedTexts texts);

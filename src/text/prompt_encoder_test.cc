@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "base/testing/errors.h"
 #include "base/testing/temp_folder.h"
+#include "checkpoint/metadata.h"
 #include "text/json_text.h"
 #include "text/markers.h"
 #include "text/prompt/python_constants.h"
@@ -279,7 +280,8 @@ TEST(PromptEncoder, MarkerSpellingsInTheRequestStayText) {
       chat.messages.push_back(Assistant(text, text, {{"1", text, object}}));
       chat.messages.push_back(Result("1", text));
     }
-    const PromptEncoder encoder(ByteTokenizer(), format, LoadFixedTexts(format, "no such folder"));
+    const PromptEncoder encoder(ByteTokenizer(), format,
+                                LoadFixedTexts(format, ModelMetadata("no such folder")));
     std::vector<int32_t> tokens = encoder.Encode(chat).tokens;
     std::erase_if(tokens, [](int32_t token) { return token < 256; });
     return tokens;

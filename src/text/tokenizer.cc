@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "checkpoint/metadata.h"
 #include "text/bpe/definition.h"
 #include "text/bpe/merger.h"
 #include "text/bpe/spelling_trie.h"
@@ -87,8 +88,8 @@ struct Tokenizer::Parts {
   std::unordered_map<std::string_view, int32_t> whole_tokens;  // Empty without ignore_merges.
 };
 
-Tokenizer Tokenizer::Load(const std::filesystem::path& folder) {
-  return Tokenizer(LoadTokenizerDefinition(folder));
+Tokenizer Tokenizer::Load(const std::filesystem::path& model) {
+  return Tokenizer(LoadTokenizerDefinition(ModelMetadata(model)));
 }
 
 Tokenizer::Tokenizer(const nlohmann::json& definition, const nlohmann::json& config)

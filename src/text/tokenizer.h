@@ -28,9 +28,10 @@ struct TokenMatch {
 
 class Tokenizer {
  public:
-  // Reads tokenizer.json from a checkpoint folder, with tokenizer_config.json, config.json and
-  // generation_config.json where they exist. Throws kNotFound when there is no tokenizer.json.
-  static Tokenizer Load(const std::filesystem::path& folder);
+  // Reads tokenizer.json of a model as ModelMetadata takes it, with tokenizer_config.json,
+  // config.json and generation_config.json where they exist. Throws kNotFound when there is no
+  // tokenizer.json.
+  static Tokenizer Load(const std::filesystem::path& model);
 
   // Takes the contents of tokenizer.json and tokenizer_config.json.
   Tokenizer(const nlohmann::json& definition, const nlohmann::json& config);

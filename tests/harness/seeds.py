@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from harness import gguf
 from harness.server import ROOT, Json
 
 TOY = ROOT / "examples/toy-v4"
@@ -101,6 +102,36 @@ def checkpoint_seeds() -> Iterator[bytes]:
         header = {"m.weight": values} | ({"m.scale": scales} if scales else {})
         yield join(index, header, whole)
         yield join("", header)
+
+
+def gguf_seeds() -> Iterator[bytes]:
+    def header(keys: Json, tensors: gguf.Tensors) -> bytes:
+        return gguf.gguf_parts(keys, tensors)[0]
+
+    tokens = [marked("<|begin~of~sentence|>"), marked("<|User|>"), marked("<|deepseek_image|>")]
+    words = gguf.vocabulary([*tokens, "a", "b", "ab", "1", "2"], ["a b"])
+    engram: Json = {"ple.layers": [0], "ple.ngram_size": 2, "ple.heads_per_ngram": 1}
+    engram |= {"ple.head_vocab_sizes": [5], "embedding_length_per_layer_input": 32}
+    engram |= {"engram.pad_token_id": 2, "engram.token_map": [0, 1] * 4}
+    keys, tensors = gguf.deepseek("deepseek4", words, {})
+    mtp = {name.replace("blk", "mtp"): tensor for name, tensor in tensors.items() if "blk" in name}
+    mtp |= {name: tensor for name, tensor in tensors.items() if "output_hc" in name}
+    mtp |= {f"mtp.0.{name}.weight": ([32], gguf.F32) for name in ("enorm", "hnorm", "norm")}
+    mtp |= {f"mtp.0.{name}_proj.weight": ([32, 32], gguf.Q8_0) for name in "eh"}
+    dspark: Json = {"block_count": 1, "block_size": 2, "target_layers": [1], "embedding_length": 32}
+    dspark = gguf.under("dflash", dspark | {"hyper_connection.count": 4})
+    dspark |= {"tokenizer.ggml.mask_token_id": 2}
+    tower = {"clip.projector_type": "deepseek41v", "clip.vision.projection_dim": 32}
+    v41 = header(*gguf.deepseek("deepseek41", words, engram))
+    for seed in (
+        header(*gguf.llama(words)),
+        header(*gguf.deepseek("deepseek2", words, {})),
+        header(keys, tensors) + header({"general.architecture": "mtp"}, mtp),
+        header(keys, tensors) + header(dspark, {"markov_w1.weight": ([8, 32], gguf.Q8_0)}),
+        v41,
+        v41 + header(dspark, {}) + header(tower, {}),
+    ):
+        yield seed + b"\0"  # So that the files get their data.
 
 
 def config_seeds() -> Iterator[bytes]:
@@ -196,6 +227,7 @@ def escape(word: bytes) -> str:
 TARGETS = {
     "checkpoint": Target(checkpoint_seeds, ["checkpoint/s*.cc", "checkpoint/checkpoint.cc"]),
     "config": Target(config_seeds, ["model/config.cc", "model/config/*.cc"]),
+    "gguf": Target(gguf_seeds, ["checkpoint/gguf/[cfmt]*.cc", "model/gguf/[et]*.cc"]),
     "encoder": Target(encoder_seeds, ["text/markers.h", "text/*format.cc", "text/fixed_texts.cc"]),
     "tokenizer": Target(tokenizer_seeds, ["text/markers.h", "text/bpe/*.cc"]),
     "request": Target(request_seeds, ["text/markers.h", "text/grammar/*", "server/routes/*.cc"]),

@@ -138,6 +138,17 @@ _QWEN2: Config = {
     "num_attention_heads": 12,
     "num_key_value_heads": 2,
 }
+# The widths of DeepSeek-R1-0528-Qwen3-8B, with an original length that the test's tokens exceed.
+_QWEN3: Config = {
+    **_architecture("qwen3", "Qwen3"),
+    "head_dim": 128,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rope_scaling": _yarn(4, 256),
+    "rope_theta": 1000000.0,
+}
 # The widths of Llama 3.2 1B, with an original length that the test's tokens exceed.
 _LLAMA3: Config = {
     **_architecture("llama", "Llama"),
@@ -164,6 +175,7 @@ CONFIGS: dict[str, Config] = {
     "v2-lite-f16": {**_V2_LITE, "torch_dtype": "float16"},
     "v3-fp8-channel": {**_V3, "quantization_config": _FP8_CHANNELS},
     "qwen2": _QWEN2,
+    "qwen3": _QWEN3,
     "llama3": _LLAMA3,
 }
 

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
+#include "checkpoint/gguf/file_names.h"
 #include "checkpoint/hub/content_hash.h"
 #include "checkpoint/shards.h"
 
@@ -51,11 +52,16 @@ fs::path HubCache::Snapshot(const std::string& commit) const {
   return folder_ / "snapshots" / commit;
 }
 
+fs::path HubCache::StandIns(const std::string& commit) const {
+  return folder_ / ".hadal" / "snapshots" / commit;
+}
+
 std::optional<fs::path> HubCache::FindSnapshot(const std::string& revision) const {
   const fs::path reference = folder_ / "refs" / revision;
   std::string commit = SizeOf(reference) > 0 ? ReadTextFile(reference) : revision;
   commit.erase(commit.find_last_not_of(" \r\n") + 1);
-  if (!IsSafeFileName(commit) || SizeOf(Snapshot(commit) / kConfigFile) < 0) return std::nullopt;
+  std::error_code error;
+  if (!IsSafeFileName(commit) || !fs::is_directory(Snapshot(commit), error)) return std::nullopt;
   return Snapshot(commit);
 }
 
@@ -171,7 +177,8 @@ bool HubCache::MatchesHash(const File& copy, const HubFile& file,
 void HubCache::SetAside(const HubFile& file) const {
   const fs::path entry = Snapshot(file.commit) / file.name;
   // A small file that differs may be someone's edit.
-  if (!file.name.ends_with(".safetensors") && fs::is_regular_file(entry)) {
+  if (!file.name.ends_with(".safetensors") && !IsGgufName(file.name) &&
+      fs::is_regular_file(entry)) {
     const fs::path kept = folder_ / ".hadal" / "replaced" / file.name;
     const File old(entry, File::Mode::kRead);
     WriteFile(kept, old.Read(0, std::min(old.Size(), kMaxTextFileBytes)));

@@ -5,6 +5,7 @@
 //   models--OWNER--NAME/refs/REVISION          the commit that a branch or tag last named
 //   models--OWNER--NAME/.hadal/verified/HASH   the size and time at which the contents matched
 //   models--OWNER--NAME/.hadal/replaced/FILE   a small file that did not match
+//   models--OWNER--NAME/.hadal/snapshots/      GGUF headers, for runs with random weights
 //   .locks/models--OWNER--NAME/HASH.lock       spares others the same download, where locks work
 //
 // Any thread, process or machine may use it.
@@ -29,6 +30,7 @@ class HubCache {
 
   const HubOptions& options() const { return options_; }
   std::filesystem::path Snapshot(const std::string& commit) const;
+  std::filesystem::path StandIns(const std::string& commit) const;
   std::optional<std::filesystem::path> FindSnapshot(const std::string& revision) const;
   void SetRevision(const std::string& revision, const std::string& commit) const;
 

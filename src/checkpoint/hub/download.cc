@@ -11,6 +11,8 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
+#include "checkpoint/gguf/file_names.h"
+#include "checkpoint/gguf/header.h"
 #include "checkpoint/safetensors.h"
 
 namespace hadal {
@@ -107,6 +109,25 @@ std::string FetchSafetensorsHeader(const HubClient& client, const HubFile& file)
   return start + client.Read(file, kStart, static_cast<int64_t>(length));
 }
 
+// Nothing gives its length, so ever more is read until it can be judged.
+std::string FetchGgufHeader(const HubClient& client, const HubFile& file) {
+  std::string start;
+  for (int64_t wanted = 256 << 10; !HoldsGgufHeader(start, file.size_bytes); wanted *= 4) {
+    start +=
+        client.Read(file, std::ssize(start), std::min(wanted, file.size_bytes) - std::ssize(start));
+  }
+  return start;
+}
+
+// Others never find the file half made.
+void PutInPlace(const std::filesystem::path& path,
+                const std::function<void(const std::filesystem::path& draft)>& make) {
+  std::filesystem::create_directories(path.parent_path());
+  const std::filesystem::path draft = path.parent_path() / ("." + UniqueSuffix());
+  make(draft);
+  std::filesystem::rename(draft, path);
+}
+
 }  // namespace
 
 std::vector<HubFile> FindUnsound(const HubCache& cache, const std::vector<HubFile>& files) {
@@ -161,13 +182,17 @@ int64_t HubDownload::MissingBytes() const {
 void HubDownload::WriteStandIns(const std::filesystem::path& folder) const {
   for (const HubFile& file : present_) {
     const std::filesystem::path copy = cache_.FindCopy(file).value_or(file.name);
-    std::filesystem::create_directories((folder / file.name).parent_path());
-    std::filesystem::create_symlink(std::filesystem::absolute(copy), folder / file.name);
+    PutInPlace(folder / file.name, [&](const std::filesystem::path& draft) {
+      std::filesystem::create_symlink(std::filesystem::absolute(copy), draft);
+    });
   }
   ForEachInParallel(missing_.size(), [&](size_t i) {
-    const std::filesystem::path path = folder / missing_[i].name;
-    WriteFile(path, FetchSafetensorsHeader(client_, missing_[i]));
-    std::filesystem::resize_file(path, missing_[i].size_bytes);
+    const HubFile& file = missing_[i];
+    const auto fetch = IsGgufName(file.name) ? FetchGgufHeader : FetchSafetensorsHeader;
+    PutInPlace(folder / file.name, [&](const std::filesystem::path& draft) {
+      WriteFile(draft, fetch(client_, file));
+      std::filesystem::resize_file(draft, file.size_bytes);
+    });
   });
 }
 

@@ -28,7 +28,7 @@ class HubDownload {
   int64_t MissingBytes() const;
 
   // Puts each file in `folder`: a link to its copy, or else a sparse file of the right size that
-  // holds only the safetensors header.
+  // holds only the header. It replaces what is there.
   void WriteStandIns(const std::filesystem::path& folder) const;
 
   // Leaves a sound copy of each file in the snapshot.

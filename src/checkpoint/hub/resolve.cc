@@ -9,10 +9,13 @@
 #include <vector>
 
 #include "base/error.h"
-#include "base/file.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "checkpoint/gguf/file_names.h"
+#include "checkpoint/gguf/model.h"
 #include "checkpoint/hub/download.h"
+#include "checkpoint/hub/gguf_model.h"
+#include "checkpoint/hub/repository.h"
 #include "checkpoint/shards.h"
 
 namespace hadal {
@@ -66,107 +69,51 @@ std::optional<std::vector<std::string>> ShardsIn(const fs::path& snapshot) {
   }
 }
 
-// For when the Hub is not asked, so that nothing can be fetched again.
-void RequireSoundLinks(const std::string& model, const HubCache& cache, const fs::path& snapshot,
-                       const std::vector<std::string>& names) {
-  std::vector<HubFile> files;
-  for (const std::string& name : names) {
-    if (auto file = cache.DescribeLink(snapshot.filename(), name)) files.push_back(*file);
-  }
-  const std::vector<HubFile> damaged = FindUnsound(cache, files);
-  if (damaged.empty()) return;
-  Fail(ErrorCode::kInvalidArgument,
-       "{}: is damaged: it does not match its hash. With the Hub in reach, 'hadal download {} "
-       "--revision {}' fetches it again",
-       (snapshot / damaged.front().name).string(), model, snapshot.filename().string());
-}
-
 // People also name a snapshot by its path. They may have edited its small files on purpose.
-void CheckShardsIfSnapshot(const fs::path& folder, HubOptions options) {
+void CheckWeightsIfSnapshot(const fs::path& path, HubOptions options) {
   constexpr std::string_view kPrefix = "models--";
-  const fs::path snapshot = fs::canonical(folder);
-  const fs::path repository = snapshot.parent_path().parent_path();
-  std::string model = repository.filename();
+  const bool is_gguf = !fs::is_directory(path);
+  const fs::path folder = fs::canonical(is_gguf ? fs::absolute(path).parent_path() : path);
+  fs::path snapshot = folder;
+  while (is_gguf && snapshot.has_relative_path() &&
+         snapshot.parent_path().filename() != "snapshots") {
+    snapshot = snapshot.parent_path();
+  }
+  const fs::path top = snapshot.parent_path().parent_path();
+  std::string model = top.filename();
   const size_t dashes = model.find("--", kPrefix.size());
   if (!model.starts_with(kPrefix) || dashes == std::string::npos) return;
-  model = model.replace(dashes, 2, "/").substr(kPrefix.size());
-  options.cache_folder = repository.parent_path();
-  const HubCache cache(options, model);
-  const auto shards = ShardsIn(snapshot);
-  if (shards && cache.Snapshot(snapshot.filename()) == snapshot) {
-    RequireSoundLinks(model, cache, snapshot, *shards);
-  }
+  options.cache_folder = top.parent_path();
+  const HubRepository repository(model.replace(dashes, 2, "/").substr(kPrefix.size()), options);
+  if (repository.cache.Snapshot(snapshot.filename()) != snapshot) return;
+  if (is_gguf) return RequireSoundGguf(repository, snapshot, folder / path.filename());
+  if (const auto shards = ShardsIn(snapshot)) repository.RequireSoundLinks(snapshot, *shards);
 }
 
-// A temporary folder with links to a snapshot's small files. Its file system, unlike the cache's,
-// can be counted on to have sparse files.
-class StandInFolder {
- public:
-  explicit StandInFolder(const fs::path& snapshot)
-      : path_(fs::temp_directory_path() / ("hadal-" + UniqueSuffix())) {
-    fs::create_directory(path_);
-    for (const std::string& name : SmallFilesIn(snapshot)) {
-      fs::create_directories((path_ / name).parent_path());
-      fs::create_symlink(fs::absolute(snapshot / name), path_ / name);
-    }
-  }
-  StandInFolder(const StandInFolder&) = delete;
-  StandInFolder& operator=(const StandInFolder&) = delete;
-  ~StandInFolder() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  const fs::path& path() const { return path_; }
-
-  // Errors name the model in place of this folder.
-  void Show(const std::string& model, int64_t download_bytes, const ModelPreview& use) const {
-    try {
-      use(path_, download_bytes);
-    } catch (const Error& error) {
-      std::string message = error.what();
-      const size_t at = message.find(path_.native());
-      if (at == std::string::npos) throw;
-      throw Error(error.code(), message.replace(at, path_.native().size(), model));
-    }
-  }
-
- private:
-  fs::path path_;
-};
-
-// One revision of a model, with its small files in the cache.
+// One revision of a model in safetensors, with its small files in the cache.
 class HubModel {
  public:
-  HubModel(std::string model, ModelFiles wanted, const HubOptions& options)
-      : model_(std::move(model)), options_(options), cache_(options, model_) {
-    if (!IsSafeFileName(options.revision)) {
-      Fail(ErrorCode::kInvalidArgument, "'{}' is not a branch, tag or commit", options.revision);
-    }
-    std::optional<fs::path> cached = cache_.FindSnapshot(options.revision);
-    const bool is_complete = cached && ShardsIn(*cached);
-    if (wanted == ModelFiles::kAll && !is_complete) cached.reset();
-    if (!options.offline) List(cached.has_value());
+  // `cached` is the snapshot that the revision named before, if that has a config.
+  HubModel(const HubRepository& repository, const std::optional<fs::path>& cached)
+      : repository_(repository),
+        model_(repository.model),
+        cache_(repository.cache),
+        listing_(repository.listing) {
     if (!listing_) {
-      if (!cached) {
-        Fail(ErrorCode::kNotFound,
-             "{}: is not a folder, {} has no complete copy of it, and --offline or "
-             "HF_HUB_OFFLINE forbids a download",
-             model_, options.cache_folder.string());
-      }
-      snapshot_ = *cached;
-      RequireSoundLinks(model_, cache_, snapshot_, SmallFilesIn(snapshot_));
+      snapshot_ = cached.value_or("");
+      repository.RequireSoundLinks(snapshot_, SmallFilesIn(snapshot_));
       return;
     }
+    const bool is_complete = cached && ShardsIn(*cached);
     RequireConfig(model_, listing_->files);
     snapshot_ = cache_.Snapshot(listing_->commit);
     std::vector<std::string> names;
     std::ranges::copy_if(listing_->files, std::back_inserter(names), DescribesModel);
-    HubDownload download(*client_, cache_, listing_->commit, names);
+    HubDownload download(*repository.client, cache_, listing_->commit, names);
     download.CheckCopies();
     download.Run();
     // A newer commit without its weights must not hide an older, complete one from offline use.
-    if (!is_complete) cache_.SetRevision(options.revision, listing_->commit);
+    if (!is_complete) cache_.SetRevision(repository.options.revision, listing_->commit);
   }
 
   const fs::path& snapshot() const { return snapshot_; }
@@ -174,7 +121,7 @@ class HubModel {
   void FetchWeights(const ModelPreview& check) const {
     if (!listing_) {
       const auto shards = ChooseShards(model_, ListFolder(snapshot_), snapshot_);
-      return RequireSoundLinks(model_, cache_, snapshot_, shards);
+      return repository_.RequireSoundLinks(snapshot_, shards);
     }
     HubDownload download = PlanWeights();
     download.CheckCopies();
@@ -184,7 +131,7 @@ class HubModel {
       Preview(download, check);
     }
     download.Run();
-    cache_.SetRevision(options_.revision, listing_->commit);
+    cache_.SetRevision(repository_.options.revision, listing_->commit);
   }
 
   void Preview(const ModelPreview& use) const {
@@ -194,31 +141,28 @@ class HubModel {
       if (std::ranges::any_of(listing_->files, is_shard)) return Preview(PlanWeights(), use);
     }
     if (ShardsIn(snapshot_)) return use(snapshot_, 0);
-    StandInFolder(snapshot_).Show(model_, MissingBytesByIndex(), use);
+    Show(StandInFolder(), MissingBytesByIndex(), use);
   }
 
  private:
-  // With a copy to fall back on, it waits for nothing.
-  void List(bool is_cached) {
-    client_.emplace(model_, options_);
-    try {
-      listing_ = client_->List(is_cached ? Patience::kNone : Patience::kFull);
-    } catch (const Error& error) {
-      options_.ThrowIfStopped();
-      if (!is_cached && error.code() == ErrorCode::kOverloaded) throw;
-      if (!is_cached) Fail(error.code(), "{} (no local folder has that name)", error.what());
-      Log(LogLevel::kWarning, "{}; using the cached copy", error.what());
-    }
-  }
-
   HubDownload PlanWeights() const {
-    return {*client_, cache_, listing_->commit, ChooseShards(model_, listing_->files, snapshot_)};
+    return {*repository_.client, cache_, listing_->commit,
+            ChooseShards(model_, listing_->files, snapshot_)};
   }
 
   void Preview(const HubDownload& download, const ModelPreview& use) const {
-    const StandInFolder folder(snapshot_);
+    const StandInFolder folder;
     download.WriteStandIns(folder.path());
-    folder.Show(model_, download.MissingBytes(), use);
+    Show(folder, download.MissingBytes(), use);
+  }
+
+  // Adds links to the small files first.
+  void Show(const StandInFolder& folder, int64_t download_bytes, const ModelPreview& use) const {
+    for (const std::string& name : SmallFilesIn(snapshot_)) {
+      fs::create_directories((folder.path() / name).parent_path());
+      fs::create_symlink(fs::absolute(snapshot_ / name), folder.path() / name);
+    }
+    folder.As(model_, [&] { use(folder.path(), download_bytes); });
   }
 
   // 0 if the index does not say.
@@ -234,28 +178,53 @@ class HubModel {
     return std::max<int64_t>(bytes, 0);
   }
 
-  std::string model_;
-  const HubOptions& options_;
-  HubCache cache_;
-  std::optional<HubClient> client_;
-  std::optional<HubRevision> listing_;  // Nothing if only the cache is used.
+  const HubRepository& repository_;
+  const std::string& model_;
+  const HubCache& cache_;
+  const std::optional<HubRevision>& listing_;
   fs::path snapshot_;
 };
 
-// False for a Hub id. Throws for a path that is no model, and for a name that is neither.
-bool IsLocalModel(const std::string& model, ModelFiles files) {
-  if (fs::is_directory(model)) {
-    RequireConfig(model, ListFolder(model));
-    return true;
+// OWNER/NAME[:TAG], listed unless only the cache is used, and which of the two formats it means.
+struct HubSource {
+  HubSource(const std::string& id, ModelFiles wanted, const HubOptions& options)
+      : repository(id.substr(0, id.find(':')), options),
+        tag(id.substr(std::min(repository.model.size() + 1, id.size()))),
+        cached(repository.cache.FindSnapshot(options.revision)) {
+    if (cached && (!tag.empty() || !fs::exists(*cached / kConfigFile))) cached.reset();
+    const bool is_complete = cached && ShardsIn(*cached);
+    const bool has_gguf = !is_complete && FindCachedGguf(repository, tag);
+    repository.List(has_gguf || (wanted == ModelFiles::kAll ? is_complete : cached.has_value()));
+    const std::optional<HubRevision>& listing = repository.listing;
+    is_gguf = !listing ? has_gguf
+                       : !tag.empty() || (!HasSafetensors(listing->files) &&
+                                          std::ranges::any_of(listing->files, IsGgufName));
   }
+
+  HubRepository repository;
+  std::string tag;
+  std::optional<fs::path> cached;  // Of safetensors.
+  bool is_gguf = false;
+};
+
+// Nothing for a Hub id. Throws for a path that is no model, and for a name that is neither.
+std::optional<fs::path> FindLocalModel(const std::string& model, ModelFiles files) {
   if (fs::exists(model)) {
-    if (files == ModelFiles::kWithoutWeights && model.ends_with(".json")) return true;
+    if (std::optional<fs::path> first_part = FindGguf(model)) return first_part;
+    if (fs::is_directory(model)) {
+      RequireConfig(model, ListFolder(model));
+      return model;
+    }
+    if (files == ModelFiles::kWithoutWeights && model.ends_with(".json")) return model;
     RefuseOtherContainers(model, {fs::path(model).filename()});
-    Fail(ErrorCode::kInvalidArgument, "{}: is a file; give the folder that holds {}", model,
-         kConfigFile);
+    Fail(ErrorCode::kInvalidArgument, "{}: is a file, but not GGUF; give the folder that holds {}",
+         model, kConfigFile);
   }
-  if (IsHubId(model)) return false;
-  Fail(ErrorCode::kNotFound, "{}: is neither a folder nor a Hub id of the form OWNER/NAME", model);
+  const std::string id = model.substr(0, model.find(':'));
+  if (IsGgufName(id)) Fail(ErrorCode::kNotFound, "{}: there is no such file", model);
+  if (IsHubId(id)) return std::nullopt;
+  Fail(ErrorCode::kNotFound,
+       "{}: is neither a folder nor a Hub id of the form OWNER/NAME or OWNER/NAME:TAG", model);
 }
 
 [[noreturn]] void FailOnPath(const fs::filesystem_error& error) {
@@ -265,13 +234,18 @@ bool IsLocalModel(const std::string& model, ModelFiles files) {
 }  // namespace
 
 fs::path ResolveModel(const std::string& model, ModelFiles files, const HubOptions& options,
-                      const ModelPreview& check) {
+                      const ModelPreview& check,
+                      const std::function<void(const fs::path&)>& check_config) {
   try {
-    if (IsLocalModel(model, files)) {
-      if (files == ModelFiles::kAll) CheckShardsIfSnapshot(model, options);
-      return model;
+    if (const std::optional<fs::path> local = FindLocalModel(model, files)) {
+      if (check_config) check_config(*local);
+      if (files == ModelFiles::kAll) CheckWeightsIfSnapshot(*local, options);
+      return *local;
     }
-    const HubModel on_hub(model, files, options);
+    const HubSource source(model, files, options);
+    if (source.is_gguf) return ResolveGguf(source.repository, source.tag, files, check);
+    const HubModel on_hub(source.repository, source.cached);
+    if (check_config) check_config(on_hub.snapshot());
     if (files == ModelFiles::kAll) on_hub.FetchWeights(check);
     return on_hub.snapshot();
   } catch (const fs::filesystem_error& error) {
@@ -281,8 +255,11 @@ fs::path ResolveModel(const std::string& model, ModelFiles files, const HubOptio
 
 void PreviewModel(const std::string& model, const HubOptions& options, const ModelPreview& use) {
   try {
-    if (IsLocalModel(model, ModelFiles::kWithoutWeights)) return use(model, 0);
-    HubModel(model, ModelFiles::kWithoutWeights, options).Preview(use);
+    constexpr ModelFiles kFiles = ModelFiles::kWithoutWeights;
+    if (const std::optional<fs::path> local = FindLocalModel(model, kFiles)) return use(*local, 0);
+    const HubSource source(model, kFiles, options);
+    if (source.is_gguf) return PreviewGguf(source.repository, source.tag, use);
+    HubModel(source.repository, source.cached).Preview(use);
   } catch (const fs::filesystem_error& error) {
     FailOnPath(error);
   }

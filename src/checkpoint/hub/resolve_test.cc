@@ -225,21 +225,22 @@ TEST_F(HubTest, RedirectsMustEndAndStayOnTheWeb) {
   EXPECT_TRUE(FailsWith("is not HTTPS", [&] { Resolve(); }));
 }
 
-TEST_F(HubTest, RepositoryOfGgufFilesIsRefusedByName) {
-  files = {{"q4/model.gguf", "GGUF"}};
-  EXPECT_TRUE(FailsWith("GGUF", [&] { Resolve(kWithoutWeights); }));
+TEST_F(HubTest, RepositoryInAnotherFormatIsRefusedByName) {
+  files = {{"q4/model.onnx", ""}};
+  EXPECT_TRUE(FailsWith("ONNX", [&] { Resolve(kWithoutWeights); }));
 }
 
 TEST_F(HubTest, LocalPathsNeverReachTheHub) {
   const auto resolve = [&](const fs::path& path) { return ResolveModel(path, kAll, options); };
   EXPECT_TRUE(FailsWith("has no config.json", [&] { resolve(cache.path()); }));
   WriteFile(cache.path() / "config.json", "{}");
-  WriteFile(cache.path() / "model.gguf", "GGUF");
+  WriteFile(cache.path() / "model.onnx", "");
   EXPECT_EQ(resolve(cache.path()), cache.path());
   EXPECT_TRUE(FailsWith("give the folder", [&] { resolve(cache.path() / "config.json"); }));
   const fs::path config = cache.path() / "config.json";
   EXPECT_EQ(ResolveModel(config, kWithoutWeights, options), config);
-  EXPECT_TRUE(FailsWith("GGUF", [&] { resolve(cache.path() / "model.gguf"); }));
+  EXPECT_TRUE(FailsWith("ONNX", [&] { resolve(cache.path() / "model.onnx"); }));
+  EXPECT_TRUE(FailsWith("no such file", [&] { resolve("models/missing.gguf"); }));
   for (const char* name : {"", "missing", "./missing", "../missing", "/missing", "a/b/c", "a/b?"}) {
     EXPECT_TRUE(FailsWith("neither a folder nor a Hub id", [&] { resolve(name); })) << name;
   }

@@ -16,6 +16,10 @@ std::string RequestedFile(const std::string& request) {
   return request.substr(start, request.find(' ', start) - start);
 }
 
+bool IsLargeFile(const std::string& name) {
+  return name.ends_with(".safetensors") || name.ends_with(".gguf");
+}
+
 }  // namespace
 
 std::string HttpReplyText(int status, std::string_view headers, std::string_view body) {
@@ -33,7 +37,7 @@ MockHubTest::MockHubTest() {
 }
 
 std::string MockHubTest::HashOf(const std::string& name) const {
-  const bool is_large = name.ends_with(".safetensors");
+  const bool is_large = IsLargeFile(name);
   std::string text = files.at(name);
   if (!is_large) text = fmt::format("blob {}", text.size()) + '\0' + text;
   std::vector<unsigned char> digest(is_large ? 32 : 20);
@@ -65,7 +69,7 @@ std::string MockHubTest::AnswerAsHub(const std::string& request) {
   if (request.find(" /cached/") != std::string::npos) return AnswerAsStorage(request);
   const std::string name = RequestedFile(request);
   if (!files.contains(name)) return HttpReplyText(404);
-  if (!name.ends_with(".safetensors")) {
+  if (!IsLargeFile(name)) {
     return HttpReplyText(307, fmt::format("Location: /cached/resolve/0/{}\r\n", name));
   }
   return HttpReplyText(

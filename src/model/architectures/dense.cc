@@ -1,4 +1,4 @@
-// Qwen2 and Llama, as in R1's distills.
+// Qwen2, Qwen3 and Llama, as in R1's distills.
 #include "model/architectures/family.h"
 #include "model/layers/stack.h"
 

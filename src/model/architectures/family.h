@@ -79,7 +79,7 @@ struct Family {
   std::string (*stored_name)(const Checkpoint& checkpoint, std::string name) = nullptr;
 };
 
-extern const Family kDenseFamily;  // Qwen2 and Llama.
+extern const Family kDenseFamily;  // Qwen2, Qwen3 and Llama.
 extern const Family kV3Family;     // V2 to V3.1.
 extern const Family kV32Family;
 extern const Family kV4Family;
@@ -88,6 +88,7 @@ extern const Family kV41Family;
 inline const Family& FamilyOf(Architecture architecture) {
   switch (architecture) {
     case Architecture::kQwen2:
+    case Architecture::kQwen3:
     case Architecture::kLlama:
       return kDenseFamily;
     case Architecture::kDeepseekV2:

@@ -55,6 +55,8 @@ void ParseYarnTemperature(const ConfigFields& fields, RopeConfig& rope) {
   rope.magnitude =
       fields.Number("attention_factor", kPositive,
                     mscale > 0 && all_dim > 0 ? gain(mscale) / gain(all_dim) : gain(1));
+  // R1-0528-Qwen3-8B cancels the gain with this. vLLM and SGLang read it; transformers does not.
+  rope.magnitude *= fields.Number("attn_factor", kPositive, 1);
   rope.softmax_boost = gain(all_dim) * gain(all_dim);
 }
 

@@ -10,7 +10,8 @@
 #include "backend/attention_ops.h"
 #include "backend/vision_ops.h"
 #include "base/ascii.h"
-#include "base/file.h"
+#include "checkpoint/gguf/model.h"
+#include "checkpoint/metadata.h"
 #include "checkpoint/row_table.h"
 #include "checkpoint/shards.h"
 #include "model/config/config_fields.h"
@@ -70,6 +71,25 @@ void ParseCandidates(const ConfigFields& fields, ModelConfig& config) {
   }
 }
 
+// The largest number after which `count` primes have no more than this sum.
+int32_t BeforePrimesWithSum(int sum, int count) {
+  const auto sum_after = [&](int32_t prime) {
+    int64_t total = 0;
+    for (int i = 0; i < count; ++i) total += prime = NextPrime(prime);
+    return total;
+  };
+  int32_t low = 1;
+  for (int32_t high = std::min(sum / count, 1 << 30); low < high;) {
+    const int32_t middle = low + (high - low + 1) / 2;
+    if (sum_after(middle) <= sum) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
 EngramConfig ParseEngram(const ConfigFields& fields, const ModelConfig& config) {
   const std::vector<int> layers = AscendingLayers(fields, "engram_layer_ids", config);
   if (layers.empty()) return {};
@@ -83,7 +103,9 @@ EngramConfig ParseEngram(const ConfigFields& fields, const ModelConfig& config) 
   if (sizes.size() != layers.size()) {
     fields.Reject("engram_num_embeddings", "must have an entry for each of engram_layer_ids");
   }
-  int32_t prime = fields.Int("engram_vocab_size", {2, 1 << 30}) - 1;
+  constexpr std::string_view kLeastPrime = "engram_vocab_size";
+  int32_t prime = fields.Has(kLeastPrime) ? fields.Int(kLeastPrime, {2, 1 << 30}) - 1
+                                          : BeforePrimesWithSum(sizes.front(), hash.columns());
   for (size_t i = 0; i < layers.size(); ++i) {
     int64_t rows = 0;
     for (int column = 0; column < hash.columns(); ++column) {
@@ -111,21 +133,22 @@ void ParseV41Dspark(const ConfigFields& fields, ModelConfig& config) {
   for (int& layer : config.dspark.target_layer_ids) {
     if (--layer < 0) fields.Refuse("dspark_target_layer_ids", "layer 0 is not supported");
   }
-  MoeConfig& moe = config.drafter_moe;
-  moe.n_routed_experts =
-      fields.Int("dspark_n_routed_experts", {1, kMaxRoutedExperts}, moe.n_routed_experts);
-  const int most = std::min(moe.n_routed_experts, kMaxExpertsPerToken);
-  moe.num_experts_per_tok =
-      fields.Int("dspark_num_experts_per_tok", {1, most}, std::min(moe.num_experts_per_tok, most));
 }
 
 // In lower case. The Hub's cache has a model in models--OWNER--NAME/snapshots/COMMIT.
-std::string NameOfCheckpoint(const std::filesystem::path& config_file) {
-  if (config_file.filename() != kConfigFile) return AsciiLower(config_file.stem().string());
-  std::filesystem::path folder =
-      std::filesystem::absolute(config_file).lexically_normal().parent_path();
-  if (folder.parent_path().filename() == "snapshots") folder = folder.parent_path().parent_path();
-  return AsciiLower(folder.filename().string());
+std::string NameOfCheckpoint(const ModelMetadata& metadata) {
+  const std::filesystem::path file =
+      std::filesystem::absolute(metadata.PathOf(kConfigFile)).lexically_normal();
+  std::string name = file.filename() == kConfigFile ? file.parent_path().filename() : file.stem();
+  if (!metadata.gguf() && file.filename() != kConfigFile) return AsciiLower(name);
+  for (const std::filesystem::path& folder : file.parent_path()) {
+    if (folder.native().starts_with("models--")) name = folder;
+  }
+  if (!metadata.gguf()) return AsciiLower(name);
+  // The converter makes this key from the name of the folder that it read.
+  std::string own = metadata.gguf()->main.keys().Text("general.name", "");
+  std::ranges::replace(own, ' ', '-');
+  return AsciiLower(fmt::format("{} {} {}", file.stem().string(), name, own));
 }
 
 }  // namespace
@@ -164,17 +187,16 @@ std::optional<VisionConfig> ParseV41Vision(const ConfigFields& whole, const Mode
 
 // September's repository later got 1017's code too, so only code without the rounding proves
 // anything.
-void ChooseV41Release(const std::filesystem::path& config_file, V41Config& v41) {
+void ChooseV41Release(const ModelMetadata& metadata, V41Config& v41) {
   const auto take = [&](bool is_1017, std::string_view reason) {
     v41.rounds_attention_output = is_1017;
     v41.release = fmt::format("{} ({})", is_1017 ? "1017" : "September", reason);
   };
-  const std::string name = NameOfCheckpoint(config_file);
+  const std::string name = NameOfCheckpoint(metadata);
   if (name.find("1017") != std::string::npos) return take(true, "by its name");
   if (name.ends_with("v4.1-flash")) return take(false, "by its name");
-  const std::filesystem::path code = config_file.parent_path() / "inference/model.py";
-  if (std::error_code error; std::filesystem::is_regular_file(code, error) &&
-                             ReadTextFile(code).find("act_quant(o,") == std::string::npos) {
+  constexpr std::string_view kCode = "inference/model.py";
+  if (metadata.Has(kCode) && metadata.Text(kCode).find("act_quant(o,") == std::string::npos) {
     return take(false, "by its inference/model.py");
   }
   take(true, "assumed; its name does not tell");

@@ -1,7 +1,6 @@
 // The parts of a config that only V4.1 has.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 
 #include "model/config.h"
@@ -16,7 +15,7 @@ void ParseV41(const ConfigFields& fields, ModelConfig& config);
 // `whole` is the top level of the config.
 std::optional<VisionConfig> ParseV41Vision(const ConfigFields& whole, const ModelConfig& config);
 
-// The two releases have the same config, so this goes by where `config_file` lies.
-void ChooseV41Release(const std::filesystem::path& config_file, V41Config& v41);
+// The two releases have the same config, so this goes by what the checkpoint is called.
+void ChooseV41Release(const ModelMetadata& metadata, V41Config& v41);
 
 }  // namespace hadal

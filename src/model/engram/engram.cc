@@ -49,6 +49,9 @@ void Engram::AddTo(const Pass& pass, const Tensor& streams) const {
 const int32_t* DeclareTokenClasses(Builder& builder) {
   const int vocab_size = builder.config().vocab_size;
   const int num_classes = builder.config().v41.engram.compressed_vocab_size;
+  if (builder.weights().source().HasPrefix(kTokenClassesTensor).value_or(false)) {
+    return builder.weights().Indices({kTokenClassesTensor, vocab_size, 1, num_classes});
+  }
   return builder.weights().Table(
       vocab_size, [&options = builder.options(), vocab_size, num_classes] {
         if (options.load_format != LoadFormat::kDummy) {

@@ -3,17 +3,45 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <string>
+#include <vector>
 
 #include "base/error.h"
+#include "model/config/rope.h"
 #include "model/layers/projections.h"
 
 namespace hadal {
+namespace {
+
+Rope DeclareGqaRope(Builder& builder) {
+  const ModelConfig& config = builder.config();
+  WeightTable& weights = builder.weights();
+  if (!weights.source().HasPrefix(kRopeDivisorsTensor).value_or(false)) {
+    return builder.Rotary(config.rope, config.head_dim);
+  }
+  const auto divide =
+      [plain = RopeFrequencies(config.rope, config.head_dim)](std::vector<float>& values) {
+        std::ranges::transform(plain, values, values.begin(), std::divides());
+      };
+  return {.frequencies =
+              weights.Floats({kRopeDivisorsTensor, {config.head_dim / 2}, {.mean = 1}}, divide),
+          .magnitude = static_cast<float>(config.rope.magnitude)};
+}
+
+void NormalizeHeads(Backend& backend, const Tensor& heads, int head_dim, const Norm& norm) {
+  if (norm.gain == nullptr) return;
+  const Tensor rows =
+      Tensor::Dense(heads.data, heads.dtype, heads.rows * heads.cols / head_dim, head_dim);
+  backend.RmsNorm({.x = rows, .norm = norm, .out = rows});
+}
+
+}  // namespace
 
 GqaAttention::GqaAttention(Builder& builder, const LayerSpec& layer)
     : exchange_(&builder.exchange()),
       head_dim_(builder.config().head_dim),
-      rope_(builder.Rotary(builder.config().rope, head_dim_)) {
+      rope_(DeclareGqaRope(builder)) {
   const ModelConfig& config = builder.config();
   if (builder.options().kv_cache_dtype == KvCacheDtype::kFp8E4m3) {
     Fail(ErrorCode::kUnsupported, "{} models have no fp8_e4m3 cache; use auto or bf16",
@@ -59,6 +87,10 @@ GqaAttention::GqaAttention(Builder& builder, const LayerSpec& layer)
   k_proj_ = declare(k, kv_rows, MatrixRole::kLinear, config.qkv_bias);
   v_proj_ = declare(v, kv_rows, MatrixRole::kLinear, config.qkv_bias);
   o_proj_ = declare(o, q_rows, MatrixRole::kBranchOutput, config.o_bias);
+  if (config.qk_norm) {
+    q_norm_ = builder.RmsNorm(layer.name + ".self_attn.q_norm", head_dim_);
+    k_norm_ = builder.RmsNorm(layer.name + ".self_attn.k_norm", head_dim_);
+  }
 
   const int q_width = q_rows.count;
   const int kv_width = kv_rows.count;
@@ -79,6 +111,8 @@ void GqaAttention::AddTo(const Pass& pass, const Tensor& x, const Norm& norm) co
                                                   {k_proj_.weight, k, k_proj_.bias},
                                                   {v_proj_.weight, v, v_proj_.bias}}};
   pass.backend.Linear({.x = x, .norm = norm, .projections = projections});
+  NormalizeHeads(pass.backend, q, head_dim_, q_norm_);
+  NormalizeHeads(pass.backend, k, head_dim_, k_norm_);
   pass.backend.GqaAttention(pass.batch, {.q = q,
                                          .k = k,
                                          .v = v,

@@ -1,4 +1,4 @@
-// Grouped-query attention, as in Qwen2 and Llama.
+// Grouped-query attention, as in Qwen2, Qwen3 and Llama.
 #pragma once
 
 #include "model/builder.h"
@@ -23,6 +23,7 @@ class GqaAttention {
   int head_dim_;
   Rope rope_;
   BiasedLinear q_proj_, k_proj_, v_proj_, o_proj_;
+  Norm q_norm_, k_norm_;  // Of each head. Only Qwen3 has them.
   const PagedCache* cache_;
   Tensor q_, k_, v_, heads_;
 };

@@ -52,7 +52,7 @@ constexpr std::string_view kV41 = R"({
 std::string TinyConfig(std::string_view name, std::string_view patch) {
   nlohmann::json config = {{"model_type", std::string(name)}};
   const auto add = [&](std::string_view fields) { config.merge_patch(ParseJson(fields, name)); };
-  const bool dense = name == "llama" || name == "qwen2";
+  const bool dense = name == "llama" || name.starts_with("qwen");
   add(kCommon);
   add(dense ? kDense : kMoe);
   if (!dense && name != "deepseek_v2") add(kV3);

@@ -1,46 +1,21 @@
 // Weights from a folder of safetensors files.
-#include <algorithm>
-#include <deque>
-#include <future>
 #include <utility>
 
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
 #include "model/architectures/family.h"
-#include "model/weights/weight_source.h"
+#include "model/weights/mapped_weights.h"
 
 namespace hadal {
 namespace {
 
-// Page faults on one thread keep a disk busy with one small read at a time. So each of the next few
-// groups of a matrix, such as its experts, is faulted in by a thread of its own.
-constexpr int kGroupsReadAhead = 8;
-constexpr int64_t kMinBytesToReadAhead = 1 << 20;
-
-std::future<void> ReadAhead(const StoredMatrix& rows) {
-  constexpr int64_t kPageBytes = 4096;
-  const int64_t bytes = rows.rows * rows.row_stride_bytes;
-  if (bytes < kMinBytesToReadAhead) return {};
-  return std::async(std::launch::async | std::launch::deferred, [values = rows.values, bytes] {
-    const volatile std::byte* pages = values;
-    for (int64_t at = 0; at < bytes; at += kPageBytes) [[maybe_unused]]
-      const std::byte seen = pages[at];
-  });
-}
-
-class CheckpointWeights final : public WeightSource {
+class CheckpointWeights final : public MappedWeights {
  public:
   CheckpointWeights(const std::filesystem::path& folder, Architecture architecture)
       : checkpoint_(folder), family_(FamilyOf(architecture)) {}
 
   std::optional<bool> HasPrefix(const std::string& prefix) const override {
     return checkpoint_.ContainsPrefix(StoredName(prefix));
-  }
-
-  std::vector<std::filesystem::path> Files() const override {
-    std::vector<std::filesystem::path> paths;
-    for (const SafetensorsFile& file : checkpoint_.files()) paths.push_back(file.path());
-    return paths;
   }
 
   WeightFormat FormatOf(const MatrixPart& part, MatrixRole /*role*/) override {
@@ -70,24 +45,6 @@ class CheckpointWeights final : public WeightSource {
   void Skip(const std::string& prefix) override { checkpoint_.Ignore(StoredName(prefix)); }
   void CheckAllClaimed() const override { checkpoint_.CheckAllUsed(); }
 
-  void Load(const MatrixWeight& weight, Backend& backend) override {
-    const MatrixShape& shape = weight.matrix.shape;
-    const auto rows_of = [&](int group) {
-      return Find(weight.parts[group]).Rows(weight.parts[group].first_row, shape.rows);
-    };
-    std::deque<std::future<void>> reads;  // Dropping one waits for it.
-    for (int group = 0, ahead = 0; group < shape.groups; ++group) {
-      while (ahead < std::min(group + kGroupsReadAhead, shape.groups)) {
-        reads.push_back(ReadAhead(rows_of(ahead++)));
-      }
-      const StoredMatrix rows = rows_of(group);
-      backend.LoadMatrix(weight.matrix, group,
-                         rows.Cols(weight.parts[group].first_col, shape.cols));
-      reads.pop_front();
-      checkpoint_.Release(rows);
-    }
-  }
-
   std::vector<float> Read(const FloatWeight& weight) override {
     const StoredTensor& tensor = Find(weight);
     std::vector<float> values = tensor.ToFloats();
@@ -102,40 +59,16 @@ class CheckpointWeights final : public WeightSource {
     return values;
   }
 
-  void LocateExperts(std::span<const FfnWeights> weights, const std::filesystem::path& /*folder*/,
-                     ExpertStoreSpec& spec) override {
-    for (const SafetensorsFile& file : checkpoint_.files()) spec.files.push_back(file.path());
-    for (size_t layer = 0; layer < weights.size(); ++layer) {
-      auto& sources = spec.layers[layer].sources;
-      sources.resize(spec.layers[layer].num_experts());
-      for (size_t group = 0; group < sources.size(); ++group) {
-        std::ranges::transform(
-            weights[layer], sources[group].begin(), [&](const MatrixWeight& weight) {
-              const MatrixPart& part = weight.parts[group];
-              const MatrixShape& shape = weight.matrix.shape;
-              return InFiles(
-                  Find(part).Rows(part.first_row, shape.rows).Cols(part.first_col, shape.cols));
-            });
-      }
-    }
-  }
-
  private:
-  FileMatrix InFiles(const StoredMatrix& matrix) const {
-    FileMatrix placed = {.matrix = matrix};
-    placed.matrix.values = placed.matrix.scales = nullptr;
-    for (int file = 0; file < std::ssize(checkpoint_.files()); ++file) {
-      if (const auto offset = checkpoint_.files()[file].OffsetOf(matrix.values)) {
-        placed.values_file = file;
-        placed.values_offset = *offset;
-      }
-      if (const auto offset = checkpoint_.files()[file].OffsetOf(matrix.scales)) {
-        placed.scales_file = file;
-        placed.scales_offset = *offset;
-      }
-    }
-    return placed;
+  std::vector<const MappedFile*> Mappings() const override {
+    std::vector<const MappedFile*> files;
+    for (const SafetensorsFile& file : checkpoint_.files()) files.push_back(&file);
+    return files;
   }
+  StoredMatrix RowsOf(const MatrixPart& part, int count) override {
+    return Find(part).Rows(part.first_row, count);
+  }
+  void Release(const StoredMatrix& rows) const override { checkpoint_.Release(rows); }
 
   std::string StoredName(std::string name) const {
     return family_.stored_name != nullptr ? family_.stored_name(checkpoint_, std::move(name))

@@ -13,8 +13,17 @@
 #include "backend/expert_store.h"
 #include "checkpoint/row_table_files.h"
 #include "model/config.h"
+#include "model/options.h"
 
 namespace hadal {
+
+class ModelMetadata;
+struct GgufModel;
+
+// Tensors that only GGUF files have: Engram's class of each token, [vocab_size, 1], and Llama 3's
+// divisor of each rotary frequency.
+inline constexpr const char* kTokenClassesTensor = "engram.token_classes";
+inline constexpr const char* kRopeDivisorsTensor = "rope_divisors";
 
 // What a matrix is for. It decides how a random one is stored and scaled.
 enum class MatrixRole {
@@ -98,6 +107,12 @@ class WeightSource {
                              const std::filesystem::path& folder, ExpertStoreSpec& spec) = 0;
 };
 
+// One of the three below. Random weights for a GGUF model take each tensor's own type.
+std::unique_ptr<WeightSource> OpenWeights(const ModelMetadata& metadata, const ModelConfig& config,
+                                          LoadFormat format);
+
+std::unique_ptr<WeightSource> OpenGgufWeights(std::shared_ptr<const GgufModel> model,
+                                              const ModelConfig& config);
 std::unique_ptr<WeightSource> OpenCheckpointWeights(const std::filesystem::path& folder,
                                                     Architecture architecture);
 std::unique_ptr<WeightSource> CreateRandomWeights(const QuantizationConfig& quantization);

@@ -104,10 +104,15 @@ Matrix WeightTable::Place(MatrixWeight weight, Arena& arena) {
   return matrix;
 }
 
-const float* WeightTable::Floats(FloatWeight weight) {
+const float* WeightTable::Floats(FloatWeight weight,
+                                 std::function<void(std::vector<float>&)> adjust) {
   source_.Claim(weight);
   const int64_t count = weight.num_elements();
-  return Array<float>(count, [this, weight = std::move(weight)] { return source_.Read(weight); });
+  return Array<float>(count, [this, weight = std::move(weight), adjust = std::move(adjust)] {
+    std::vector<float> values = source_.Read(weight);
+    if (adjust) adjust(values);
+    return values;
+  });
 }
 
 const int32_t* WeightTable::Indices(IndexWeight weight) {

@@ -45,7 +45,8 @@ class WeightTable {
     return TraitsOf(source_.FormatOf(whole, role)).cut_granule;
   }
 
-  const float* Floats(FloatWeight weight);
+  // `adjust` may change the values when they have been read.
+  const float* Floats(FloatWeight weight, std::function<void(std::vector<float>&)> adjust = {});
   const int32_t* Indices(IndexWeight weight);
 
   // Values that `make` gives when they are loaded, of which a token reads a few.

@@ -2,7 +2,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "base/json.h"
+#include "checkpoint/metadata.h"
 #include "server/routes/image_reader.h"
 #include "server/routes/openai.h"
 #include "server/routes/request_fields.h"
@@ -66,11 +66,8 @@ Json TokenizerInfo(const ServedModel& model) {
                {"add_bos_token", !tokenizer.EncodeWithBos("").empty()},
                {"model_max_length", model.engine().info().context_length},
                {"chat_template", nullptr}};
-  const std::filesystem::path config_file = model.folder() / "tokenizer_config.json";
-  if (std::filesystem::exists(config_file)) {
-    const nlohmann::json config = ReadJsonFile(config_file);
-    if (config.contains("chat_template")) info["chat_template"] = config["chat_template"];
-  }
+  const nlohmann::json config = ModelMetadata(model.path()).JsonIfAny(kTokenizerConfigFile);
+  if (config.contains("chat_template")) info["chat_template"] = config["chat_template"];
   return info;
 }
 
@@ -96,8 +93,8 @@ Json FlushCache(ServedModel& model) {
 Json Version(const ServedModel& /*model*/) { return {{"version", HADAL_VERSION}}; }
 
 Json ModelInfo(const ServedModel& model) {
-  return {{"model_path", model.folder().string()},
-          {"tokenizer_path", model.folder().string()},
+  return {{"model_path", model.path().string()},
+          {"tokenizer_path", model.path().string()},
           {"served_model_name", model.name()},
           {"model_type", model.engine().info().model_type},
           {"is_generation", true}};

@@ -8,7 +8,8 @@
 #include <unordered_map>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "checkpoint/metadata.h"
+#include "checkpoint/shards.h"
 
 namespace hadal {
 namespace {
@@ -216,10 +217,6 @@ void ReadBosAndEos(const json& file, const json& config, TokenizerDefinition& de
   AddEndToken(FindAdded(definition, "<|im_end|>"), definition);
 }
 
-json ReadIfPresent(const std::filesystem::path& path) {
-  return std::filesystem::exists(path) ? ReadJsonFile(path) : json::object();
-}
-
 }  // namespace
 
 TokenizerDefinition ParseTokenizerDefinition(const json& file, const json& config) {
@@ -237,11 +234,11 @@ TokenizerDefinition ParseTokenizerDefinition(const json& file, const json& confi
   return definition;
 }
 
-TokenizerDefinition LoadTokenizerDefinition(const std::filesystem::path& folder) {
+TokenizerDefinition LoadTokenizerDefinition(const ModelMetadata& metadata) {
   TokenizerDefinition definition = ParseTokenizerDefinition(
-      ReadJsonFile(folder / "tokenizer.json"), ReadIfPresent(folder / "tokenizer_config.json"));
-  for (const char* name : {"config.json", "generation_config.json"}) {
-    const json config = ReadIfPresent(folder / name);
+      metadata.Json(kTokenizerFile), metadata.JsonIfAny(kTokenizerConfigFile));
+  for (const std::string_view name : {kConfigFile, kGenerationConfigFile}) {
+    const json config = metadata.JsonIfAny(name);
     // Iterating covers all three forms: a list, one number and null.
     for (const json& id : Field(config, "eos_token_id")) {
       AddEndToken(TokenId(id, fmt::format("{}'s eos_token_id", name)), definition);

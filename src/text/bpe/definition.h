@@ -2,13 +2,14 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace hadal {
+
+class ModelMetadata;
 
 struct AddedToken {
   int32_t id;
@@ -43,7 +44,7 @@ TokenizerDefinition ParseTokenizerDefinition(const nlohmann::json& file,
                                              const nlohmann::json& config);
 
 // Also adds the end tokens of config.json and generation_config.json.
-TokenizerDefinition LoadTokenizerDefinition(const std::filesystem::path& folder);
+TokenizerDefinition LoadTokenizerDefinition(const ModelMetadata& metadata);
 
 // The character that stands for `byte` in a vocabulary: GPT-2's printable byte alphabet.
 char32_t ByteToAlphabet(uint8_t byte);

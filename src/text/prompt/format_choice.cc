@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "base/json.h"
 #include "base/log.h"
+#include "checkpoint/metadata.h"
 #include "text/fixed_texts.h"
 #include "text/markers.h"
 #include "text/scan.h"
@@ -16,9 +16,8 @@ namespace {
 using nlohmann::json;
 
 // Null if the file or the field is missing.
-json ReadField(const std::filesystem::path& path, const char* name) {
-  if (!std::filesystem::exists(path)) return nullptr;
-  return std::move(ReadJsonFile(path)[name]);
+json ReadField(const ModelMetadata& metadata, std::string_view file, const char* name) {
+  return std::move(metadata.JsonIfAny(file)[name]);
 }
 
 // The field is the template itself, or a list of named ones.
@@ -33,12 +32,12 @@ std::string DefaultTemplate(json field) {
   return {};
 }
 
-std::string CheckpointTemplate(const std::filesystem::path& folder) {
-  if (const auto file = folder / "chat_template.jinja"; std::filesystem::exists(file)) {
-    return ReadTextFile(file);
+std::string CheckpointTemplate(const ModelMetadata& metadata) {
+  if (constexpr std::string_view kFile = "chat_template.jinja"; metadata.Has(kFile)) {
+    return metadata.Text(kFile);
   }
-  for (const char* name : {"tokenizer_config.json", "chat_template.json"}) {
-    std::string jinja = DefaultTemplate(ReadField(folder / name, "chat_template"));
+  for (const char* file : {"tokenizer_config.json", "chat_template.json"}) {
+    std::string jinja = DefaultTemplate(ReadField(metadata, file, "chat_template"));
     if (!jinja.empty()) return jinja;
   }
   return {};
@@ -57,10 +56,10 @@ std::string DefaultSystem(std::string_view jinja) {
   return {};
 }
 
-std::optional<ChatFormat> Choose(const std::filesystem::path& folder, const ChatOptions& options,
+std::optional<ChatFormat> Choose(const ModelMetadata& metadata, const ChatOptions& options,
                                  std::string_view jinja) {
   if (!options.chat_format.empty()) return ParseChatFormat(options.chat_format);
-  const json model_type = ReadField(folder / "config.json", "model_type");
+  const json model_type = ReadField(metadata, "config.json", "model_type");
   if (model_type == "deepseek_v4") return ChatFormat::kV4;
   if (model_type == "deepseek_v41" || model_type == "deepseek_v41_text") return ChatFormat::kV41;
   const std::optional<ChatFormat> classified = ClassifyTemplate(jinja);
@@ -71,19 +70,18 @@ std::optional<ChatFormat> Choose(const std::filesystem::path& folder, const Chat
          "name a format with --chat-format",
          options.chat_template.string());
   }
-  // V3.2-Exp has the same model type, with a template and no encoder file.
-  const bool v32 = model_type == "deepseek_v32" &&
-                   (jinja.empty() || std::filesystem::exists(folder / kV32EncoderFile));
+  // V3.2-Exp has the same model type, with V3.1's template and no encoder file.
+  const bool v32 = model_type == "deepseek_v32" && (!classified || metadata.Has(kV32EncoderFile));
   return v32 ? ChatFormat::kV32 : classified;
 }
 
 }  // namespace
 
-FormatChoice ChooseChatFormat(const std::filesystem::path& folder, const ChatOptions& options) {
+FormatChoice ChooseChatFormat(const ModelMetadata& metadata, const ChatOptions& options) {
   const bool given = !options.chat_template.empty();
   const std::string jinja =
-      given ? ReadTextFile(options.chat_template) : CheckpointTemplate(folder);
-  FormatChoice choice{.format = Choose(folder, options, jinja)};
+      given ? ReadTextFile(options.chat_template) : CheckpointTemplate(metadata);
+  FormatChoice choice{.format = Choose(metadata, options, jinja), .jinja = jinja};
   if (choice.format == ChatFormat::kChatMl) choice.default_system = DefaultSystem(jinja);
   if (given) {
     Log(LogLevel::kInfo, "--chat-template is not run as Jinja; using the built-in {} format",

@@ -1,7 +1,6 @@
 // Works out a checkpoint's chat format from its files and the flags.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 
@@ -10,11 +9,14 @@
 
 namespace hadal {
 
+class ModelMetadata;
+
 struct FormatChoice {
   std::optional<ChatFormat> format;
   std::string default_system;  // What a ChatML template writes when given no system message.
+  std::string jinja;           // The template, if there is one.
 };
 
-FormatChoice ChooseChatFormat(const std::filesystem::path& folder, const ChatOptions& options);
+FormatChoice ChooseChatFormat(const ModelMetadata& metadata, const ChatOptions& options);
 
 }  // namespace hadal

@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <cstdint>
+#include <set>
 
 #include "text/scan.h"
 #include "text/utf8.h"
@@ -61,14 +62,14 @@ bool AtLiteral(std::string_view source) {
 }
 
 // Consumes one literal, even if it returns false for an escape that it cannot read.
-bool AppendLiteral(std::string_view& source, std::string& value) {
+bool AppendLiteral(std::string_view& source, std::string& value, bool may_span_lines = false) {
   const bool raw = StartsWithAny(source, "rR");
   SkipAny(source, "rRuU");
   const bool triple = source.starts_with("\"\"\"") || source.starts_with("'''");
   const std::string_view quote = Take(source, triple ? 3 : 1);
   bool readable = true;
   while (!ConsumePrefix(source, quote)) {
-    if (source.empty() || (!triple && source.front() == '\n')) return false;
+    if (source.empty() || (!triple && !may_span_lines && source.front() == '\n')) return false;
     if (source.front() != '\\' || source.size() == 1) {
       value += Take(source, 1);
     } else if (raw) {
@@ -153,6 +154,42 @@ std::optional<std::map<std::string, std::string>> FindPythonStringDict(std::stri
   }
   if (!AtEndOfStatement(*rest)) return std::nullopt;
   return dict;
+}
+
+std::optional<std::string> FindJinjaString(std::string_view source, std::string_view name,
+                                           const StringVariables& variables) {
+  const std::string opening = "set " + std::string(name);
+  Take(source, source.find(opening));
+  ConsumePrefix(source, opening);
+  SkipAny(source, kAsciiSpace);
+  if (!ConsumePrefix(source, "=")) return std::nullopt;
+  std::string value;
+  do {
+    SkipAny(source, kAsciiSpace);
+    if (StartsWithAny(source, "'\"")) {
+      if (!AppendLiteral(source, value, /*may_span_lines=*/true)) return std::nullopt;
+    } else {
+      const auto variable = variables.find(Take(source, source.find_first_of(" \t\n+~-%")));
+      if (variable == variables.end()) return std::nullopt;
+      value += variable->second;
+    }
+    SkipAny(source, kAsciiSpace);
+  } while (ConsumePrefix(source, "+") || ConsumePrefix(source, "~"));
+  ConsumePrefix(source, "-");
+  return source.starts_with("%}") ? std::optional(value) : std::nullopt;
+}
+
+std::vector<std::string> FindJinjaLiterals(std::string_view source, std::string_view start) {
+  std::set<std::string> literals;
+  for (size_t at = 0; (at = source.find(start, 1)) != std::string_view::npos;) {
+    source.remove_prefix(at - 1);
+    if (std::string value; !StartsWithAny(source, "'\"")) {
+      source.remove_prefix(1);
+    } else if (AppendLiteral(source, value, /*may_span_lines=*/true)) {
+      literals.insert(value);
+    }
+  }
+  return {literals.begin(), literals.end()};
 }
 
 }  // namespace hadal
