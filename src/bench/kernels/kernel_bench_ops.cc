@@ -19,8 +19,11 @@ constexpr int kVocabulary = 129280;
 DType ActivationType(const BenchData& data) { return data.backend().info().activation_dtype; }
 
 double WeightBytes(WeightFormat format, double count) {
-  const double scale_bytes = format == WeightFormat::kMxfp4 ? 1.0 / kMxfp4GroupSize : 0;
-  return count * (TraitsOf(format).value_bits / 8.0 + scale_bytes);
+  constexpr int kCols = 256;
+  const FormatTraits traits = TraitsOf(format);
+  const int scales =
+      traits.scale_rows == 1 && traits.scale_cols > 0 ? kCols / traits.scale_cols : 0;
+  return count / kCols * static_cast<double>(RowBytes(format, kCols) + scales);
 }
 
 std::string Describe(const BenchSequences& sequences) {

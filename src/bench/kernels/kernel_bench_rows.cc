@@ -37,6 +37,22 @@ KernelFamily GemmFamily(std::string_view name, int column) {
   return family;
 }
 
+// Each row is named for its format.
+KernelFamily BlockFamily(std::string_view name, OpStage stage, int tokens) {
+  using enum WeightFormat;
+  const bool experts = stage == OpStage::kExperts;
+  KernelFamily family = {name, stage, "V4-Flash's shapes. Bytes are counted as a file has them."};
+  for (const WeightFormat format : experts ? std::vector{kIq2Xxs, kIq2Xs, kIq3Xxs, kQ2K, kIq1S,
+                                                         kIq1M, kIq2S, kIq3S, kQ3K, kQ4K, kNvfp4}
+                                           : std::vector{kQ8Zero, kQ6K, kQ5K, kFp8SmallBlock}) {
+    Workload workload = experts ? ExpertsWorkload({format, 4096, 6, tokens == 1 ? 6 : 256, tokens})
+                                : LinearWorkload(format, tokens, 4096, 8192);
+    workload.shape = TraitsOf(format).name;
+    family.rows.push_back({std::move(workload)});
+  }
+  return family;
+}
+
 constexpr std::string_view kExpertsNote =
     "DeepGEMM's two grouped GEMMs added up; ours include SwiGLU. The op also routes, gathers, "
     "converts and sums.";
@@ -82,6 +98,10 @@ std::vector<KernelFamily> KernelFamilies() {
            {ExpertsWorkload({kMxfp4, 4096, 6, 200, 64})},
            {ExpertsWorkload({kMxfp4, 4096, 6, 256, 4096})},
        }},
+      BlockFamily("blocks-dense-1", OpStage::kProduct, 1),
+      BlockFamily("blocks-dense-4096", OpStage::kProduct, 4096),
+      BlockFamily("blocks-experts-1", OpStage::kExperts, 1),
+      BlockFamily("blocks-experts-4096", OpStage::kExperts, 4096),
       {"mla-single",
        OpStage::kAttention,
        kMlaNote,
