@@ -22,8 +22,14 @@ struct Bytes {
   HADAL_HOST_DEVICE HADAL_INLINE uint32_t U8(int at) const {
     return static_cast<uint32_t>(data[at]);
   }
-  HADAL_HOST_DEVICE HADAL_INLINE uint32_t U16(int at) const { return U8(at) | U8(at + 1) << 8; }
-  HADAL_HOST_DEVICE HADAL_INLINE uint32_t U32(int at) const { return U16(at) | U16(at + 2) << 16; }
+  HADAL_HOST_DEVICE HADAL_INLINE uint32_t U16(int at) const { return Load<uint16_t>(at); }
+  HADAL_HOST_DEVICE HADAL_INLINE uint32_t U32(int at) const { return Load<uint32_t>(at); }
+  template <typename Number>
+  HADAL_HOST_DEVICE HADAL_INLINE Number Load(int at) const {
+    Number number;
+    memcpy(&number, data + at, sizeof(number));
+    return number;
+  }
   // Field `index` of those of `bits` bits from byte `at` on.
   HADAL_HOST_DEVICE HADAL_INLINE uint32_t Field(int at, int bits, int index) const {
     return U8(at + index * bits / 8) >> index * bits % 8 & ((1U << bits) - 1);
@@ -95,12 +101,13 @@ HADAL_HOST_DEVICE HADAL_INLINE void ReadPlanes(Bytes block, int j, uint32_t (&wo
   }
 }
 
-// A plane of one bit from 32 signs in the order of the columns.
+// A plane of one bit from 32 signs in the order of the columns. Two swaps transpose the four bytes
+// with the four bits of each nibble.
 HADAL_HOST_DEVICE HADAL_INLINE uint32_t SignPlane(uint32_t signs) {
-  uint32_t plane = 0;
-  HADAL_UNROLL
-  for (int i = 0; i < 8; ++i) plane |= SpreadToBytes(signs >> 4 * i) << (i % 2 * 4 + i / 2);
-  return plane;
+  const uint32_t near = (signs ^ signs >> 7) & 0x00aa00aaU;
+  signs ^= near | near << 7;
+  const uint32_t far = (signs ^ signs >> 14) & 0x0000ccccU;
+  return signs ^ (far | far << 14);
 }
 
 // What SignsOfEvenParity() takes, from four runs of 7 signs and, above them, four bits to keep.
