@@ -101,10 +101,8 @@ def path_of(args: argparse.Namespace, name: str) -> Path:
     return Path(args.minis, PATHS.get(name, name))
 
 
-def checks_of(args: argparse.Namespace, name: str, device: str) -> list[str]:
-    """A GPU has no vision tower."""
-    wanted = set(args.checks) - ({"images"} if device in GPUS else set())
-    return [check for check in CHECKS[name] if check in wanted]
+def checks_of(args: argparse.Namespace, name: str) -> list[str]:
+    return [check for check in CHECKS[name] if check in args.checks]
 
 
 def flags_for_checks(args: argparse.Namespace, name: str, checks: list[str]) -> list[str]:
@@ -122,7 +120,7 @@ def flags_for_checks(args: argparse.Namespace, name: str, checks: list[str]) -> 
 def check_miniature(
     args: argparse.Namespace, name: str, device: str, chunk: str, tiers: str
 ) -> str:
-    checks = checks_of(args, name, device)
+    checks = checks_of(args, name)
     flags = ["--device", device, *flags_for_checks(args, name, checks)]
     if chunk != DEFAULT_CHUNK:
         flags += ["--chunked-prefill-size", chunk]
@@ -159,7 +157,7 @@ def check_together(args: argparse.Namespace) -> str:
 def list_checks(args: argparse.Namespace) -> Iterator[Check]:
     for device in args.devices:
         for name in args.models:
-            if not checks_of(args, name, device):
+            if not checks_of(args, name):
                 continue
             for chunk, tiers in itertools.product(args.chunks, args.tiers):
                 check = functools.partial(check_miniature, args, name, device, chunk, tiers)

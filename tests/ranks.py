@@ -107,7 +107,7 @@ def check_reply(args: argparse.Namespace, device: str, flags: list[str]) -> str:
 
 
 def check_miniature(args: argparse.Namespace, device: str, name: str, flags: list[str]) -> str:
-    checks = checks_of(args, name, device)
+    checks = checks_of(args, name)
     flags = [*flags, *flags_for_checks(args, name, checks), *TIERS[args.tiers]]
     with launch(args, device, path_of(args, name), flags) as cluster:
         cluster.wait_until_ready()

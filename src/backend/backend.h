@@ -28,14 +28,12 @@ struct BackendInfo {
   std::string name;         // As --device spells it.
   std::string description;  // The chip, and the kernels chosen for it.
   DType activation_dtype = DType::kF32;
-  // The format of a cache that is not packed. Every back end also takes kBf16 and the packed ones,
-  // though those of IsV41Format only with `packs_v41_cache`.
+  // The format of a cache that is not packed. Every back end also takes kBf16 and the packed ones.
   CacheFormat plain_cache_format = CacheFormat::kF32;
   bool prefers_packed_cache = false;  // Round V3.2's and V4's caches as in training by default.
   bool asynchronous = false;          // Work runs beside the caller, and graphs pay.
   bool shares_host_memory = true;     // The device's memory and the host's are one.
   bool addresses_host_memory = true;  // It has MemoryKind::kMapped, and so an expert store.
-  bool packs_v41_cache = true;
 };
 
 enum class MemoryKind {
@@ -123,8 +121,7 @@ class Backend {
   virtual void LookUpNgrams(const Batch& batch, const LookUpNgramsArgs& args) = 0;
   virtual void AddMemory(const AddMemoryArgs& args) = 0;
 
-  // Null if the back end takes no images.
-  virtual VisionOps* vision() { return nullptr; }
+  virtual VisionOps& vision() = 0;
 
   virtual void Sample(const SampleArgs& args) = 0;
   virtual void ArgMax(const ArgMaxArgs& args) = 0;

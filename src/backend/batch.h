@@ -68,8 +68,6 @@ enum class CacheFormat {
   kKeyFp4,     // 128 E2M1 and 4 E8M0 scales (one per 32).
 };
 
-constexpr bool IsV41Format(CacheFormat format) { return format >= CacheFormat::kWindowFp8; }
-
 HADAL_HOST_DEVICE constexpr int64_t EntryBytes(CacheFormat format, int width) {
   switch (format) {
     case CacheFormat::kF32:
@@ -96,7 +94,7 @@ HADAL_HOST_DEVICE constexpr int64_t EntryBytes(CacheFormat format, int width) {
 // Whether index keys may be in this format on a GPU.
 constexpr bool HoldsIndexKeys(CacheFormat format) {
   return format == CacheFormat::kBf16 || format == CacheFormat::kIndexFp8 ||
-         format == CacheFormat::kIndexFp4;
+         format == CacheFormat::kIndexFp4 || format == CacheFormat::kKeyFp4;
 }
 
 // One entry per `ratio` tokens. A page's bytes are contiguous, so the engine can copy them; their

@@ -22,8 +22,8 @@ struct Norm {
   HADAL_HOST_DEVICE bool absent() const { return eps == 0; }
 };
 
-// The token of a row whose input comes from an image, on a back end with VisionOps. Embed leaves
-// the row alone. LookUpNgrams gives it zeros, and later n-grams find padding at it and before it.
+// The token of a row whose input comes from an image. Embed leaves the row alone.
+// LookUpNgrams gives it zeros, and later n-grams find padding at it and before it.
 inline constexpr int32_t kImageToken = -1;
 
 struct EmbedArgs {

@@ -25,7 +25,8 @@ struct NgramHash {
 
   HADAL_HOST_DEVICE int columns() const { return (order - 1) * heads; }
 
-  // class_at(i) is the class of the token that lies i positions back.
+  // class_at(i) is the class of the token that lies i positions back. It is called with 0, 1 and so
+  // on.
   template <typename ClassAt>
   HADAL_HOST_DEVICE int32_t Row(int column, const ClassAt& class_at) const {
     uint64_t hash = 0;

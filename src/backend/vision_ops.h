@@ -1,7 +1,5 @@
 // The ops that only a vision tower needs. `reference/` defines what they compute, and dense_ops.h
 // has the conventions. An image's patches, and its cells, are rows in reading order.
-//
-// A back end that has these must also take kImageToken in Embed, FeedForward and LookUpNgrams.
 #pragma once
 
 #include <cstdint>

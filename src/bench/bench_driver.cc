@@ -1,7 +1,9 @@
 #include "bench/bench_driver.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
+#include <cmath>
 #include <utility>
 
 #include "base/error.h"
@@ -95,6 +97,27 @@ FirstTokenTiming BenchDriver::TimeFirstToken(int input_length) {
   }
   driver_.FlushCache();
   return timing;
+}
+
+ImageTiming BenchDriver::TimeLargestImage() {
+  const std::optional<ImageGeometry>& geometry = driver_.info().images;
+  if (!geometry) Fail(ErrorCode::kUnsupported, "--mode image: the checkpoint has no vision tower");
+  const int room = geometry->max_image_tokens - 2;  // For the rows, with their newlines.
+  const int rows = static_cast<int>(std::sqrt(room - 1));
+  Image image = {.width = (room / rows - 1) * geometry->cell_size(),
+                 .height = rows * geometry->cell_size()};
+  image.num_tokens = static_cast<int>(geometry->SpanTokens(image.width, image.height));
+  image.pixels.resize(size_t{3} * image.width * image.height);
+  std::ranges::generate(image.pixels, [&] { return static_cast<uint8_t>(random_()); });
+  std::array<double, 3> seconds;
+  for (double& trial : seconds) {
+    ++image.digest[0];
+    const Clock::time_point start = Clock::now();
+    driver_.rank().model().EncodeImage(image);
+    trial = SecondsSince(start);
+  }
+  std::ranges::sort(seconds);
+  return {image.width, image.height, image.num_tokens, seconds[1]};
 }
 
 std::vector<int32_t> BenchDriver::RandomPrompt(int length) {

@@ -33,6 +33,13 @@ struct FirstTokenTiming {
   int cached_tokens = 0;
 };
 
+struct ImageTiming {
+  int width = 0;
+  int height = 0;
+  int tokens = 0;
+  double encode_seconds = 0;  // From pixels on the host to the backbone's inputs; a median.
+};
+
 // The longest that a sequence of this workload can become.
 int ContextFor(const BatchWorkload& workload, const EngineOptions& options);
 
@@ -43,6 +50,8 @@ class BenchDriver {
   bool Fits(const BatchWorkload& workload, const EngineOptions& options) const;
   BatchTiming TimeBatch(const BatchWorkload& workload);
   FirstTokenTiming TimeFirstToken(int input_length);
+  // Of those near a square.
+  ImageTiming TimeLargestImage();
 
  private:
   std::vector<int32_t> RandomPrompt(int length);

@@ -54,6 +54,10 @@ constexpr Column kColumns[] = {
     {"cpu_bytes_per_second", "CPU GB/s", 1, 1e-9},
     {"cpu_share_of_bandwidth", "% of host", 1, 100},
     {"expert_swaps", "swaps"},
+    {"image_width", "width"},
+    {"image_height", "height"},
+    {"image_tokens", "tokens"},
+    {"encode_seconds", "encode ms", 1, 1e3},
     {"cold_seconds", "cold ms", 1, 1e3},
     {"repeated_seconds", "repeated ms", 1, 1e3},
     {"cached_tokens", "cached"},
@@ -128,6 +132,9 @@ class Bench {
       case BenchMode::kPrefix:
         MeasurePrefixReuse();
         break;
+      case BenchMode::kImage:
+        MeasureImage();
+        break;
     }
     if (results_.empty()) Fail(ErrorCode::kInvalidArgument, "none of the measurements fits");
     options_.json ? PrintJson() : PrintText();
@@ -135,6 +142,7 @@ class Bench {
 
  private:
   std::vector<BatchWorkload> Workloads() const {
+    if (options_.mode == BenchMode::kImage) return {{1, 1, 0}};
     std::vector<BatchWorkload> workloads;
     for (const int input_length : options_.input_lengths) {
       if (options_.mode == BenchMode::kPrefix) {
@@ -266,6 +274,17 @@ class Bench {
                   {"repeated_seconds", timing.repeated_seconds},
                   {"cached_tokens", timing.cached_tokens},
                   {"speedup", timing.cold_seconds / timing.repeated_seconds}};
+    });
+  }
+
+  void MeasureImage() {
+    if (!config_.vision) Fail(ErrorCode::kUnsupported, "--mode image: this model sees no images");
+    ForEachWorkload(Drafts(), [](BenchDriver& driver, const BatchWorkload&) {
+      const ImageTiming timing = driver.TimeLargestImage();
+      return Json{{"image_width", timing.width},
+                  {"image_height", timing.height},
+                  {"image_tokens", timing.tokens},
+                  {"encode_seconds", timing.encode_seconds}};
     });
   }
 

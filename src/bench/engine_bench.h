@@ -11,6 +11,7 @@ enum class BenchMode {
   kThroughput,   // Prefill and decode rates, and the share of the bandwidth bound.
   kSpeculation,  // A verify step against a plain one, and the acceptance that breaks even.
   kPrefix,       // Time to the first token of a new prompt and of the same prompt again.
+  kImage,        // Time to encode an image of the largest size.
 };
 
 struct BenchOptions {

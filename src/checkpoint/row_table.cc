@@ -83,6 +83,7 @@ std::optional<std::string> RowTable::TakeFailure() {
 }
 
 void RowTable::Announce(int64_t row) const {
+  if (row == kZeros) return;
   if (values_) {
     posix_fadvise(values_->descriptor(), files_.values.offset + row * value_bytes_, value_bytes_,
                   POSIX_FADV_WILLNEED);
@@ -94,6 +95,7 @@ void RowTable::Announce(int64_t row) const {
 }
 
 void RowTable::ReadRow(int64_t row, float* out) {
+  if (row == kZeros) return void(std::fill_n(out, width_, 0.0F));
   if (!values_) return MakeUpRow(row, {out, static_cast<size_t>(width_)});
   std::array<std::byte, kMaxWidth * sizeof(float)> values;
   std::array<std::byte, kMaxWidth / kFp8SmallBlockSize> scales;

@@ -22,6 +22,7 @@ class ThreadPool;
 class RowTable {
  public:
   static constexpr int kMaxWidth = 1024;
+  static constexpr int32_t kZeros = -1;  // A row that is not read.
 
   // Touches no file.
   RowTable(RowTableFiles files, int width);

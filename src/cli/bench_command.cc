@@ -14,13 +14,14 @@ namespace hadal {
 namespace {
 
 constexpr const char* kBenchModeNames =
-    "throughput|speculation|prefix|agent|users|at-once|long-prompt";
+    "throughput|speculation|prefix|image|agent|users|at-once|long-prompt";
 
 void SetBenchModes(const std::vector<std::string>& names, Command& command) {
   using enum ServedCase;
   const std::map<std::string, BenchMode> engine_modes = {{"throughput", BenchMode::kThroughput},
                                                          {"speculation", BenchMode::kSpeculation},
-                                                         {"prefix", BenchMode::kPrefix}};
+                                                         {"prefix", BenchMode::kPrefix},
+                                                         {"image", BenchMode::kImage}};
   const std::map<std::string, std::vector<ServedCase>> served_modes = {
       {"agent", {kAgent}},
       {"users", {kAtOnce, kLongPrompt}},

@@ -148,7 +148,7 @@ constexpr ForeignFlags kForeignFlags[] = {
      "--chat-template-content-format --speculative-draft-model-quantization "
      "--limit-mm-per-prompt",
      kValue, kIgnored, kFromCheckpoint},
-    {"--jinja --language-model-only --no-mmproj", kNothing, kIgnored, kFromCheckpoint},
+    {"--jinja --no-mmproj", kNothing, kIgnored, kFromCheckpoint},
     {"--attention-backend --prefill-attention-backend --decode-attention-backend --nsa-* --dsa-* "
      "--moe-runner-backend --moe-backend --linear-backend --fp8-gemm-backend --fp4-gemm-backend "
      "--flashinfer-mxfp4-moe-precision --sampling-backend --grammar-backend "

@@ -49,6 +49,7 @@ struct EngineOptions {
   std::optional<int> max_running_requests;
   std::optional<int> chunked_prefill_size;  // Prompt tokens in one step.
   std::optional<int> image_max_tokens;      // Of one image. Default: the model's.
+  bool language_model_only = false;         // Leave the vision tower out.
   double slow_step_seconds = 0.25;  // After a longer step with a prompt, readers get some alone.
   int max_queued_requests = 4096;   // Waiting beside those that run.
   KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;

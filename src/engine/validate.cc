@@ -47,7 +47,7 @@ void ResolveLengths(Request& request, int context_length) {
 void KeyImages(Request& request, const std::optional<ImageGeometry>& geometry) {
   int64_t end = 0;
   for (const auto& [first, image] : request.images) {
-    if (!geometry) Fail(ErrorCode::kInvalidArgument, "this model sees no images on this device");
+    if (!geometry) Fail(ErrorCode::kInvalidArgument, "this model sees no images");
     const int width = image->width;
     const int height = image->height;
     Require(std::min(width, height) > 0 && width % geometry->patch_size == 0 &&

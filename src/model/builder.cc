@@ -35,14 +35,7 @@ bool Builder::RoundsAsInTraining() const {
 }
 
 CacheFormat Builder::ChooseCacheFormat(CacheFormat packed) const {
-  const bool is_missing = IsV41Format(packed) && !backend_.info().packs_v41_cache;
-  if (is_missing && options_.kv_cache_dtype == KvCacheDtype::kFp8E4m3) {
-    Fail(ErrorCode::kUnsupported,
-         "--kv-cache-dtype: --device {} keeps V4.1's cache only as bf16; leave the flag out",
-         backend_.info().name);
-  }
-  const bool use_packed =
-      !is_missing && options_.kv_cache_dtype != KvCacheDtype::kBf16 && RoundsAsInTraining();
+  const bool use_packed = options_.kv_cache_dtype != KvCacheDtype::kBf16 && RoundsAsInTraining();
   return use_packed ? packed : PlainCacheFormat();
 }
 

@@ -67,7 +67,7 @@ Model::Model(Backend& backend, const ModelOptions& options) : state_(new State{b
   state_->stored_layers = config.num_hidden_layers;
   if (options.num_layers != 0) KeepFirstLayers(options.num_layers, config);
   state_->source = OpenWeights(metadata, config, options.load_format);
-  if (backend.vision() == nullptr || !state_->source->HasPrefix("vision.").value_or(true)) {
+  if (!options.use_vision || !state_->source->HasPrefix("vision.").value_or(true)) {
     config.vision.reset();
   }
   if (config.vision && options.image_max_tokens) {
@@ -153,6 +153,11 @@ void Model::Forward(const Batch& batch, const int32_t* tokens, std::span<const i
     network.tower->Fill(pass.backend, rows, network.backbone->residual());
   }
   network.backbone->Forward(pass);
+}
+
+void Model::EncodeImage(const Image& image) {
+  state_->network.tower->Show(state_->backend, image);
+  state_->backend.Synchronize();
 }
 
 size_t Model::MeasureImageScratch() const {

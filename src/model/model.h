@@ -32,8 +32,9 @@ struct ModelOptions {
   LoadFormat load_format = LoadFormat::kSafetensors;
   int num_layers = 0;  // Keep only the first layers; 0: all.
   KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
-  bool use_drafter = true;  // If the checkpoint has one.
   bool fuse_shared_experts = true;
+  bool use_drafter = true;              // If the checkpoint has one.
+  bool use_vision = true;               // Likewise for a tower.
   std::optional<int> image_max_tokens;  // In place of the config's.
   int max_tokens = 2048;                // The most rows in a batch.
   // The routed experts go to an ExpertStore, and a device with memory of its own gives the host the
@@ -117,6 +118,8 @@ class Model {
   void Forward(const Batch& batch, const int32_t* tokens, std::span<const int> group_rows = {},
                const RowNotes& notes = {});
 
+  // Runs the vision tower alone, and waits for it. For measurements.
+  void EncodeImage(const Image& image);
   // The scratch that images add to Forward.
   size_t MeasureImageScratch() const;
 

@@ -44,10 +44,6 @@ VisionTower::VisionTower(Builder& builder) : config_(*builder.config().vision) {
     return Affine{weights.Linear(module, rows, cols, MatrixRole::kUnquantized),
                   weights.Floats({module + ".bias", {rows}, kTowerSpread})};
   };
-  const auto marker = [&](const char* name) {
-    return Tensor::Dense(const_cast<float*>(weights.Floats({name, {d}, kTowerSpread})), DType::kF32,
-                         1, d);
-  };
 
   patch_weight_ =
       weights.Floats({"vision.patch_embed.proj.weight", {width, patch_values}, kTowerSpread});
@@ -70,12 +66,11 @@ VisionTower::VisionTower(Builder& builder) : config_(*builder.config().vision) {
   norm_ = norm("vision.norm");
   aligner_w1_ = affine("aligner.w1", d, members * width);
   aligner_w2_ = affine("aligner.w2", d, d);
-  start_ = marker("image_start");
-  newline_ = marker("image_newline");
-  end_ = marker("image_end");
+  start_ = weights.Row({"image_start", {d}, kTowerSpread});
+  newline_ = weights.Row({"image_newline", {d}, kTowerSpread});
+  end_ = weights.Row({"image_end", {d}, kTowerSpread});
 
   const DType act = builder.backend().info().activation_dtype;
-  HADAL_CHECK(act == DType::kF32, "the markers of a span are kept as f32");
   const int cells = MostCells(geometry);
   pixels_ = builder.Rows(cells * members, patch_values, DType::kU8);
   patches_ = builder.Rows(cells * members, width, act);
@@ -87,13 +82,15 @@ VisionTower::VisionTower(Builder& builder) : config_(*builder.config().vision) {
   span_ = builder.Rows(geometry.max_image_tokens, d, act);
 }
 
-void VisionTower::Fill(Backend& backend, const ImageRows& rows, const Tensor& residual) {
-  const Image& image = *rows.image;
+void VisionTower::Show(Backend& backend, const Image& image) {
   HADAL_CHECK(image.num_tokens <= span_.rows, "an image of {} tokens", image.num_tokens);
-  if (std::exchange(encoded_, image.digest) != image.digest) {
-    backend.Copy(pixels_.data, image.pixels.data(), image.pixels.size());
-    Encode(backend, image.width, image.height);
-  }
+  if (std::exchange(encoded_, image.digest) == image.digest) return;
+  backend.Copy(pixels_.data, image.pixels.data(), image.pixels.size());
+  Encode(backend, image.width, image.height);
+}
+
+void VisionTower::Fill(Backend& backend, const ImageRows& rows, const Tensor& residual) {
+  Show(backend, *rows.image);
   backend.AddBlocks({.x = span_.Rows(rows.first_in_span, rows.count),
                      .out = residual.Rows(rows.first_row, rows.count),
                      .width = static_cast<int>(span_.cols),
@@ -106,7 +103,7 @@ size_t VisionTower::MeasureScratch(Backend& backend) const {
 }
 
 void VisionTower::Encode(Backend& backend, int width, int height) const {
-  VisionOps& ops = *backend.vision();
+  VisionOps& ops = backend.vision();
   const ImageGeometry& geometry = config_.geometry;
   const int across = width / geometry.patch_size;
   const int num_patches = across * (height / geometry.patch_size);

@@ -14,8 +14,9 @@ class VisionTower {
  public:
   explicit VisionTower(Builder& builder);
 
-  // Writes those rows of `residual`, in every stream. The latest image's span is kept, so the
-  // chunks of a prompt encode it once.
+  // Encodes the image unless it was the latest, so the chunks of a prompt encode it once.
+  void Show(Backend& backend, const Image& image);
+  // Shows the image, and writes those rows of `residual`, in every stream.
   void Fill(Backend& backend, const ImageRows& rows, const Tensor& residual);
 
   // The scratch that is enough for any image.
@@ -44,7 +45,7 @@ class VisionTower {
   std::vector<Block> blocks_;
   Norm norm_;
   Affine aligner_w1_, aligner_w2_;
-  Tensor start_, newline_, end_;  // [1, d], f32
+  Tensor start_, newline_, end_;  // [1, d], act
 
   Tensor pixels_;                     // [most patches, 3 * patch_size^2], u8
   Tensor patches_, qkv_, attended_;   // These three have a row for each patch,

@@ -22,7 +22,7 @@ std::vector<float> AttendToRandomPatches(Backend& backend, int across, int down,
   std::ranges::generate(qkv, [&] { return normal(random); });
   std::ranges::generate(frequencies, [&] { return normal(random); });
   const auto attend = [&] {
-    backend.vision()->PatchAttention(
+    backend.vision().PatchAttention(
         {.qkv = Tensor::Dense(qkv.data(), DType::kF32, patches, 3 * width),
          .across = across,
          .head_dim = head_dim,

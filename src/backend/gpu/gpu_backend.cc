@@ -13,6 +13,7 @@
 #include "backend/gpu/offload/gpu_store.h"
 #include "backend/gpu/offload/mapped_memory.h"
 #include "backend/gpu/ops.h"
+#include "backend/gpu/rows/vision.h"
 #include "backend/packed_layout.h"
 #include "base/ascii.h"
 #include "base/error.h"
@@ -86,8 +87,7 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
               .prefers_packed_cache = true,
               .asynchronous = true,
               .shares_host_memory = device.integrated != 0,
-              .addresses_host_memory = gpu::AddressesHostMemory(device),
-              .packs_v41_cache = false},
+              .addresses_host_memory = gpu::AddressesHostMemory(device)},
         node_(NodeOf(device)) {}
 
   void Open() {
@@ -207,6 +207,8 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
   }
   void AddMemory(const AddMemoryArgs& args) override { gpu::AddMemory(stream_, args); }
 
+  VisionOps& vision() override { return vision_; }
+
   void Sample(const SampleArgs& args) override { gpu::Sample(stream_, args); }
   void ArgMax(const ArgMaxArgs& args) override { gpu::ArgMax(stream_, args); }
   void Logprobs(const LogprobsArgs& args) override { gpu::Logprobs(stream_, args); }
@@ -229,6 +231,7 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
   }
 
   gpu::Stream stream_;
+  gpu::GpuVision vision_{stream_};
   BackendInfo info_;
   std::optional<int> node_;
   Buffer transit_;

@@ -43,7 +43,7 @@ class HostBackend : public Backend, public VisionOps {
   void BuildRows(const BuildRowsArgs& args) final;
   void Accept(const AcceptArgs& args) final;
 
-  VisionOps* vision() final { return this; }
+  VisionOps& vision() final { return *this; }
   void EmbedPatches(const EmbedPatchesArgs& args) final;
   void GatherCells(const GatherCellsArgs& args) final;
   void Gelu(const Tensor& x) final;

@@ -83,7 +83,6 @@ void Checker::Check(const std::string& description, const std::function<void(Rig
 }
 
 std::vector<CacheFormat> Checker::CacheFormats(std::vector<CacheFormat> packed) const {
-  if (!subject_->info().packs_v41_cache) std::erase_if(packed, IsV41Format);
   packed.insert(packed.begin(), CacheFormat::kBf16);
   const CacheFormat plain = subject_->info().plain_cache_format;
   if (plain != CacheFormat::kBf16) packed.insert(packed.begin(), plain);

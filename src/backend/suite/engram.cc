@@ -31,7 +31,11 @@ struct NgramCase {
     for (int32_t& modulus : args.hash.primes) modulus = 16'000'000 + rig.random().Below(1000);
     for (const Step& step : script) {
       const Batch& batch = sequences.Begin(step);
-      args.tokens = rig.Upload(rig.random().Integers(batch.num_tokens, kVocabulary));
+      std::vector<int32_t> tokens = rig.random().Integers(batch.num_tokens, kVocabulary);
+      for (int row = batch.num_decode_tokens; row < batch.num_tokens; ++row) {
+        if (rig.random().Below(8) == 0) tokens[row] = kImageToken;
+      }
+      args.tokens = rig.Upload(tokens);
       args.out = rig.Output(batch.num_tokens, args.hash.columns() * width);
       sequences.Run([&] { rig->LookUpNgrams(batch, args); });
       rig.Expect("rows", args.out, rig.Roundings(1));

@@ -216,11 +216,10 @@ void SelectsInTwoLevels(Checker& checker) {
 }
 
 void SharedEntryRealShapes(Checker& checker) {
-  const CacheFormat window_format = checker.CacheFormats({CacheFormat::kWindowFp8}).back();
-  const SharedWindowCase window = {64, window_format, 2, 512, 128, true, LongScript(1200, 65)};
+  const SharedWindowCase window = {64,   CacheFormat::kWindowFp8, 2, 512, 128,
+                                   true, LongScript(1200, 65)};
   checker.Check(window.Description(), window);
-  const CacheFormat key_format = checker.CacheFormats({CacheFormat::kKeyFp4}).back();
-  const CandidateCase indexer = {1, 32, key_format, 512, 2048, LongScript(40003, 3)};
+  const CandidateCase indexer = {1, 32, CacheFormat::kKeyFp4, 512, 2048, LongScript(40003, 3)};
   checker.Check(indexer.Description(), indexer);
 }
 

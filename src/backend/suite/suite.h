@@ -32,6 +32,7 @@ std::vector<OpCheck> FeedForwardChecks();
 std::vector<OpCheck> AttentionChecks();
 std::vector<OpCheck> SharedEntryChecks();
 std::vector<OpCheck> EngramChecks();
+std::vector<OpCheck> VisionChecks();
 std::vector<OpCheck> SamplingChecks();
 
 inline constexpr std::array kWeightFormats = {

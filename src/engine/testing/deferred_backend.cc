@@ -130,6 +130,7 @@ class DeferredBackend final : public Backend {
   void LookUpNgrams(const Batch& batch, const LookUpNgramsArgs& args) override {
     Defer(&Backend::LookUpNgrams, batch, args);
   }
+  VisionOps& vision() override { Fail(ErrorCode::kInternal, "images are not deferred"); }
   void SelectEntries(const Batch& batch, const SelectEntriesArgs& args) override {
     Defer(&Backend::SelectEntries, batch, args);
   }

@@ -341,7 +341,8 @@ FeedForwardArgs FeedForward::Arguments(const Pass& pass, const Tensor& x) const 
           .expert_groups = expert_groups_,
           .num_elsewhere = num_elsewhere_,
           .idle_rows = pass.notes.idle_rows,
-          .image_bias = image_bias_};
+          .image_bias =
+              pass.notes.images.empty() && pass.groups.counts.empty() ? nullptr : image_bias_};
 }
 
 }  // namespace hadal

@@ -1,8 +1,10 @@
 #include "model/weights/weight_table.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
+#include "base/numeric.h"
 #include "checkpoint/block_formats.h"
 #include "checkpoint/row_table.h"
 
@@ -113,6 +115,21 @@ const float* WeightTable::Floats(FloatWeight weight,
     if (adjust) adjust(values);
     return values;
   });
+}
+
+Tensor WeightTable::Row(FloatWeight weight) {
+  const DType dtype = backend_.info().activation_dtype;
+  const int64_t count = weight.num_elements();
+  if (dtype == DType::kF32) {
+    return Tensor::Dense(const_cast<float*>(Floats(std::move(weight))), dtype, 1, count);
+  }
+  source_.Claim(weight);
+  const uint16_t* data = Array<uint16_t>(count, [this, count, weight = std::move(weight)] {
+    std::vector<uint16_t> bits(count);
+    std::ranges::transform(source_.Read(weight), bits.begin(), FloatToBf16);
+    return bits;
+  });
+  return Tensor::Dense(const_cast<uint16_t*>(data), dtype, 1, count);
 }
 
 const int32_t* WeightTable::Indices(IndexWeight weight) {

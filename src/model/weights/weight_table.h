@@ -47,6 +47,8 @@ class WeightTable {
 
   // `adjust` may change the values when they have been read.
   const float* Floats(FloatWeight weight, std::function<void(std::vector<float>&)> adjust = {});
+  // As one row of activations.
+  Tensor Row(FloatWeight weight);
   const int32_t* Indices(IndexWeight weight);
 
   // Values that `make` gives when they are loaded, of which a token reads a few.

@@ -14,6 +14,8 @@ inline constexpr int kLatentFp8Scales = kLatentDim;
 inline constexpr int kLatentFp8Rope = kLatentDim + 4 * sizeof(float);
 inline constexpr int kEntryFp8Rope = kLatentDim - kRopeDim;
 inline constexpr int kEntryFp8Scales = kEntryFp8Rope + kRopeDim * sizeof(Bf16);
+inline constexpr int kWindowFp8Scales = kLatentDim;
+inline constexpr int kEntryFp4Scales = kLatentDim / 2;
 
 __device__ inline int PageShift(const PagedCache& cache) {
   return __ffs(kPageTokens) - __ffs(cache.ratio);
@@ -70,6 +72,20 @@ __device__ inline Turn TurnOf(const Rope& rope, int position, int pair) {
 __device__ inline uint32_t E4m3ScaleCode(float peak) {
   // 448 is 1.75 * 2^8, so the exponent goes up when the mantissa exceeds 1.75.
   return ((__float_as_uint(fmaxf(peak, 1e-4F)) + 0x1fffffU) >> 23) - 8;
+}
+
+// The nearest value on E2M1's grid, for a magnitude of at most 6.
+__device__ inline float RoundToE2m1(float value) {
+  // Adding a number whose last bit is worth one step of the grid does the rounding.
+  const uint32_t exponent = __float_as_uint(fmaxf(fabsf(value), 1.0F)) & 0x7f800000U;
+  const float rounder = __uint_as_float(exponent + (22 << 23) + 0x400000U);
+  return __fsub_rn(__fadd_rn(value, rounder), rounder);
+}
+
+// The four bits of a value on that grid.
+__device__ inline uint32_t E2m1Code(float value) {
+  const uint32_t bits = __float_as_uint(value * 0x1p-126F);
+  return (bits >> 22 & 7) | (bits >> 28 & 8);
 }
 
 // kLatentDim values spread over a warp. All lanes call every method together.
@@ -156,6 +172,38 @@ __device__ inline void StoreEntry(const WarpVector& vector, CacheFormat format, 
       scale_code = 0;  // The padding byte.
     }
     if (column % 64 == 0) entry[kEntryFp8Scales + column / 64] = static_cast<std::byte>(scale_code);
+  }
+}
+
+// The same for V4.1's kWindowFp8,
+__device__ inline void StoreWindowFp8(const WarpVector& vector, std::byte* entry) {
+#pragma unroll
+  for (int run = 0; run < WarpVector::kRuns; ++run) {
+    const int column = WarpVector::Column(run);
+    uint32_t scale_code;
+    *reinterpret_cast<uint2*>(entry + column) = vector.Quantize<32>(run, scale_code);
+    if (column % 32 == 0)
+      entry[kWindowFp8Scales + column / 32] = static_cast<std::byte>(scale_code);
+  }
+}
+
+// and for its kEntryFp4.
+__device__ inline void StoreEntryFp4(const WarpVector& vector, std::byte* entry) {
+#pragma unroll
+  for (int run = 0; run < WarpVector::kRuns; ++run) {
+    const int column = WarpVector::Column(run);
+    float peak = 0;
+#pragma unroll
+    for (const float value : vector.values[run]) peak = fmaxf(peak, fabsf(value));
+    const uint32_t scale_code = PackE4m3(fmaxf(WarpMax<2>(peak) / 6, 0x1p-9F), 0, 0, 0);
+    const float scale = UnpackE4m3(scale_code).x;
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      word |= E2m1Code(RoundToE2m1(fminf(fmaxf(vector.values[run][i] / scale, -6), 6))) << 4 * i;
+    }
+    *reinterpret_cast<uint32_t*>(entry + column / 2) = word;
+    if (column % 16 == 0) entry[kEntryFp4Scales + column / 16] = static_cast<std::byte>(scale_code);
   }
 }
 

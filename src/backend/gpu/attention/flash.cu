@@ -135,7 +135,7 @@ __device__ void Accumulate(float (&out)[kDim / 2], const float (&scores)[kTileKe
 }
 
 // `destination(row, log_sum)` says where the result of a QueryRow goes.
-template <int kDim, int kTail, typename Destination>
+template <int kDim, int kTail, bool kCausal = true, typename Destination>
 __device__ void Attend(const FlashArgs& args, const BlockWork& work, Destination destination) {
   auto* stages = DynamicShared<Stage<kDim, kTail>>();
   CopyStage(stages[work.first_tile % 2], args, work, work.first_tile);
@@ -153,9 +153,13 @@ __device__ void Attend(const FlashArgs& args, const BlockWork& work, Destination
     if (!warp_has_rows) continue;
     float scores[kTileKeys / 2] = {};
     Score(scores, q, stages[tile % 2]);
-    const int visible = work.sequence.first_position + 1 - tile * kTileKeys;  // To token 0.
-    if (visible + rows[0].token < kTileKeys) {
-      MaskScores(scores, visible + rows[0].token, visible + rows[1].token);
+    if constexpr (kCausal) {
+      const int visible = work.sequence.first_position + 1 - tile * kTileKeys;  // To token 0.
+      if (visible + rows[0].token < kTileKeys) {
+        MaskScores(scores, visible + rows[0].token, visible + rows[1].token);
+      }
+    } else if (const int left = work.sequence.num_tokens - tile * kTileKeys; left < kTileKeys) {
+      MaskScores(scores, left, left);
     }
     float decay[2];
     softmax.Advance(scores, {args.scale * kLog2E, args.scale * kLog2E}, decay);
@@ -197,6 +201,23 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                           .end_tile = CeilDiv(segment.first_position + tokens, kTileKeys)};
   Attend<kDim, kTail>(args, work, [&](const QueryRow& row, float) {
     return args.out.Row<Bf16>(segment.first_row + row.token) + row.head * args.head_dim;
+  });
+}
+
+// The grid is row tiles and heads, so that the blocks which run together read the same keys.
+template <int kDim>
+__global__ void __launch_bounds__(kThreads, kDim > 64 ? kBlocksPerSm : 3)
+    FlashUnmaskedKernel(const __grid_constant__ FlashArgs args) {
+  BeginKernel();
+  const int tokens = args.out.rows;
+  const BlockWork work = {.sequence = {.num_tokens = tokens},
+                          .first_key = 0,
+                          .kv_head = static_cast<int>(blockIdx.y),
+                          .first_row = static_cast<int>(blockIdx.x * kRows),
+                          .first_tile = 0,
+                          .end_tile = CeilDiv(tokens, kTileKeys)};
+  Attend<kDim, 0, false>(args, work, [&](const QueryRow& row, float) {
+    return args.out.Row<Bf16>(row.token) + row.head * args.head_dim;
   });
 }
 
@@ -264,6 +285,15 @@ void FlashPrefill(Stream& stream, const FlashArgs& args, const SegmentTable& tab
     LaunchPrefill<128, 0>(stream, args, table);
   } else {
     LaunchPrefill<64, 0>(stream, args, table);
+  }
+}
+
+void FlashUnmasked(Stream& stream, const FlashArgs& args) {
+  const dim3 grid(CeilDiv(args.out.rows, kRows), args.kv_heads);
+  if (args.head_dim > 64) {
+    stream.Launch(FlashUnmaskedKernel<128>, {grid, kThreads, 2 * sizeof(Stage<128, 0>)}, args);
+  } else {
+    stream.Launch(FlashUnmaskedKernel<64>, {grid, kThreads, 2 * sizeof(Stage<64, 0>)}, args);
   }
 }
 

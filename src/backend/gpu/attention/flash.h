@@ -1,4 +1,5 @@
-// Causal flash attention with separate keys and values: GQA, and MLA in its expanded form.
+// Flash attention with separate keys and values: GQA, MLA in its expanded form, and the vision
+// tower.
 #pragma once
 
 #include <cstdint>
@@ -57,6 +58,9 @@ struct FlashArgs {
 };
 
 void FlashPrefill(Stream& stream, const FlashArgs& args, const SegmentTable& table);
+
+// Each row of `out` sees the keys of all, which are not paged. There is no group and no tail.
+void FlashUnmasked(Stream& stream, const FlashArgs& args);
 
 // The decode rows of `batch`, from pages.
 void FlashDecode(Stream& stream, const FlashArgs& args, const Batch& batch);

@@ -124,7 +124,9 @@ struct Tile {
   static constexpr bool kMla = Kind::kMla;
   static constexpr bool kPacked = Kind::kPacked;
 
-  __device__ static bool IsQuantized() { return kPacked && (kMla || !HoldsRotaryTail()); }
+  __device__ static bool IsQuantized() {
+    return kPacked && (kMla || Kind::kMixed || !HoldsRotaryTail());
+  }
 
   // The warps share the work.
   __device__ static void PrefetchEntry(const std::byte* entry) {
@@ -132,7 +134,8 @@ struct Tile {
     const int own = WarpIndex() * kStep;
 #pragma unroll
     for (int byte = 0; byte < Kind::kBytes; byte += kWarps * kStep) {
-      if (byte + own < Kind::kBytes) Prefetch(entry + own + byte);
+      if (byte + own < (Kind::IsFp4(entry) ? Kind::kPagedBytes : Kind::kBytes))
+        Prefetch(entry + own + byte);
     }
   }
 
@@ -148,6 +151,12 @@ struct Tile {
       uint4(&runs)[2] = slices[group].runs;
       if constexpr (!kPacked) {
         slices[group] = Slice::Load(reinterpret_cast<const Bf16*>(entry) + column);
+      } else if constexpr (Kind::kMixed) {
+        const uint2 low = MixedRuns::Load(entry, column + Slice::Column(0));
+        const uint2 high = MixedRuns::Load(entry, column + Slice::Column(1));
+        runs[0] = {low.x, low.y, high.x, high.y};
+        runs[1].x = MixedRuns::LoadScales(entry, column);
+        runs[1].y = Kind::IsFp4(entry);
       } else if (IsQuantized()) {
         const uint2 low = *reinterpret_cast<const uint2*>(entry + column + Slice::Column(0));
         const uint2 high = *reinterpret_cast<const uint2*>(entry + column + Slice::Column(1));
@@ -170,9 +179,14 @@ struct Tile {
 #pragma unroll
     for (Slice& slice : slices) {
       const uint4 bytes = slice.runs[0];
-      const uint32_t scale_code = slice.runs[1].x;
-      slice = {Dequantize8({bytes.x, bytes.y}, scale_code),
-               Dequantize8({bytes.z, bytes.w}, scale_code)};
+      const uint32_t scales = slice.runs[1].x;
+      if constexpr (Kind::kMixed) {
+        const bool is_fp4 = slice.runs[1].y != 0;
+        slice = {MixedRuns::Widen({bytes.x, bytes.y}, scales, is_fp4, Slice::Column(0)),
+                 MixedRuns::Widen({bytes.z, bytes.w}, scales, is_fp4, Slice::Column(1))};
+      } else {
+        slice = {Dequantize8({bytes.x, bytes.y}, scales), Dequantize8({bytes.z, bytes.w}, scales)};
+      }
     }
   }
 

@@ -9,20 +9,29 @@
 
 namespace hadal::gpu {
 
-// The four kinds of entry, which the kernels are compiled for.
-template <bool kIsMla, bool kIsPacked>
+// The kinds of entry that the kernels are compiled for. In the mixed one, V4.1's, the window is in
+// kFormat and the pages are in kEntryFp4. The address of a paged entry is then made odd.
+template <bool kIsMla, bool kIsPacked, bool kIsMixed = false>
 struct EntryKind {
   static constexpr bool kMla = kIsMla;
   static constexpr bool kPacked = kIsPacked;
+  static constexpr bool kMixed = kIsMixed;
   static constexpr int kDim = kLatentDim + (kMla ? kRopeDim : 0);
   static constexpr CacheFormat kFormat = !kPacked ? CacheFormat::kBf16
                                          : kMla   ? CacheFormat::kLatentFp8
+                                         : kMixed ? CacheFormat::kWindowFp8
                                                   : CacheFormat::kEntryFp8;
   static constexpr int kBytes = EntryBytes(kFormat, kDim);
+  static constexpr int kPagedBytes = kMixed ? EntryBytes(CacheFormat::kEntryFp4, kDim) : kBytes;
 
+  __device__ static bool IsFp4(const std::byte* entry) {
+    return kMixed && reinterpret_cast<uintptr_t>(entry) % 2 == 1;
+  }
+  __device__ static std::byte* AtPlace(const SharedKvArgs& args, int64_t place) {
+    return static_cast<std::byte*>(args.paged.data) + place * kPagedBytes + (kMixed ? 1 : 0);
+  }
   __device__ static std::byte* Paged(const SharedKvArgs& args, int slot, int index) {
-    return static_cast<std::byte*>(args.paged.data) +
-           PagedPlace(args.paged, args.rows.page_table.Row<int32_t>(slot), index) * kBytes;
+    return AtPlace(args, PagedPlace(args.paged, args.rows.page_table.Row<int32_t>(slot), index));
   }
   __device__ static std::byte* Recent(const SharedKvArgs& args, int slot, int position) {
     return static_cast<std::byte*>(args.recent.data) +
@@ -33,9 +42,12 @@ struct EntryKind {
   }
 };
 
+using MixedKind = EntryKind<false, true, true>;
+
 // Calls `launch` with the EntryKind of `args`.
 template <typename Launch>
 void WithEntryKind(const SharedKvArgs& args, Launch launch) {
+  if (args.format == CacheFormat::kWindowFp8) return launch(MixedKind());
   const bool packed =
       args.format == CacheFormat::kLatentFp8 || args.format == CacheFormat::kEntryFp8;
   HADAL_CHECK(packed || args.format == CacheFormat::kBf16, "the GPU's caches are BF16 or FP8");
@@ -97,8 +109,7 @@ class EntryList {
   __device__ const std::byte* Entry(const SharedKvArgs& args, const Lookup& lookup) const {
     const int index = lookup.index;
     if (IsPaged(index)) {
-      return static_cast<std::byte*>(args.paged.data) +
-             PlaceOnPage(args.paged, lookup.page, lookup.paged_index) * Kind::kBytes;
+      return Kind::AtPlace(args, PlaceOnPage(args.paged, lookup.page, lookup.paged_index));
     }
     const int position = window_start_ + index - num_paged_;
     if (args.staged != nullptr && (args.unpacked || position >= position_ - offset_)) {
@@ -183,7 +194,7 @@ class FreshEntry {
       StoreLatent(vector, RotateBf16(rope_pair, *turn_), Kind::kFormat, entry_);
     } else {
       vector.RotateTail(*turn_);
-      StoreEntry(vector, Kind::kFormat, entry_);
+      Kind::kMixed ? StoreWindowFp8(vector, entry_) : StoreEntry(vector, Kind::kFormat, entry_);
     }
   }
 
@@ -219,11 +230,45 @@ __device__ inline uint4 LoadHalves(const std::byte* source) {
   return {low.x, low.y, high.x, high.y};
 }
 
+// A MixedKind's entry, in runs of eight values. Columns count from the entry's start.
+struct MixedRuns {
+  __device__ static uint2 Load(const std::byte* entry, int column) {
+    if (!MixedKind::IsFp4(entry)) return *reinterpret_cast<const uint2*>(entry + column);
+    return {*reinterpret_cast<const uint32_t*>(entry - 1 + column / 2), 0};
+  }
+
+  // All those of the 64 columns that `column` is among.
+  __device__ static uint32_t LoadScales(const std::byte* entry, int column) {
+    if (MixedKind::IsFp4(entry)) {
+      return reinterpret_cast<const uint32_t*>(entry - 1 + kEntryFp4Scales)[column / 64];
+    }
+    return reinterpret_cast<const uint16_t*>(entry + kWindowFp8Scales)[column / 64];
+  }
+
+  // As BF16, which holds each product exactly.
+  __device__ static uint4 Widen(uint2 bytes, uint32_t scales, bool is_fp4, int column) {
+    if (!is_fp4) return Dequantize8(bytes, scales >> column % 64 / 32 * 8 & 0xff);
+    constexpr uint32_t kE2m1Correction = 0x7e807e80U;  // 2^126, twice.
+    const uint32_t code = scales >> column % 64 / 16 * 8 & 0xff;
+    const uint32_t scale = MultiplyBf16(WidenE4m3<0>(code * 0x0101U), kE4m3Correction);
+    const auto pair = [&](int i) {
+      const uint32_t nibbles = __byte_perm(bytes.x, bytes.x >> 4, 0x0400 + 0x0101 * i);
+      const uint32_t tiny = (nibbles << 12 & 0x80008000U) | (nibbles << 6 & 0x01c001c0U);
+      return MultiplyBf16(MultiplyBf16(tiny, kE2m1Correction), scale);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+};
+
 // Eight values of an entry, as BF16.
 template <typename Kind>
 __device__ inline uint4 LoadEntryRun(const std::byte* entry, int column) {
   constexpr int kQuantized = Kind::kDim - kRopeDim;
   if (!Kind::kPacked) return *reinterpret_cast<const uint4*>(entry + 2 * column);
+  if (Kind::kMixed) {
+    return MixedRuns::Widen(MixedRuns::Load(entry, column), MixedRuns::LoadScales(entry, column),
+                            Kind::IsFp4(entry), column);
+  }
   if (column >= kQuantized) {
     return LoadHalves(entry + (Kind::kMla ? kLatentFp8Rope : kEntryFp8Rope) +
                       2 * (column - kQuantized));

@@ -47,9 +47,9 @@ struct SharedKvArgs {
   float q_eps = 0;               // V4
   const float* sinks = nullptr;  // V4
 
-  CacheFormat format = CacheFormat::kBf16;
-  PagedCache paged;  // Optional in V4.
-  Tensor selection;  // Optional.
+  CacheFormat format = CacheFormat::kBf16;  // With kWindowFp8, `paged` is in kEntryFp4.
+  PagedCache paged;                         // Optional in V4.
+  Tensor selection;                         // Optional.
 
   int window = 0;  // 0 in MLA.
   RingCache recent;

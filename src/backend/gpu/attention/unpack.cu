@@ -63,10 +63,11 @@ bool Unpacker::Pays(const SharedKvArgs& args, const Segment& prompt) const {
 SharedKvArgs Unpacker::Unpack(SharedKvArgs args, const Segment& prompt) const {
   const int num_paged = VisibleEntries(args, prompt.first_position + prompt.num_tokens - 1);
   const int count = num_paged + (args.is_mla() ? 0 : args.window + prompt.num_tokens);
-  stream_.Launch(
-      args.is_mla() ? UnpackKernel<EntryKind<true, true>> : UnpackKernel<EntryKind<false, true>>,
-      {.grid = dim3(CeilDiv(count, kWarps)), .block = kWarps * kWarpSize}, args, prompt, num_paged,
-      count, reinterpret_cast<Bf16*>(entries_));
+  stream_.Launch(args.is_mla()                            ? UnpackKernel<EntryKind<true, true>>
+                 : args.format == CacheFormat::kWindowFp8 ? UnpackKernel<MixedKind>
+                                                          : UnpackKernel<EntryKind<false, true>>,
+                 {.grid = dim3(CeilDiv(count, kWarps)), .block = kWarps * kWarpSize}, args, prompt,
+                 num_paged, count, reinterpret_cast<Bf16*>(entries_));
   args.unpacked = true;
   args.format = CacheFormat::kBf16;
   args.paged.data = entries_;

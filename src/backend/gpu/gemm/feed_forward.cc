@@ -111,7 +111,8 @@ RoutingArgs RouteTokens(Stream& stream, Scratch& scratch, const FeedForwardArgs&
                                .tiles = scratch.Take<ExpertTile>(num_tiles),
                                .num_tiles = num_tiles,
                                .tile_capacity = capacity,
-                               .hand_over = hand_over};
+                               .hand_over = hand_over,
+                               .image_bias = args.image_bias};
   Route(stream, routing);
   return routing;
 }

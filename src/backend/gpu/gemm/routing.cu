@@ -241,19 +241,23 @@ __device__ void SortPairs(const RoutingArgs& args) {
 }
 
 // One warp for each token; the last block to finish sorts. Bound by latency.
-template <int kPerLane, bool kStored>
+template <int kPerLane, bool kStored, bool kImages>
 __global__ void __launch_bounds__(kThreads)
     RouteKernel(const __grid_constant__ RoutingArgs args, int32_t* counter) {
   float bias[kPerLane];
+  const auto load_bias = [&](const float* values) {
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int expert = i * kWarpSize + LaneIndex();
-    bias[i] = args.router.bias != nullptr && expert < args.router.gate.shape.rows
-                  ? args.router.bias[expert]
-                  : 0;
-  }
+    for (int i = 0; i < kPerLane; ++i) {
+      const int expert = i * kWarpSize + LaneIndex();
+      bias[i] = values != nullptr && expert < args.router.gate.shape.rows ? values[expert] : 0;
+    }
+  };
+  load_bias(args.router.bias);
   BeginKernel();
   const int token = blockIdx.x * kWarps + WarpIndex();
+  if (kImages && token < args.logits.rows && args.tokens[token] == kImageToken) {
+    load_bias(args.image_bias);
+  }
   const int expert = token < args.logits.rows ? RouteToken(args, token, bias) : 0;
   if (args.logits.rows == 1) {  // Nothing to sort: each pair is a tile.
     if (const int slot = threadIdx.x; slot < args.slots) {
@@ -273,10 +277,13 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <bool kStored>
-auto RouteKernelFor(int per_lane) {
-  return per_lane <= 2   ? RouteKernel<2, kStored>
-         : per_lane <= 8 ? RouteKernel<8, kStored>
-                         : RouteKernel<16, kStored>;
+auto RouteKernelFor(const RoutingArgs& args) {
+  static_assert(kMaxRoutedExperts == 16 * kWarpSize);
+  const int per_lane = CeilDiv(args.router.gate.shape.rows, kWarpSize);
+  if (args.image_bias != nullptr) return RouteKernel<16, kStored, true>;
+  return per_lane <= 2   ? RouteKernel<2, kStored, false>
+         : per_lane <= 8 ? RouteKernel<8, kStored, false>
+                         : RouteKernel<16, kStored, false>;
 }
 
 // One thread for eight columns of a token. Bound by memory, or by latency for few tokens.
@@ -336,10 +343,8 @@ __global__ void CombineKernel(const __grid_constant__ CombineArgs args) {
 }  // namespace
 
 void Route(Stream& stream, const RoutingArgs& args) {
-  static_assert(kMaxRoutedExperts == 16 * kWarpSize);
-  const int per_lane = CeilDiv(args.router.gate.shape.rows, kWarpSize);
   const auto kernel =
-      args.hand_over.absent() ? RouteKernelFor<false>(per_lane) : RouteKernelFor<true>(per_lane);
+      args.hand_over.absent() ? RouteKernelFor<false>(args) : RouteKernelFor<true>(args);
   stream.Launch(kernel,
                 {.grid = dim3(CeilDiv(args.logits.rows, kWarps)),
                  .block = kThreads,

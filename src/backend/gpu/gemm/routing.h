@@ -30,7 +30,8 @@ struct RoutingArgs {
   ExpertTile* tiles = nullptr;      // [num_tiles]
   int num_tiles = 0;
   int tile_capacity = 0;
-  HandOver hand_over;  // For a layer of the expert store.
+  HandOver hand_over;                 // For a layer of the expert store.
+  const float* image_bias = nullptr;  // Optional, as in FeedForwardArgs.
 };
 
 void Route(Stream& stream, const RoutingArgs& args);

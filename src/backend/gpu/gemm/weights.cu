@@ -143,7 +143,7 @@ __global__ void FillKernel(PackedMatrix matrix, uint64_t seed, float deviation) 
 __global__ void EmbedKernel(PackedMatrix table, const int32_t* tokens, Tensor out) {
   BeginKernel();
   const int col = blockIdx.y * kThreads + threadIdx.x;
-  if (col >= table.cols) return;
+  if (col >= table.cols || tokens[blockIdx.x] == kImageToken) return;
   const Bf16 value = __float2bfloat16(LoadWeight(table, 0, tokens[blockIdx.x], col));
   for (int i = col; i < out.cols; i += table.cols) out.Row<Bf16>(blockIdx.x)[i] = value;
 }

@@ -158,22 +158,14 @@ struct IndexVector {
     // The scale is 2^(exponent - 2) while the significand is at most 1.5.
     const uint32_t code = ((__float_as_uint(peak) + 0x3fffffU) >> 23) - 2;
     Scale(PowerOfTwo(254 - code));
-    for (float& value : values) {
-      // Adding a number whose last bit is worth one step of the grid does the rounding.
-      const uint32_t exponent = __float_as_uint(fmaxf(fabsf(value), 1.0F)) & 0x7f800000U;
-      const float rounder = __uint_as_float(exponent + (22 << 23) + 0x400000U);
-      value = __fsub_rn(__fadd_rn(value, rounder), rounder);
-    }
+    for (float& value : values) value = RoundToE2m1(value);
     return code;
   }
 
   // After RoundToFp4().
   __device__ uint32_t PackFp4() const {
     uint32_t word = 0;
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t bits = __float_as_uint(values[i] * 0x1p-126F);
-      word |= ((bits >> 22 & 7) | (bits >> 28 & 8)) << (i / 2 * 4 + i % 2 * 16);
-    }
+    for (int i = 0; i < 8; ++i) word |= E2m1Code(values[i]) << (i / 2 * 4 + i % 2 * 16);
     return word;
   }
 
@@ -190,7 +182,17 @@ struct IndexVector {
   float values[8];
 };
 
-// Rounds and stores a rotated key. Every kIndexLanes lanes of the warp hold the same one.
+// These round and store a rotated key. Every kIndexLanes lanes of the warp hold the same one.
+__device__ inline void StoreFp4Key(IndexVector key, KeyAddress address) {
+  const int lane = LaneIndex();
+  const uint32_t scale_code = key.RoundToFp4();
+  if (lane >= kIndexLanes) return;
+  reinterpret_cast<uint32_t*>(address.values)[lane] = key.PackFp4();
+  if (lane % kFp4GroupLanes == 0) {
+    reinterpret_cast<uint8_t*>(address.scales)[lane / kFp4GroupLanes] = scale_code;
+  }
+}
+
 __device__ inline void StoreKey(IndexVector key, CacheFormat format, KeyAddress address) {
   const int lane = LaneIndex();
   if (format == CacheFormat::kBf16) {
@@ -205,12 +207,7 @@ __device__ inline void StoreKey(IndexVector key, CacheFormat format, KeyAddress 
     if (lane == 0) *address.scales = __float_as_uint(scale);
     return;
   }
-  const uint32_t scale_code = key.RoundToFp4();
-  if (lane >= kIndexLanes) return;
-  reinterpret_cast<uint32_t*>(address.values)[lane] = key.PackFp4();
-  if (lane % kFp4GroupLanes == 0) {
-    reinterpret_cast<uint8_t*>(address.scales)[lane / kFp4GroupLanes] = scale_code;
-  }
+  StoreFp4Key(key, address);
 }
 
 }  // namespace hadal::gpu

@@ -34,14 +34,14 @@ static_assert(sizeof(Query) == sizeof(RoundedQuery));
 
 template <CacheFormat kFormat>
 __device__ uint4 RoundQuery(IndexVector& q, float& weight) {
-  if constexpr (kFormat != CacheFormat::kBf16) q.Transform();
+  if constexpr (kFormat != CacheFormat::kBf16 && kFormat != CacheFormat::kKeyFp4) q.Transform();
   if constexpr (kFormat == CacheFormat::kIndexFp8) {
     float scale;
     const uint2 bytes = q.PackFp8(scale);
     weight *= scale;
     return WidenFp8(bytes);
   } else {
-    if constexpr (kFormat == CacheFormat::kIndexFp4) q.Scale(PowerOfTwo(q.RoundToFp4()));
+    if constexpr (kFormat != CacheFormat::kBf16) q.Scale(PowerOfTwo(q.RoundToFp4()));
     return Pack8(q.values);
   }
 }
@@ -234,7 +234,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
 }
 
-template <CacheFormat kFormat>
+// Keys in kKeyFp4 lie as those in kIndexFp4 do.
+template <CacheFormat kFormat, CacheFormat kLayout = kFormat>
 void Launch(Stream& stream, const Batch& batch, const SelectEntriesArgs& args, Query* queries,
             const Scores& scores) {
   stream.Launch(
@@ -243,7 +244,7 @@ void Launch(Stream& stream, const Batch& batch, const SelectEntriesArgs& args, Q
       batch.positions, args, queries);
   const int64_t most_rounds = batch.num_tokens * scores.stride / kRoundKeys;
   const int blocks = std::min<int64_t>(most_rounds, kBlocksPerSm * stream.num_sms());
-  stream.Launch(PagedScoresKernel<kFormat>,
+  stream.Launch(PagedScoresKernel<kLayout>,
                 {.grid = dim3(blocks), .block = kThreads, .stage = OpStage::kScores}, batch, args,
                 queries, scores);
 }
@@ -255,6 +256,7 @@ void ScorePagedKeys(Stream& stream, const Batch& batch, const SelectEntriesArgs&
   using enum CacheFormat;
   const auto launch = args.keys.format == kIndexFp8   ? Launch<kIndexFp8>
                       : args.keys.format == kIndexFp4 ? Launch<kIndexFp4>
+                      : args.keys.format == kKeyFp4   ? Launch<kKeyFp4, kIndexFp4>
                                                       : Launch<kBf16>;
   launch(stream, batch, args, reinterpret_cast<Query*>(queries), scores);
 }

@@ -147,20 +147,24 @@ class Destination {
     turn_ = TurnOf(args.rope, index * args.cache.ratio, LaneIndex());
   }
 
-  // Normalises, rotates and stores the entry.
+  // Normalises, rotates and stores the entry. Only short groups have V4.1's formats.
+  template <bool kShortGroup>
   __device__ void Store(const CompressArgs& args, const float* pooled, const float* gain) const {
+    const CacheFormat format = args.cache.format;
     if (args.cache.width == kIndexDim) {
       IndexVector key = IndexVector::Load(pooled);
       key.Normalize(IndexVector::Load(gain), args.norm.eps);
       key.Rotate(IndexRotation(IndexRope::kInterleavedLast, turn_));
-      StoreKey(key, args.cache.format, address_);
-      return;
+      if (kShortGroup && format == CacheFormat::kKeyFp4) return StoreFp4Key(key, address_);
+      return StoreKey(key, format, address_);
     }
     WarpVector entry = WarpVector::Load(pooled);
     entry.Normalize(args.norm.eps);
     entry.Multiply(WarpVector::Load(gain));
     entry.RotateTail(turn_);
-    StoreEntry(entry, args.cache.format, address_.values);
+    if (kShortGroup && format == CacheFormat::kEntryFp4)
+      return StoreEntryFp4(entry, address_.values);
+    StoreEntry(entry, format, address_.values);
   }
 
  private:
@@ -203,7 +207,7 @@ __global__ void __launch_bounds__(kCompressThreads, 2)
   }
   pooled[threadIdx.x] = pool.sum / pool.weight;
   __syncthreads();
-  if (WarpIndex() == 0) destination.Store(args, pooled, gain);
+  if (WarpIndex() == 0) destination.Store<false>(args, pooled, gain);
 }
 
 // The same without `ape`, for V4.1's groups of one or two tokens. It leaves the ring as it is.
@@ -233,7 +237,7 @@ __global__ void __launch_bounds__(kCompressThreads)
     if (WarpIndex() == 0) {
       Destination destination;
       destination.Find(batch, args, token);
-      destination.Store(args, pooled, args.norm.gain);
+      destination.Store<true>(args, pooled, args.norm.gain);
     }
   }
   if (!args.latents.absent()) args.latents.Row<Bf16>(token.row)[channel] = __float2bfloat16(latent);
@@ -252,16 +256,21 @@ __global__ void SavePrefillRowsKernel(Batch batch, CompressArgs args) {
 }  // namespace
 
 void StoreIndexKeys(Stream& stream, const Batch& batch, const StoreIndexKeysArgs& args) {
-  HADAL_CHECK(HoldsIndexKeys(args.cache.format));
+  HADAL_CHECK(args.cache.format == CacheFormat::kBf16 ||
+              args.cache.format == CacheFormat::kIndexFp8);
   stream.Launch(StoreIndexKeysKernel,
                 {dim3(CeilDiv(batch.num_tokens, kKeysPerBlock)), kKeysPerBlock * kWarpSize}, batch,
                 args);
 }
 
 void Compress(Stream& stream, const Batch& batch, const CompressArgs& args) {
-  HADAL_CHECK(HoldsIndexKeys(args.cache.format) || args.cache.format == CacheFormat::kEntryFp8);
+  using enum CacheFormat;
+  const CacheFormat format = args.cache.format;
   HADAL_CHECK(args.cache.width == kLatentDim || args.cache.width == kIndexDim);
   const bool short_groups = args.ape == nullptr;
+  HADAL_CHECK(format == kKeyFp4 || format == kEntryFp4
+                  ? short_groups
+                  : HoldsIndexKeys(format) || format == kEntryFp8);
   stream.Launch(short_groups ? CompressShortGroupKernel : CompressKernel,
                 {dim3(batch.num_tokens), dim3(args.cache.width)}, batch, args);
   if (args.gates.absent()) return;

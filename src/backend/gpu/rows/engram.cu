@@ -37,10 +37,24 @@ __device__ int32_t& KeptClass(const Batch& batch, const RingCache& recent, int r
       RingEntry(recent, batch.slots[row], batch.positions[row] - age));
 }
 
+constexpr int32_t kImageClass = -1;
+
 __device__ int32_t ClassBefore(const Batch& batch, const LookUpNgramsArgs& args, int row, int age) {
   const bool padded = age > batch.positions[row] || batch.slots[row] == kIdleSlot;
   if (!padded && age > batch.offsets[row]) return KeptClass(batch, args.recent, row, age);
-  return args.classes[padded ? args.pad_token : args.tokens[row - age]];
+  const int32_t token = padded ? args.pad_token : args.tokens[row - age];
+  return token == kImageToken ? kImageClass : args.classes[token];
+}
+
+// No n-gram reaches into an image or past it.
+__device__ int32_t TableRow(const Batch& batch, const LookUpNgramsArgs& args, int row, int column) {
+  if (args.tokens[row] == kImageToken) return RowTable::kZeros;
+  bool blocked = false;
+  return args.hash.Row(column, [&](int age) {
+    const int32_t found = blocked ? kImageClass : ClassBefore(batch, args, row, age);
+    blocked = found == kImageClass;
+    return blocked ? args.classes[args.pad_token] : found;
+  });
 }
 
 // One block for each token from `first` on, and one thread for each column.
@@ -53,9 +67,8 @@ __global__ void HashNgramsKernel(Batch batch, LookUpNgramsArgs args, int first,
     *request = {args.table, static_cast<int32_t>(gridDim.x), columns};
   }
   if (threadIdx.x >= columns) return;
-  const auto class_at = [&](int age) { return ClassBefore(batch, args, row, age); };
   reinterpret_cast<int32_t*>(request + 1)[blockIdx.x * columns + threadIdx.x] =
-      args.hash.Row(threadIdx.x, class_at);
+      TableRow(batch, args, row, threadIdx.x);
 }
 
 // One thread for each token. Only a sequence's last `capacity` are kept.

@@ -31,6 +31,7 @@ __device__ inline const std::byte* GatherSource(const std::byte* own, int pass) 
 
 template <typename Kind>
 __device__ inline void PrefetchEntry(const std::byte* entry) {
+  if (Kind::IsFp4(entry)) return PrefetchBulk(entry - 1, Kind::kPagedBytes);
   PrefetchBulk(entry + reinterpret_cast<uintptr_t>(entry) % 16, Kind::kBytes / 16 * 16);
 }
 
@@ -98,6 +99,46 @@ class PackedGather {
   uint32_t scale_codes_[kGatherPasses];  // Of panel GatherRun().
 };
 
+// Likewise for V4.1's two formats, which have no BF16 part.
+class MixedGather {
+ public:
+  __device__ void Fetch(const std::byte* own) {
+    own_is_fp4_ = MixedKind::IsFp4(own);
+#pragma unroll
+    for (int pass = 0; pass < kGatherPasses; ++pass) {
+      const std::byte* entry = GatherSource(own, pass);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        bytes_[pass][panel] = MixedRuns::Load(entry, panel * kPanelDim + 8 * GatherRun());
+      }
+      scales_[pass] = MixedRuns::LoadScales(entry, GatherRun() * kPanelDim);
+    }
+  }
+
+  __device__ void Fill(EntryTile<MixedKind>& tile, Barrier& full) const {
+    const uint32_t fp4_entries = __ballot_sync(kAllLanes, own_is_fp4_);
+#pragma unroll
+    for (int pass = 0; pass < kGatherPasses; ++pass) {
+      const bool is_fp4 = (fp4_entries >> (4 * pass + LaneIndex() / 8) & 1) != 0;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const uint32_t scales = __shfl_sync(kAllLanes, scales_[pass], LaneIndex() / 8 * 8 + panel);
+        tile[panel].Run(GatherRow(pass), GatherRun()) =
+            MixedRuns::Widen(bytes_[pass][panel], scales, is_fp4, 8 * GatherRun());
+      }
+    }
+    FenceAsyncProxy();
+    full.Arrive();
+  }
+
+ private:
+  static constexpr int kPanels = kEntryPanels<MixedKind>;
+
+  uint2 bytes_[kGatherPasses][kPanels];
+  uint32_t scales_[kGatherPasses];  // Of panel GatherRun().
+  bool own_is_fp4_;
+};
+
 // With only two stages there is no time to wait for memory. So each tile is asked into L2 a tile
 // before it is fetched, and the two loads that find it come a tile before that, and two.
 template <typename Kind>
@@ -113,7 +154,8 @@ __device__ inline void GatherTiles(const SharedKvArgs& args, const EntryList<Kin
   auto selected = select(2);
   paged = list.FindPage(args, paged);
   const std::byte* next = list.Entry(args, list.FindPage(args, first));
-  std::conditional_t<Kind::kPacked, PackedGather<Kind>, Bf16Gather<Kind>> gather;
+  using Packed = std::conditional_t<Kind::kMixed, MixedGather, PackedGather<Kind>>;
+  std::conditional_t<Kind::kPacked, Packed, Bf16Gather<Kind>> gather;
 #pragma unroll 1
   for (int tile = 0; tile < num_tiles; ++tile) {
     const std::byte* own = next;

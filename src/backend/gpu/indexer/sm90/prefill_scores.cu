@@ -63,6 +63,7 @@ struct Query {
 static_assert(sizeof(Query) <= sizeof(RoundedQuery));
 
 // Two warps round one query, each 32 of its heads. Heads past the last are zero.
+template <bool kKeyFp4>
 __global__ void __launch_bounds__(2 * kWarpSize)
     RoundQueriesKernel(SelectEntriesArgs args, int first_position, Query* queries) {
   constexpr int kInFlight = 8;
@@ -87,8 +88,9 @@ __global__ void __launch_bounds__(2 * kWarpSize)
       IndexVector q;
       Unpack8(raw[i], q.values);
       q.Rotate(rotation);
-      q.Transform();
-      if (args.keys.format == CacheFormat::kIndexFp4) q.Scale(PowerOfTwo(q.RoundToFp4()));
+      if (!kKeyFp4) q.Transform();
+      if (kKeyFp4 || args.keys.format == CacheFormat::kIndexFp4)
+        q.Scale(PowerOfTwo(q.RoundToFp4()));
       float scale;
       queries[row].heads.Store(first + 4 * i, q.PackFp8(scale));
       if (IndexLane() == 0) queries[row].weights[first + 4 * i] = raw_weights[i] * scale;
@@ -244,7 +246,9 @@ void ScorePrompt(Stream& stream, const int32_t* pages, int first_position,
                 {dim3(tiles * (kTileKeys * kIndexLanes / kGatherThreads)), kGatherThreads},
                 args.keys, pages, count, key_tiles, keys.scales);
   auto* rounded = reinterpret_cast<Query*>(queries);
-  stream.Launch(RoundQueriesKernel, {dim3(num_rows), 2 * kWarpSize}, args, first_position, rounded);
+  stream.Launch(args.keys.format == CacheFormat::kKeyFp4 ? RoundQueriesKernel<true>
+                                                         : RoundQueriesKernel<false>,
+                {dim3(num_rows), 2 * kWarpSize}, args, first_position, rounded);
 
   // Each share fetches its queries again and starts with empty stages. That is always worth it to
   // use idle SMs, but to even out the last round of blocks only if the shares stay long.
