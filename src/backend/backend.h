@@ -118,6 +118,10 @@ class Backend {
   virtual void SelectEntries(const Batch& batch, const SelectEntriesArgs& args) = 0;
   virtual void WindowAttention(const Batch& batch, const WindowAttentionArgs& args) = 0;
 
+  // Each LookUpNgrams follows a RequestNgrams with the same arguments, and other ops may come
+  // between them, while a device's rows are on their way. First comes room for one look-up's rows.
+  virtual void ReserveNgramRows(int64_t /*rows*/, int /*width*/) {}
+  virtual void RequestNgrams(const Batch& /*batch*/, const LookUpNgramsArgs& /*args*/) {}
   virtual void LookUpNgrams(const Batch& batch, const LookUpNgramsArgs& args) = 0;
   virtual void AddMemory(const AddMemoryArgs& args) = 0;
 

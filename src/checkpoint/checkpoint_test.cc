@@ -153,7 +153,7 @@ TEST_F(CheckpointTest, Fp8BlocksMayBe32Wide) {
 TEST_F(CheckpointTest, ATableIsReadRowByRowAndReportsAFileThatWasCut) {
   Checkpoint checkpoint = Open({Make("t.scale", kE8m0, {3, 2}, {127, 128, 129, 130, 131, 132}),
                                 Make("t.weight", kE4m3, {3, 64}, {kE4m3Two})});
-  RowTable table(checkpoint.GetRowTable("t.weight", 3, 64), 64);
+  RowTable table(checkpoint.GetRowTable("t.weight", 3, 64), 3, 64);
   checkpoint.CheckAllUsed();
   table.Open();
   std::vector<float> out(128);

@@ -4,76 +4,106 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <cerrno>
 #include <cstring>
-#include <system_error>
 #include <utility>
+#include <vector>
 
 #include "base/error.h"
 #include "base/numeric.h"
+#include "base/portable.h"
 #include "base/thread_pool.h"
 
 namespace hadal {
 namespace {
 
-// A task announces all its rows before it waits for the first, so the disk works on them together.
-// One token's rows are one task, which wakes no thread.
+// A task's reads are all in flight together. One token's rows are one task, which wakes no thread.
 constexpr int64_t kRowsPerReadTask = 32;
 constexpr int kRowReaders = 8;
+constexpr int64_t kTablePieceBytes = 4 << 20;
 
-// Uniform, with a deviation of 1.
-void MakeUpRow(int64_t row, std::span<float> out) {
+// Made-up rows are E4M3 from 1/2 to 2 in magnitude, with scales of 1.
+constexpr std::byte kScaleOfOne{127};
+
+void MakeUpValues(int64_t row, std::span<std::byte> values) {
   uint64_t counter = MixBits(row);
-  for (float& value : out) {
-    value = 1.732F * (static_cast<float>(MixBits(counter++) >> 56) - 127.5F) / 128;
+  for (size_t first = 0; first < values.size(); first += sizeof(uint64_t)) {
+    const uint64_t eight = (MixBits(counter++) & 0x8f8f8f8f8f8f8f8f) | 0x3030303030303030;
+    std::memcpy(&values[first], &eight, std::min(sizeof(eight), values.size() - first));
   }
 }
 
 }  // namespace
 
-RowTable::RowTable(RowTableFiles files, int width)
-    : files_(std::move(files)),
-      width_(width),
-      value_bytes_(RowBytes(files_.format, width)),
-      scale_bytes_(TraitsOf(files_.format).scale_rows > 0
-                       ? CeilDiv(width, TraitsOf(files_.format).scale_cols)
-                       : 0) {
-  if (files_.scale_place != ScalePlace::kApart) value_bytes_ += std::exchange(scale_bytes_, 0);
+RowTable::RowTable(RowTableFiles files, int64_t rows, int width)
+    : format_(files.format), scale_place_(files.scale_place), rows_(rows), width_(width) {
   HADAL_CHECK(width <= kMaxWidth, "{} values in a row", width);
+  const FormatTraits& traits = TraitsOf(format_);
+  planes_[kValues].place = std::move(files.values);
+  planes_[kValues].row_bytes = RowBytes(format_, width);
+  planes_[kScales].place = std::move(files.scales);
+  planes_[kScales].row_bytes = traits.scale_rows > 0 ? CeilDiv(width, traits.scale_cols) : 0;
+  if (scale_place_ != ScalePlace::kApart) {
+    planes_[kValues].row_bytes += std::exchange(planes_[kScales].row_bytes, 0);
+  }
 }
 
 RowTable::~RowTable() = default;
 
 void RowTable::Open() {
-  const auto open = [](const FilePlace& place, std::optional<File>& file) {
-    if (place.path.empty()) return;
-    // Reading ahead would only push other rows out of the page cache.
-    posix_fadvise(file.emplace(place.path, File::Mode::kRead).descriptor(), 0, 0,
-                  POSIX_FADV_RANDOM);
-  };
-  open(files_.values, values_);
-  open(files_.scales, scales_);
-  readers_ = std::make_unique<ThreadPool>(values_ ? kRowReaders : 1, std::chrono::microseconds(0));
+  for (PlaneFile& plane : planes_) {
+    if (!plane.place.path.empty()) plane.file.emplace(plane.place.path);
+  }
+  pool_ = std::make_unique<ThreadPool>(kRowReaders, std::chrono::microseconds(0));
+  while (std::ssize(readers_) < kRowReaders) readers_.emplace_back(2 * kRowsPerReadTask);
+}
+
+void RowTable::KeepInMemory(Plane plane) {
+  PlaneFile& kept = planes_[plane];
+  if (!kept.file) return;
+  kept.filler = {};
+  kept.file.emplace(kept.place.path, DirectFile::Cache::kUse);
+  kept.filler = std::jthread([&kept, size = bytes(plane)](const std::stop_token& stop) {
+    std::vector<std::byte> piece(std::min(kTablePieceBytes, size));
+    for (int64_t done = 0; done < size && !stop.stop_requested(); done += kTablePieceBytes) {
+      // A failure is reported when a row meets it.
+      if (pread(kept.file->descriptor(), piece.data(), piece.size(), kept.place.offset + done) < 0)
+        return;
+    }
+  });
+}
+
+void RowTable::WriteStandIn(const std::filesystem::path& folder, int64_t most_bytes) {
+  HADAL_CHECK(is_made_up() && scale_place_ == ScalePlace::kApart);
+  format_ = WeightFormat::kFp8SmallBlock;
+  planes_[kValues].row_bytes = width_;
+  planes_[kScales].row_bytes = CeilDiv(width_, kFp8SmallBlockSize);
+  const std::filesystem::path name = folder / ("table" + UniqueSuffix());
+  File& file = stand_in_.emplace(name, File::Mode::kAppend);
+  std::filesystem::remove(name);
+  rows_in_files_ = std::clamp<int64_t>(most_bytes / (bytes() / rows_), 1, rows_);
+  for (const Plane index : {kValues, kScales}) {
+    PlaneFile& plane = planes_[index];
+    plane.place = {fmt::format("/proc/self/fd/{}", file.descriptor()), file.Size()};
+    const int64_t step = kTablePieceBytes / plane.row_bytes;
+    for (int64_t first = 0; first < rows_in_files_; first += step) {
+      const int64_t count = std::min(step, rows_in_files_ - first);
+      std::vector piece(count * plane.row_bytes, kScaleOfOne);
+      for (int64_t i = 0; i < count && index == kValues; ++i) {
+        MakeUpValues(first + i, std::span(piece).subspan(i * width_, width_));
+      }
+      file.Append({reinterpret_cast<const char*>(piece.data()), piece.size()});
+    }
+    plane.file.emplace(plane.place.path);
+  }
+  fdatasync(file.descriptor());
+  posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_DONTNEED);
 }
 
 void RowTable::Read(std::span<const int32_t> rows, const Tensor& out) noexcept {
-  const int64_t per_row = out.cols / width_;
-  readers_->ParallelFor(CeilDiv(std::ssize(rows), kRowsPerReadTask), [&](int64_t task, int) {
+  pool_->ParallelFor(CeilDiv(std::ssize(rows), kRowsPerReadTask), [&](int64_t task, int thread) {
     const int64_t first = task * kRowsPerReadTask;
-    const int64_t end = std::min(first + kRowsPerReadTask, std::ssize(rows));
-    for (int64_t i = first; i < end; ++i) Announce(rows[i]);
-    for (int64_t i = first; i < end; ++i) {
-      std::array<float, kMaxWidth> values;
-      ReadRow(rows[i], values.data());
-      const int64_t col = i % per_row * width_;
-      if (out.dtype == DType::kF32) {
-        std::copy_n(values.data(), width_, out.Row<float>(i / per_row) + col);
-      } else {
-        std::transform(values.data(), values.data() + width_, out.Row<uint16_t>(i / per_row) + col,
-                       FloatToBf16);
-      }
-    }
+    ReadSome(rows.subspan(first, std::min(kRowsPerReadTask, std::ssize(rows) - first)), first, out,
+             readers_[thread]);
   });
 }
 
@@ -82,64 +112,75 @@ std::optional<std::string> RowTable::TakeFailure() {
   return std::exchange(failure_, std::nullopt);
 }
 
-void RowTable::Announce(int64_t row) const {
-  if (row == kZeros) return;
-  if (values_) {
-    posix_fadvise(values_->descriptor(), files_.values.offset + row * value_bytes_, value_bytes_,
-                  POSIX_FADV_WILLNEED);
+// `first` counts the rows that come before these in `out`.
+void RowTable::ReadSome(std::span<const int32_t> rows, int64_t first, const Tensor& out,
+                        DirectReader& reader) {
+  std::vector<Extent> extents;
+  for (const int32_t row : rows) {
+    for (const PlaneFile& plane : planes_) {
+      if (!plane.file || row == kZeros) continue;
+      extents.emplace_back(*plane.file, plane.place.offset + row % rows_in_files_ * plane.row_bytes,
+                           plane.row_bytes);
+    }
   }
-  if (scales_) {
-    posix_fadvise(scales_->descriptor(), files_.scales.offset + row * scale_bytes_, scale_bytes_,
-                  POSIX_FADV_WILLNEED);
+  reader.Read(extents);
+
+  auto next = extents.begin();
+  const auto take = [&](const PlaneFile& plane, int32_t row) -> const std::byte* {
+    const Extent& extent = *next++;
+    if (!extent.failed()) return extent.data();
+    const std::lock_guard lock(mutex_);
+    failure_ = fmt::format("{}: cannot read row {} of a table: {}",
+                           plane.place.path.filename().string(), row, extent.cause());
+    return nullptr;
+  };
+  const int64_t per_row = out.cols / width_;
+  for (int64_t index = first; const int32_t row : rows) {
+    std::array<float, kMaxWidth> found;
+    std::fill_n(found.data(), width_, 0.0F);
+    if (row != kZeros && is_made_up()) {
+      std::array<std::byte, kMaxWidth> values;
+      std::array<std::byte, kMaxWidth / kFp8SmallBlockSize> scales;
+      MakeUpValues(row, std::span(values).first(width_));
+      scales.fill(kScaleOfOne);
+      Decode(values.data(), scales.data(), found.data());
+    } else if (row != kZeros) {
+      const std::byte* values = take(planes_[kValues], row);
+      const std::byte* scales = planes_[kScales].file ? take(planes_[kScales], row) : values;
+      if (values != nullptr && scales != nullptr) Decode(values, scales, found.data());
+    }
+    const int64_t col = index % per_row * width_;
+    if (out.dtype == DType::kF32) {
+      std::copy_n(found.data(), width_, out.Row<float>(index / per_row) + col);
+    } else {
+      std::transform(found.data(), found.data() + width_, out.Row<uint16_t>(index / per_row) + col,
+                     FloatToBf16);
+    }
+    ++index;
   }
 }
 
-void RowTable::ReadRow(int64_t row, float* out) {
-  if (row == kZeros) return void(std::fill_n(out, width_, 0.0F));
-  if (!values_) return MakeUpRow(row, {out, static_cast<size_t>(width_)});
-  std::array<std::byte, kMaxWidth * sizeof(float)> values;
-  std::array<std::byte, kMaxWidth / kFp8SmallBlockSize> scales;
-  if (!ReadBytes(*values_, files_.values, row, std::span(values).first(value_bytes_)) ||
-      (scales_ &&
-       !ReadBytes(*scales_, files_.scales, row, std::span(scales).first(scale_bytes_)))) {
-    std::fill_n(out, width_, 0.0F);
-    return;
-  }
-  if (files_.scale_place == ScalePlace::kAfterRow) {
-    std::copy(values.begin() + width_, values.begin() + value_bytes_, scales.begin());
-  } else if (files_.scale_place == ScalePlace::kBeforeBlock) {
+void RowTable::Decode(const std::byte* values, const std::byte* scales, float* out) const {
+  std::array<std::byte, kMaxWidth> block_values;
+  std::array<std::byte, kMaxWidth / kFp8SmallBlockSize> block_scales;
+  if (scale_place_ == ScalePlace::kAfterRow) {
+    scales = values + width_;
+  } else if (scale_place_ == ScalePlace::kBeforeBlock) {
     for (int block = 0; block < width_ / kFp8SmallBlockSize; ++block) {
-      const std::byte* start = values.data() + block * (kFp8SmallBlockSize + 1);
-      scales[block] = *start;
-      std::memmove(values.data() + block * kFp8SmallBlockSize, start + 1, kFp8SmallBlockSize);
+      const std::byte* start = values + block * (kFp8SmallBlockSize + 1);
+      block_scales[block] = *start;
+      std::copy_n(start + 1, kFp8SmallBlockSize, &block_values[block * kFp8SmallBlockSize]);
     }
+    values = block_values.data();
+    scales = block_scales.data();
   }
-  const StoredMatrix stored = {.format = files_.format,
+  const StoredMatrix stored = {.format = is_made_up() ? WeightFormat::kFp8SmallBlock : format_,
                                .rows = 1,
                                .cols = width_,
-                               .values = values.data(),
-                               .scales = scales.data(),
+                               .values = values,
+                               .scales = scales,
                                .scale_dtype = DType::kE8m0};
   stored.DecodeRow(0, out);
-}
-
-bool RowTable::ReadBytes(const File& file, const FilePlace& place, int64_t row,
-                         std::span<std::byte> out) {
-  for (int64_t offset = place.offset + row * std::ssize(out); !out.empty();) {
-    const ssize_t count = pread(file.descriptor(), out.data(), out.size(), offset);
-    if (count > 0) {
-      out = out.subspan(count);
-      offset += count;
-    } else if (count == 0 || errno != EINTR) {
-      const std::string cause =
-          count == 0 ? "the file has been cut short" : std::generic_category().message(errno);
-      const std::lock_guard lock(mutex_);
-      failure_ = fmt::format("{}: cannot read row {} of a table: {}",
-                             place.path.filename().string(), row, cause);
-      return false;
-    }
-  }
-  return true;
 }
 
 }  // namespace hadal

@@ -1,18 +1,23 @@
 // A table too large to load, of which a token reads a few rows. They come from the checkpoint's
-// files through the page cache, which keeps the popular ones in whatever memory is spare.
+// files past the page cache, unless there is memory to spare for them.
 //
-// One thread at a time reads; any thread may call TakeFailure.
+// One thread at a time uses it; any thread may call TakeFailure.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <deque>
+#include <filesystem>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
 #include <string>
+#include <thread>
 
 #include "base/file.h"
 #include "base/tensor.h"
+#include "checkpoint/direct_reader.h"
 #include "checkpoint/row_table_files.h"
 
 namespace hadal {
@@ -24,15 +29,26 @@ class RowTable {
   static constexpr int kMaxWidth = 1024;
   static constexpr int32_t kZeros = -1;  // A row that is not read.
 
+  // A row takes a read in each that it has.
+  enum Plane { kValues, kScales };
+
   // Touches no file.
-  RowTable(RowTableFiles files, int width);
+  RowTable(RowTableFiles files, int64_t rows, int width);
   ~RowTable();
 
   int width() const { return width_; }
-  int64_t row_bytes() const { return value_bytes_ + scale_bytes_; }
+  int64_t bytes(Plane plane) const { return rows_ * planes_[plane].row_bytes; }
+  int64_t bytes() const { return bytes(kValues) + bytes(kScales); }
+  bool is_made_up() const { return planes_[kValues].place.path.empty(); }
 
-  // Throws Error if a file cannot be opened.
+  // These three throw Error if a file cannot be opened or written. The other two follow Open.
   void Open();
+  // From now on the plane is read through the page cache, which a thread fills with it meanwhile.
+  // Ranks thus share it, and the system takes the memory back when it needs to.
+  void KeepInMemory(Plane plane);
+  // Gives a made-up table a file without a name, of at most this size. Rows past its end wrap
+  // around.
+  void WriteStandIn(const std::filesystem::path& folder, int64_t most_bytes);
 
   // Writes these rows one after the other to `out`, f32 or BF16 in host memory, a row of which
   // takes a whole number of them. One that cannot be read becomes zeros.
@@ -42,16 +58,27 @@ class RowTable {
   std::optional<std::string> TakeFailure();
 
  private:
-  void Announce(int64_t row) const;
-  void ReadRow(int64_t row, float* out);
-  bool ReadBytes(const File& file, const FilePlace& place, int64_t row, std::span<std::byte> out);
+  struct PlaneFile {
+    FilePlace place;
+    int64_t row_bytes = 0;
+    std::optional<DirectFile> file;
+    std::jthread filler;
+  };
 
-  RowTableFiles files_;
+  void ReadSome(std::span<const int32_t> rows, int64_t first, const Tensor& out,
+                DirectReader& reader);
+  // `scales` is not read if they lie among the values.
+  void Decode(const std::byte* values, const std::byte* scales, float* out) const;
+
+  WeightFormat format_;
+  ScalePlace scale_place_;
+  int64_t rows_;
+  int64_t rows_in_files_ = INT64_MAX;
   int width_;
-  int64_t value_bytes_;  // These two: what a row takes in each file.
-  int64_t scale_bytes_;
-  std::optional<File> values_, scales_;
-  std::unique_ptr<ThreadPool> readers_;
+  std::optional<File> stand_in_;
+  std::array<PlaneFile, 2> planes_;
+  std::deque<DirectReader> readers_;  // One for each of the pool's threads.
+  std::unique_ptr<ThreadPool> pool_;
   std::mutex mutex_;
   std::optional<std::string> failure_;
 };

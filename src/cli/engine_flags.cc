@@ -26,6 +26,10 @@ void AddWeightFlags(CLI::App& app, EngineOptions& engine) {
                   engine.routing_traces.emplace_back(name.begin(), name.end());
                 }
               });
+  flags.Value("--dummy-table-size", "GIB", "With dummy weights: to which Engram's tables are cut",
+              [&](const std::string& text) {
+                engine.dummy_table_bytes = std::llround(0x1p30 * ParseNumber(text, 0, 1e6));
+              });
   flags.Value(
       "--simulate-acceptance", "TOKENS", "With dummy weights: what a step keeps, on average",
       [&](const std::string& text) { engine.simulate_acceptance = ParseNumber(text, 1, 8); });

@@ -64,6 +64,7 @@ struct EngineOptions {
 
   // For measurements with random weights.
   std::vector<std::filesystem::path> routing_traces;
+  std::optional<int64_t> dummy_table_bytes;   // As TablePlacement::stand_in_bytes.
   std::optional<double> simulate_acceptance;  // The mean number of tokens that a step keeps.
 
   // Drafts in each step; 0 turns speculation off. Default: follows acceptance and load.

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "checkpoint/metadata.h"
+#include "model/engram/placement.h"
 #include "model/network.h"
 #include "model/routing_tape.h"
 
@@ -119,6 +120,10 @@ void Model::Load(const LoadProgress& progress) {
   }
   state_->Build();
   state_->builder->weights().Load(progress);
+  if (const EngramConfig& engram = config().v41.engram; plan().disk_table_bytes > 0) {
+    state_->backend.ReserveNgramRows(
+        int64_t{options().max_tokens} * engram.tables.front().hash.columns(), engram.head_dim);
+  }
 }
 
 std::vector<std::span<std::byte>> Model::ActivationsBeyond(int rows) const {
@@ -135,6 +140,10 @@ void Model::OpenStore(ExpertStoreSpec spec, const std::filesystem::path& folder)
 }
 
 ExpertStore* Model::store() const { return state_->store.get(); }
+
+std::string Model::PlaceTables(const TablePlacement& placement) {
+  return PlaceRowTables(state_->builder->weights().tables(), placement);
+}
 
 void Model::BindCache(std::span<void* const> pools, std::span<void* const> rings) {
   HADAL_CHECK(state_->weights != nullptr, "the model is not loaded yet");

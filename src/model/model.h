@@ -46,6 +46,14 @@ struct ModelOptions {
   Communicator* communicator = nullptr;  // Borrowed. Several ranks need one from Load on.
 };
 
+struct TablePlacement {
+  int64_t spare_bytes = 0;  // Of the host's memory.
+  // With random weights: where the tables' file goes, and its size. Default: none if they would fit
+  // in memory, and else a few GiB.
+  std::filesystem::path folder;
+  std::optional<int64_t> stand_in_bytes;
+};
+
 // Consecutive rows of a batch, whose tokens are kImageToken, that hold a part of an image's span.
 struct ImageRows {
   std::shared_ptr<const Image> image;
@@ -108,6 +116,10 @@ class Model {
   // to be on the disk get a file in `folder`.
   void OpenStore(ExpertStoreSpec spec, const std::filesystem::path& folder);
   ExpertStore* store() const;  // Null until then.
+
+  // Optional, after Load and before any step, if the plan has tables on the disk. Returns where
+  // they are, for the log.
+  std::string PlaceTables(const TablePlacement& placement);
 
   // Borrows one address for each of the plan's pools, [pages, page_bytes], and for each of its
   // rings, [slots, slot_bytes]. They are aligned to kBufferAlignment.

@@ -82,7 +82,7 @@ struct LayerPlan {
 struct ModelPlan {
   int64_t weight_bytes = 0;  // On the device. These two leave out the experts of a store.
   int64_t host_weight_bytes = 0;
-  int64_t disk_table_bytes = 0;  // Engram's, which are never loaded. Ranks share them.
+  int64_t disk_table_bytes = 0;  // Engram's, which need no memory. Ranks share them.
   int64_t activation_bytes = 0;
   std::vector<PoolPlan> pools;
   std::vector<RingPlan> rings;

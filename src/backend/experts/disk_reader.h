@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "backend/expert_store.h"
+#include "checkpoint/direct_reader.h"
 
 namespace hadal::experts {
 
@@ -39,7 +40,6 @@ class DiskReader {
   void Read(const std::array<FileMatrix, 3>& source, const Ffn& target, bool urgent, Done done);
 
  private:
-  struct OpenFile;
   struct Request;
   // Some rows of one matrix.
   struct Job {
@@ -48,11 +48,11 @@ class DiskReader {
     Matrix target;
     int first_row = 0;
   };
-  class Worker;
 
   std::optional<Job> NextJob();
+  StoredMatrix ReadRows(DirectReader& reader, const FileMatrix& source) const;
 
-  std::vector<std::unique_ptr<OpenFile>> files_;
+  std::vector<std::unique_ptr<DirectFile>> files_;
   PackRows pack_;
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -35,12 +35,15 @@ struct Request {
   int32_t link_width;  // Of each tile that has a place, the GPU computes this many hidden channels.
 };
 
-struct MailboxHeader {
+// Engram asks for its rows through one of these too.
+template <typename Question>
+struct Correspondence {
   alignas(128) uint32_t posted;
-  Request request;
+  Question request;
   uint32_t gave_up;  // Not 0 if the GPU has stopped waiting.
   alignas(128) uint32_t answered;
 };
+using MailboxHeader = Correspondence<Request>;
 
 struct Mailbox {
   MailboxHeader* header = nullptr;

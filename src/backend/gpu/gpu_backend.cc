@@ -12,6 +12,7 @@
 #include "backend/gpu/gemm/weights.h"
 #include "backend/gpu/offload/gpu_store.h"
 #include "backend/gpu/offload/mapped_memory.h"
+#include "backend/gpu/offload/row_service.h"
 #include "backend/gpu/ops.h"
 #include "backend/gpu/rows/vision.h"
 #include "backend/packed_layout.h"
@@ -94,7 +95,6 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
     stream_.Open();
     if (stream_.chip().checks_itself) gpu::CheckChipKernels(stream_);
     transit_ = AllocateOnDevice(gpu::kTransitBytes);
-    row_staging_ = Allocate(gpu::kRowStagingBytes, MemoryKind::kStaging);
   }
 
   void* native_stream() const override { return stream_.handle(); }
@@ -202,8 +202,15 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
     gpu::WindowAttention(stream_, batch, args);
   }
 
-  void LookUpNgrams(const Batch& batch, const LookUpNgramsArgs& args) override {
-    gpu::LookUpNgrams(stream_, batch, args, row_staging_.get());
+  void ReserveNgramRows(int64_t rows, int width) override {
+    Synchronize();
+    rows_.emplace(*this, rows, width);
+  }
+  void RequestNgrams(const Batch& batch, const LookUpNgramsArgs& args) override {
+    if (!stream_.measuring()) gpu::RequestNgrams(stream_, batch, args, rows_.value().mailbox());
+  }
+  void LookUpNgrams(const Batch& /*batch*/, const LookUpNgramsArgs& args) override {
+    if (!stream_.measuring()) gpu::TakeNgramRows(stream_, rows_.value().mailbox(), args.out);
   }
   void AddMemory(const AddMemoryArgs& args) override { gpu::AddMemory(stream_, args); }
 
@@ -235,7 +242,7 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
   BackendInfo info_;
   std::optional<int> node_;
   Buffer transit_;
-  Buffer row_staging_;
+  std::optional<gpu::RowService> rows_;
 };
 
 // An H100's or an H200's. Other sizes are taken for workstation cards.

@@ -9,15 +9,16 @@
 
 namespace hadal::gpu {
 
+struct RowMailbox;
+
 // rows/
 void RmsNorm(Stream& stream, const RmsNormArgs& args);
 void CopyRows(Stream& stream, const CopyRowsArgs& args);
 void AddBlocks(Stream& stream, const AddBlocksArgs& args);
 void HyperConnect(Stream& stream, const HyperConnectArgs& args);
-// `staging` is kRowStagingBytes of MemoryKind::kStaging, which nothing else uses.
-inline constexpr size_t kRowStagingBytes = size_t{8} << 20;
-void LookUpNgrams(Stream& stream, const Batch& batch, const LookUpNgramsArgs& args,
-                  std::byte* staging);
+void RequestNgrams(Stream& stream, const Batch& batch, const LookUpNgramsArgs& args,
+                   const RowMailbox& mailbox);
+void TakeNgramRows(Stream& stream, const RowMailbox& mailbox, const Tensor& out);
 void AddMemory(Stream& stream, const AddMemoryArgs& args);
 // Rounds each kLatentDim values of `x` like a kWindowFp8 entry, in place.
 void RoundHeads(Stream& stream, const Tensor& x);

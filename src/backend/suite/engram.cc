@@ -20,7 +20,7 @@ struct NgramCase {
   void operator()(Rig& rig) const {
     constexpr int kVocabulary = 5000;
     Sequences sequences(rig, script);
-    RowTable table({}, width);
+    RowTable table({}, INT32_MAX, width);
     table.Open();
     LookUpNgramsArgs args = {.classes = rig.Upload(rig.random().Integers(kVocabulary, 1 << 17)),
                              .pad_token = 2,
@@ -37,8 +37,12 @@ struct NgramCase {
       }
       args.tokens = rig.Upload(tokens);
       args.out = rig.Output(batch.num_tokens, args.hash.columns() * width);
-      sequences.Run([&] { rig->LookUpNgrams(batch, args); });
-      rig.Expect("rows", args.out, rig.Roundings(1));
+      rig->ReserveNgramRows(batch.num_tokens * args.hash.columns(), width);
+      sequences.Run([&] {
+        rig->RequestNgrams(batch, args);
+        rig->LookUpNgrams(batch, args);
+      });
+      rig.Expect("rows", args.out, 0);
     }
   }
 };

@@ -23,6 +23,14 @@ std::filesystem::path ProfileOf(const EngineOptions& options, const Sharding& sh
          fmt::format("{:016x}-{}-of-{}", hash, sharding.rank, sharding.tp_size);
 }
 
+// Of the machine. A quarter is left for the prefix cache and for requests.
+int64_t SpareHostBytes(const EngineOptions& options, const BackendInfo& backend,
+                       const MemoryPlan& plan) {
+  if (plan.tiers.UsesDisk()) return 0;
+  const int64_t used = backend.shares_host_memory ? plan.TotalBytes() : plan.host_weight_bytes;
+  return (plan.host_free_bytes - used) / 4 * 3 * options.parallel.ranks_per_node();
+}
+
 }  // namespace
 
 Rank::Rank(std::unique_ptr<Backend> backend) : backend_(std::move(backend)) {}
@@ -101,6 +109,13 @@ void Rank::Load(const EngineOptions& options, Peers* peers) {
   if (stores) {
     OpenStore(options, [&](int64_t loaded_bytes) { progress(dense_bytes + loaded_bytes); });
     if (reports) Log(LogLevel::kInfo, "experts: {}", model_->store()->Describe());
+  }
+  if (model_->plan().disk_table_bytes > 0) {
+    const std::string places =
+        model_->PlaceTables({.spare_bytes = SpareHostBytes(options, backend_->info(), plan_),
+                             .folder = options.cache_folder.value_or(CacheFolder()),
+                             .stand_in_bytes = options.dummy_table_bytes});
+    if (reports) Log(LogLevel::kInfo, "Engram tables: {}", places);
   }
   model_->BindCache(cache_->pools(), cache_->rings());
   backend_->Synchronize();

@@ -32,11 +32,16 @@ Engram::Engram(Builder& builder, const std::string& module, const EngramConfig::
           .eps = config.rms_norm_eps};
 }
 
-void Engram::AddTo(const Pass& pass, const Tensor& streams) const {
+LookUpNgramsArgs Engram::LookUpFor(const Pass& pass) const {
   LookUpNgramsArgs look_up = look_up_;
   look_up.tokens = pass.tokens;
   look_up.recent = *recent_;
   look_up.out = pass.Rows(look_up_.out);
+  return look_up;
+}
+
+void Engram::AddTo(const Pass& pass, const Tensor& streams) const {
+  const LookUpNgramsArgs look_up = LookUpFor(pass);
   pass.backend.LookUpNgrams(pass.batch, look_up);
 
   AddMemoryArgs add = add_;

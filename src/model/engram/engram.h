@@ -15,10 +15,14 @@ class Engram {
   Engram(Builder& builder, const std::string& module, const EngramConfig::Table& table,
          const int32_t* classes);
 
+  // Comes once before each AddTo, and after that of the table before.
+  void Request(const Pass& pass) const { pass.backend.RequestNgrams(pass.batch, LookUpFor(pass)); }
   // `streams` is [T, kStreams * d], act.
   void AddTo(const Pass& pass, const Tensor& streams) const;
 
  private:
+  LookUpNgramsArgs LookUpFor(const Pass& pass) const;
+
   LookUpNgramsArgs look_up_;
   const RingCache* recent_;
   LinearLayer wkv_;

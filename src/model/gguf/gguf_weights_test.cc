@@ -275,7 +275,7 @@ TEST_F(GgufModelTest, EngramRowsAreReadInEveryLayout) {
   for (const GgufDraft::Tensor& tensor : {after, before, mxfp4}) {
     model = {{{"general.architecture", "deepseek41"}}, {{"per_layer_token_embd.weight", tensor}}};
     const EngramConfig engram = {.tables = {{1, 30}, {4, 10}}, .head_dim = 64};
-    RowTable table(LocateEngramTable(GgufModel(model.Write(At("m.gguf"))).main, engram, 4), 64);
+    RowTable table(LocateEngramTable(GgufModel(model.Write(At("m.gguf"))).main, engram, 4), 10, 64);
     table.Open();
     std::array<float, 64> row;
     table.Read(std::array{2}, Tensor::Dense(row.data(), DType::kF32, 1, 64));

@@ -75,14 +75,15 @@ HyperStack::HyperStack(Builder& builder, const StackSpec& spec, WindowMode mode)
 
 void HyperStack::Forward(const Pass& pass) const {
   const Tensor x = pass.Rows(hidden_);
-  Enter(pass, {}, layers_.front());
+  RequestNextRows(pass, layers_.begin());
+  Enter(pass, {}, layers_.begin());
   for (size_t i = 0; i < layers_.size(); ++i) {
     const Layer& layer = layers_[i];
     layer.attention.Apply(pass, x, mode_);
     Connect(pass, x, layer.to_ffn);
     layer.ffn.Apply(pass, x);
     if (i + 1 < layers_.size()) {
-      Enter(pass, x, layers_[i + 1]);
+      Enter(pass, x, layers_.begin() + i + 1);
     } else {
       Connect(pass, x, to_head_);
     }
@@ -106,11 +107,18 @@ void HyperStack::Connect(const Pass& pass, const Tensor& y, Connection connectio
   pass.backend.HyperConnect(WithActivations(pass, connection));
 }
 
-void HyperStack::Enter(const Pass& pass, const Tensor& y, const Layer& layer) const {
-  if (!layer.engram) return Connect(pass, y, layer.to_attention);
+void HyperStack::Enter(const Pass& pass, const Tensor& y, Layers::const_iterator layer) const {
+  if (!layer->engram) return Connect(pass, y, layer->to_attention);
   if (!y.absent()) Connect(pass, y, {});
-  layer.engram->AddTo(pass, pass.Rows(streams_));
-  Connect(pass, {}, layer.to_attention);
+  layer->engram->AddTo(pass, pass.Rows(streams_));
+  RequestNextRows(pass, layer + 1);
+  Connect(pass, {}, layer->to_attention);
+}
+
+void HyperStack::RequestNextRows(const Pass& pass, Layers::const_iterator from) const {
+  for (; from != layers_.end(); ++from) {
+    if (from->engram) return from->engram->Request(pass);
+  }
 }
 
 HyperStack::Connection HyperStack::WithActivations(const Pass& pass, Connection connection) const {

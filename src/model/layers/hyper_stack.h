@@ -41,15 +41,18 @@ class HyperStack final : public Stack {
     Connection to_ffn;
     FeedForward ffn;
   };
+  using Layers = std::vector<Layer>;
 
   // Mixes `y`, the last sublayer's output, into the streams, and puts the next input in hidden().
   void Connect(const Pass& pass, const Tensor& y, Connection connection) const;
   // The same into a layer's attention, with its Engram between the two.
-  void Enter(const Pass& pass, const Tensor& y, const Layer& layer) const;
+  void Enter(const Pass& pass, const Tensor& y, Layers::const_iterator layer) const;
+  // For the first Engram from that layer on.
+  void RequestNextRows(const Pass& pass, Layers::const_iterator from) const;
   Connection WithActivations(const Pass& pass, Connection connection) const;
 
   WindowMode mode_;
-  std::vector<Layer> layers_;
+  Layers layers_;
   Connection to_head_;
   Tensor streams_, mix_, carried_, hidden_;
 };

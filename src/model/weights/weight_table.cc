@@ -75,10 +75,11 @@ Matrix WeightTable::LookupOnHost(MatrixPart whole) {
 }
 
 RowTable* WeightTable::OnDisk(const MatrixPart& whole) {
-  RowTable* table =
-      on_disk_.emplace_back(std::make_shared<RowTable>(source_.ClaimRowTable(whole), whole.cols))
-          .get();
-  disk_bytes_ += whole.rows * table->row_bytes();
+  RowTable* table = on_disk_
+                        .emplace_back(std::make_shared<RowTable>(source_.ClaimRowTable(whole),
+                                                                 whole.rows, whole.cols))
+                        .get();
+  disk_bytes_ += table->bytes();
   entries_.push_back({all_bytes(), [table] { table->Open(); }});
   return table;
 }

@@ -65,6 +65,7 @@ class WeightTable {
   // As in Model.
   std::optional<std::string> TakeReadFailure();
 
+  const std::vector<std::shared_ptr<RowTable>>& tables() const { return on_disk_; }
   WeightSource& source() const { return source_; }
   int64_t bytes() const { return arena_.used_bytes(); }
   int64_t host_bytes() const { return host_arena_.used_bytes(); }

@@ -58,13 +58,6 @@
 #define cudaGraphInstantiate(exec, graph) hipGraphInstantiate(exec, graph, nullptr, nullptr, 0)
 #define cudaMallocHost(memory, bytes) hipHostMalloc(memory, bytes, hipHostMallocCoherent)
 
-// Debian's HIP 5.2, with which Hadal is only compiled, declares this function but lacks it.
-#if HIP_VERSION_MAJOR == 5 && HIP_VERSION_MINOR <= 2
-#define cudaLaunchHostFunc(stream, function, data) ((void)(function), hipErrorNotSupported)
-#else
-#define cudaLaunchHostFunc hipLaunchHostFunc
-#endif
-
 namespace hadal::gpu {
 
 inline constexpr const char* kRuntimeName = "HIP";

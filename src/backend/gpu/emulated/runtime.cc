@@ -104,10 +104,6 @@ cudaError_t cudaMemcpy2DAsync(void* target, size_t target_pitch, const void* sou
   });
 }
 
-cudaError_t cudaLaunchHostFunc(cudaStream_t stream, void (*function)(void*), void* data) {
-  return Enqueue(stream, [=] { function(data); });
-}
-
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int /*mode*/) {
   *stream = new std::vector<std::function<void()>>();
   return cudaSuccess;

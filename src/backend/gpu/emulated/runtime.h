@@ -97,7 +97,6 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, int 
 cudaError_t cudaMemcpy2DAsync(void* target, size_t target_pitch, const void* source,
                               size_t source_pitch, size_t row_bytes, size_t rows, int kind,
                               cudaStream_t stream);
-cudaError_t cudaLaunchHostFunc(cudaStream_t stream, void (*function)(void*), void* data);
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int mode);
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph);

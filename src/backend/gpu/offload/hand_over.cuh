@@ -4,6 +4,7 @@
 
 #include "backend/gpu/core/device.cuh"
 #include "backend/gpu/gemm/gemm.h"
+#include "backend/gpu/offload/await_answer.cuh"
 #include "backend/gpu/offload/hand_over.h"
 
 namespace hadal::gpu {
@@ -137,22 +138,6 @@ __device__ inline void HandOverTiles(const HandOver& args, ExpertTile* tiles, in
   }
 }
 
-// Returns whether it had to wait. After some 100 s it marks the mailbox and traps, which fails all
-// later work.
-__device__ inline bool AwaitAnswer(experts::MailboxHeader& header, uint32_t number) {
-  constexpr int64_t kTimeOutCycles = 200'000'000'000;
-  const int64_t start = clock64();
-  bool waited = false;
-  for (; *static_cast<volatile uint32_t*>(&header.answered) != number; waited = true) {
-    if (clock64() - start < kTimeOutCycles) continue;
-    *static_cast<volatile uint32_t*>(&header.gave_up) = number;
-    __threadfence_system();
-    __trap();
-  }
-  __threadfence_system();
-  return waited;
-}
-
 // Whether the CPU has a part in any of a token's rows, in which case it has finished. All threads
 // of the token's blocks call this. Some token has such a row, so no request outlasts its op.
 __device__ inline bool AwaitCpuRows(const HandOver& args, int token, const int32_t* rows,
@@ -163,7 +148,7 @@ __device__ inline bool AwaitCpuRows(const HandOver& args, int token, const int32
   const bool mine = threadIdx.x < count && args.row_sources[rows[threadIdx.x]] != RowSource::kGpu;
   if (!__syncthreads_or(mine)) return false;
   if (threadIdx.x == 0) {
-    const bool waited = AwaitAnswer(*args.mailbox.header, number);
+    const bool waited = AwaitAnswer<100>(*args.mailbox.header, number);
     if (blockIdx.y == 0 && token == __ldcg(&counters.timed_token)) {
       atomicAdd(waited ? &counters.gpu_first : &counters.cpu_first, 1U);
     }

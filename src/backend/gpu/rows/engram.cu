@@ -1,9 +1,12 @@
-// Engram. A kernel hashes the n-grams, and the stream then waits while a host function reads their
-// rows, so a graph can hold the whole look-up. It is bound by the disk's latency.
+// Engram. Kernels hash the n-grams and post their rows' numbers to the host, and a later one takes
+// the answer, so a graph can hold the whole look-up. It is bound by the disk's latency.
 #include <algorithm>
 
 #include "backend/gpu/attention/entries.cuh"
+#include "backend/gpu/offload/await_answer.cuh"
+#include "backend/gpu/offload/row_service.h"
 #include "backend/gpu/ops.h"
+#include "base/error.h"
 #include "checkpoint/row_table.h"
 
 namespace hadal::gpu {
@@ -11,26 +14,9 @@ namespace {
 
 constexpr int kKeepThreads = 128;
 constexpr int kMemoryThreads = 256;
-
-// What the host is asked for. The row numbers follow it. It travels with them, so that the host
-// function needs no argument that would have to live as long as a graph.
-struct RowRequest {
-  RowTable* table;
-  int32_t num_tokens;
-  int32_t columns;
-};
-
-// The staging memory holds a request and then, from here on, its answer.
-constexpr size_t kAnswerOffset = kRowStagingBytes / 16;
-
-void AnswerRowRequest(void* staging) {
-  const auto* request = static_cast<const RowRequest*>(staging);
-  request->table->Read(
-      {reinterpret_cast<const int32_t*>(request + 1),
-       static_cast<size_t>(request->num_tokens * request->columns)},
-      Tensor::Dense(static_cast<std::byte*>(staging) + kAnswerOffset, DType::kBf16,
-                    request->num_tokens, request->columns * request->table->width()));
-}
+constexpr int kTakeThreads = 256;
+constexpr int kMostTakeBlocks = 64;        // Each one watches the mailbox over the bus.
+constexpr int kMostSecondsForRows = 3600;  // A slow disk takes minutes for a long prompt.
 
 __device__ int32_t& KeptClass(const Batch& batch, const RingCache& recent, int row, int age) {
   return *reinterpret_cast<int32_t*>(
@@ -57,29 +43,49 @@ __device__ int32_t TableRow(const Batch& batch, const LookUpNgramsArgs& args, in
   });
 }
 
-// One block for each token from `first` on, and one thread for each column.
-__global__ void HashNgramsKernel(Batch batch, LookUpNgramsArgs args, int first,
-                                 RowRequest* request) {
+// One block for each token, and one thread for each column.
+__global__ void HashNgramsKernel(Batch batch, LookUpNgramsArgs args, int32_t* rows) {
   BeginKernel();
-  const int row = first + blockIdx.x;
   const int columns = args.hash.columns();
-  if (blockIdx.x == 0 && threadIdx.x == 0) {
-    *request = {args.table, static_cast<int32_t>(gridDim.x), columns};
-  }
   if (threadIdx.x >= columns) return;
-  reinterpret_cast<int32_t*>(request + 1)[blockIdx.x * columns + threadIdx.x] =
-      TableRow(batch, args, row, threadIdx.x);
+  rows[blockIdx.x * columns + threadIdx.x] = TableRow(batch, args, blockIdx.x, threadIdx.x);
+  __threadfence_system();
 }
 
-// One thread for each token. Only a sequence's last `capacity` are kept.
-__global__ void KeepClassesKernel(Batch batch, LookUpNgramsArgs args) {
+// The first thread posts the request. Each then keeps the class of one token, if that is among its
+// sequence's last `capacity`.
+__global__ void PostNgramsKernel(Batch batch, LookUpNgramsArgs args, RowMailbox mailbox) {
   BeginKernel();
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    mailbox.header->request = {args.table, batch.num_tokens, args.hash.columns()};
+    volatile uint32_t& posted = mailbox.header->posted;
+    const uint32_t number = posted + 1;
+    __threadfence_system();
+    posted = number;
+  }
   const RingCache& recent = args.recent;
   const int row = blockIdx.x * kKeepThreads + threadIdx.x;
   if (row >= batch.num_tokens) return;
   const int successor = row + recent.capacity;
   if (successor < batch.num_tokens && batch.offsets[successor] >= recent.capacity) return;
   KeptClass(batch, recent, row, 0) = ClassBefore(batch, args, row, 0);
+}
+
+// Waits for the latest request. Bound by the bus.
+__global__ void __launch_bounds__(kTakeThreads) TakeRowsKernel(RowMailbox mailbox, Tensor out) {
+  BeginKernel();
+  if (threadIdx.x == 0) {
+    AwaitAnswer<kMostSecondsForRows>(*mailbox.header,
+                                     *static_cast<volatile uint32_t*>(&mailbox.header->posted));
+  }
+  __syncthreads();
+  const int pieces = out.cols / 8;
+  const auto* answer = reinterpret_cast<const uint4*>(mailbox.values);
+#pragma unroll 4
+  for (int i = blockIdx.x * kTakeThreads + threadIdx.x; i < out.rows * pieces;
+       i += gridDim.x * kTakeThreads) {
+    reinterpret_cast<uint4*>(out.Row<Bf16>(i / pieces))[i % pieces] = __ldcv(answer + i);
+  }
 }
 
 // One block for each token and stream.
@@ -120,27 +126,19 @@ __global__ void __launch_bounds__(kMemoryThreads) AddMemoryKernel(AddMemoryArgs 
 
 }  // namespace
 
-void LookUpNgrams(Stream& stream, const Batch& batch, const LookUpNgramsArgs& args,
-                  std::byte* staging) {
-  const size_t asked_bytes = args.hash.columns() * sizeof(int32_t);  // These two: for a token.
-  const size_t answer_bytes = args.out.cols * sizeof(Bf16);
-  const int most_tokens = std::min((kAnswerOffset - sizeof(RowRequest)) / asked_bytes,
-                                   (kRowStagingBytes - kAnswerOffset) / answer_bytes);
-  Scratch scratch(stream);
-  auto* request = reinterpret_cast<RowRequest*>(scratch.Take<std::byte>(kAnswerOffset));
-  if (stream.measuring()) return;
-  for (int first = 0; first < batch.num_tokens; first += most_tokens) {
-    const int count = std::min(most_tokens, batch.num_tokens - first);
-    stream.Launch(HashNgramsKernel, {dim3(count), kMaxNgramColumns}, batch, args, first, request);
-    CheckCuda(cudaMemcpyAsync(staging, request, sizeof(RowRequest) + count * asked_bytes,
-                              cudaMemcpyDeviceToHost, stream.handle()));
-    CheckCuda(cudaLaunchHostFunc(stream.handle(), AnswerRowRequest, staging));
-    CheckCuda(cudaMemcpy2DAsync(args.out.Row<Bf16>(first), args.out.stride * sizeof(Bf16),
-                                staging + kAnswerOffset, answer_bytes, answer_bytes, count,
-                                cudaMemcpyHostToDevice, stream.handle()));
-  }
-  stream.Launch(KeepClassesKernel, {dim3(CeilDiv(batch.num_tokens, kKeepThreads)), kKeepThreads},
-                batch, args);
+void RequestNgrams(Stream& stream, const Batch& batch, const LookUpNgramsArgs& args,
+                   const RowMailbox& mailbox) {
+  HADAL_CHECK(int64_t{batch.num_tokens} * args.hash.columns() <= mailbox.max_rows);
+  stream.Launch(HashNgramsKernel, {dim3(batch.num_tokens), kMaxNgramColumns}, batch, args,
+                mailbox.rows);
+  stream.Launch(PostNgramsKernel, {dim3(CeilDiv(batch.num_tokens, kKeepThreads)), kKeepThreads},
+                batch, args, mailbox);
+}
+
+void TakeNgramRows(Stream& stream, const RowMailbox& mailbox, const Tensor& out) {
+  const int64_t blocks = CeilDiv(out.rows * out.cols / 8, kTakeThreads);
+  stream.Launch(TakeRowsKernel, {dim3(std::min<int64_t>(blocks, kMostTakeBlocks)), kTakeThreads},
+                mailbox, out);
 }
 
 void AddMemory(Stream& stream, const AddMemoryArgs& args) {
