@@ -58,6 +58,8 @@ void AddMemoryFlags(CLI::App& app, EngineOptions& engine) {
               [&](const std::string& text) {
                 engine.image_max_tokens = ParseCount(text, kFewestImageTokens, kMostImageTokens);
               });
+  flags.Count("--approximate-prompt-tail", "V4.1: prompt tokens that run the upper layers; inexact",
+              engine.approximate_prompt_tail);
   flags.Switch("--language-model-only", "Load no vision tower", engine.language_model_only, true);
   flags.OneOf("--kv-cache-dtype", "auto: what the model was trained with", engine.kv_cache_dtype,
               {{"auto", KvCacheDtype::kAuto},

@@ -146,6 +146,31 @@ TEST(Driver, TheNextTurnGoesOnFromTheReplyWithTheScoresOfAColdOne) {
   }
 }
 
+// Scoring a prompt makes every layer run every row.
+TEST(Driver, APromptThatSkipsUpperLayersLeavesOnlySnapshotsThatAreWhole) {
+  const TinyModel model("deepseek_v41");
+  EngineOptions options = model.options();
+  options.chunked_prefill_size = 128;
+  DriverRig rig(options, DriverRig::kDeferred);
+  DriverRig whole(options, DriverRig::kDirect);
+  std::mt19937_64 random;
+  const std::vector<int32_t> text = RandomTokens(random, 600, 96);
+  // It is cancelled after three chunks, and only the second ends where a snapshot is wanted.
+  const int cancelled = rig.Add({.prompt = text, .max_tokens = 1});
+  for (int step = 0; step < 3; ++step) rig.harness.Advance();
+  rig.harness.Cancel(cancelled);
+  for (const auto [length, cached] : {std::array{390, 256}, {140, 0}, {600, 384}, {515, 512}}) {
+    Request request{.prompt = {text.begin(), text.begin() + length},
+                    .sampling = {.seed = 1},
+                    .max_tokens = 4,
+                    .logprobs = 2};
+    const RequestEvent outcome = rig.Run(request);
+    EXPECT_EQ(outcome.cached_tokens, cached);
+    request.prompt_logprobs = 0;
+    ExpectSameScores(outcome.scores, whole.Run(request).scores);
+  }
+}
+
 // The length of the sequence after each of its steps, which shows which drafts were accepted.
 std::vector<int> LengthsByStep(DriverRig& rig, const Request& request) {
   const int index = rig.Add(request);

@@ -47,9 +47,10 @@ struct EngineOptions {
   std::optional<double> mem_fraction_static;  // The share of free memory to use, in (0, 1].
   std::optional<int64_t> max_total_tokens;    // The size of the cache.
   std::optional<int> max_running_requests;
-  std::optional<int> chunked_prefill_size;  // Prompt tokens in one step.
-  std::optional<int> image_max_tokens;      // Of one image. Default: the model's.
-  bool language_model_only = false;         // Leave the vision tower out.
+  std::optional<int> chunked_prefill_size;     // Prompt tokens in one step.
+  std::optional<int> image_max_tokens;         // Of one image. Default: the model's.
+  bool language_model_only = false;            // Leave the vision tower out.
+  std::optional<int> approximate_prompt_tail;  // As ModelOptions::approximate_tail.
   double slow_step_seconds = 0.25;  // After a longer step with a prompt, readers get some alone.
   int max_queued_requests = 4096;   // Waiting beside those that run.
   KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;

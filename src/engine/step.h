@@ -20,6 +20,7 @@ struct StepLimits {
   int max_decode_rows = 0;  // At least max_sequences.
   int max_drafts = 0;
   int ring_slack = 32;              // As in ModelOptions.
+  bool skips_upper_layers = false;  // The model has ModelPlan::tail_tokens.
   double slow_step_seconds = 0.25;  // As in EngineOptions.
 
   // The most sequences that may draw samples in one step of this depth.
@@ -52,6 +53,7 @@ struct PrefillChunk {
   std::span<const int32_t> tokens;  // The whole sequence.
   int first_scored = 0;             // These of the chunk's rows score the token after them.
   int num_scored = 0;
+  int needed_from = 0;  // As in RowNotes.
 
   // The last chunk also draws a token.
   bool is_last() const { return first_position + num_tokens == std::ssize(tokens); }

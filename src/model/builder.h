@@ -30,9 +30,12 @@ struct Pass {
   bool count_experts = false;
   GroupRows groups;
   RowNotes notes;
+  int first_row = 0;  // Of the activations.
 
   // The part of an activation that this batch uses. An absent one stays absent.
-  Tensor Rows(const Tensor& activation) const { return activation.Rows(0, batch.num_tokens); }
+  Tensor Rows(const Tensor& activation) const {
+    return activation.Rows(first_row, batch.num_tokens);
+  }
 };
 
 class Builder {

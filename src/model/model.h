@@ -40,6 +40,8 @@ struct ModelOptions {
   // The routed experts go to an ExpertStore, and a device with memory of its own gives the host the
   // embedding too.
   bool stores_experts = false;
+  // Upper layers run at most this many tokens before a needed one, though that changes results.
+  std::optional<int> approximate_tail;
   int ring_slack = kRingSlack;  // Positions that a ring with a history holds beyond it.
   std::vector<std::filesystem::path> routing_traces;  // See RoutingTape.
   Sharding sharding;
@@ -67,6 +69,10 @@ struct RowNotes {
   const int32_t* tape_rows = nullptr;  // With a tape, the row of it that each token follows.
   const int32_t* idle_rows = nullptr;  // As in FeedForwardArgs.
   std::span<const ImageRows> images;   // Host memory. A batch that has any cannot be captured.
+  // Host memory, optional, and only with ModelPlan::tail_tokens. For each of the batch's prefills:
+  // the shortest length at which the sequence's rings, and its last hidden state, will be used.
+  // It may not fall from one chunk to the next.
+  std::span<const int> needed_from;
 };
 
 struct DraftArgs {

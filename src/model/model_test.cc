@@ -112,6 +112,57 @@ TEST_P(EveryDrafter, DraftsDependOnNeitherTheBatchNorRejectedRowsNorTheDepth) {
   }
 }
 
+// The last row of a prompt of 150 tokens, a decode step and its drafts. Another prompt was in the
+// slot.
+LogitRows AfterAPrompt(ModelRunner& runner, int chunk, int needed_from, bool beside_others) {
+  const Tokens tokens = RandomTokens(151, 1), other = RandomTokens(90, 2);
+  runner.Score(other, 256);
+  LogitRows results;
+  for (int position = 0, step = 0; position < 150; position += chunk, ++step) {
+    std::vector<Feed> feeds;
+    if (beside_others) {
+      feeds.push_back({2, step, std::span(other).subspan(step, 1), step % 3 == 0, step % 2 * 900});
+    }
+    const auto some = std::span(tokens).subspan(position, std::min(chunk, 150 - position));
+    feeds.push_back({.position = position, .tokens = some, .needed_from = needed_from});
+    const LogitRows rows = runner.Step(feeds);
+    runner.ExtendDrafter(Tokens(rows.size()));
+    results = {rows.back()};
+  }
+  results.push_back(runner.Step({{1, 150, std::span(tokens).last(1), true}}).front());
+  runner.ExtendDrafter(Tokens(1));
+  const LogitRows drafts = runner.Draft({{1, 151, 0, 5}}, 3).logits;
+  results.insert(results.end(), drafts.begin(), drafts.end());
+  return results;
+}
+
+TEST_F(TinyModel, UpperLayersLeaveOutOnlyTheRowsThatChangeNothing) {
+  ModelOptions options = Options("deepseek_v41");
+  ModelRunner runner(options);
+  EXPECT_EQ(runner.model().plan().tail_tokens, 48);
+  const LogitRows whole = AfterAPrompt(runner, 256, 0, false);
+  for (const int chunk : {7, 61, 150}) {
+    for (const bool beside_others : {false, true}) {
+      EXPECT_LE(MaxDifference(AfterAPrompt(runner, chunk, 150, beside_others), whole),
+                kReorderTolerance);
+    }
+  }
+
+  runner.model().CountExperts(true);
+  runner.Step({{.tokens = RandomTokens(150, 1), .needed_from = 150}});
+  const auto counts = runner.model().TakeExpertCounts();
+  const auto rows_of = [&](int layer) {
+    return std::reduce(counts[layer].begin(), counts[layer].end()) / 2;
+  };
+  EXPECT_EQ((std::vector{rows_of(2), rows_of(3), rows_of(4)}), (std::vector{150, 48, 32}));
+
+  options.approximate_tail = 16;
+  ModelRunner approximate(options);
+  const LogitRows rough = AfterAPrompt(approximate, 256, 150, false);
+  EXPECT_GT(MaxDifference(rough, whole), 10 * kReorderTolerance);
+  EXPECT_LE(MaxDifference(AfterAPrompt(approximate, 61, 150, false), rough), kReorderTolerance);
+}
+
 TEST_F(TinyModel, RandomWeightsSpreadTokensOverTheExperts) {
   for (const char* name : {"deepseek_v2", "deepseek_v3", "deepseek_v4"}) {
     ModelRunner runner(Options(name, R"({"hidden_size": 256, "vocab_size": 512})"));

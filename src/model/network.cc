@@ -116,6 +116,7 @@ Network BuildNetwork(Builder& builder, int stored_layers) {
   network.backbone = family.build_stack(builder, spec);
   ModelPlan& plan = network.plan;
   plan.head_elements = int64_t{network.vocabulary.head.shape.rows} * config.hidden_size;
+  plan.tail_tokens = network.backbone->tail_tokens();
   plan.step_weight_bytes = StepWeightBytes(builder, network.vocabulary);
 
   if (const std::vector<LayerSpec> layers = DraftLayers(builder, stored_layers); !layers.empty()) {

@@ -94,6 +94,8 @@ struct ModelPlan {
   // The weights that every decode step reads: all but routed experts, lookup tables and the
   // drafter.
   int64_t step_weight_bytes = 0;
+  // If not 0, the upper layers can leave out tokens that lie this far before any that is needed.
+  int tail_tokens = 0;
   int64_t head_elements = 0;  // Of this rank's part of the output head.
 
   int64_t PageBytes() const;  // Over all pools.

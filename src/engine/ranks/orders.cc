@@ -109,7 +109,7 @@ void WriteStep(const Step& step, WireWriter& order) {
   }
   for (const PrefillChunk& chunk : step.chunks) {
     order.Put(chunk.slot, chunk.first_position, chunk.num_tokens, chunk.first_scored,
-              chunk.num_scored);
+              chunk.num_scored, chunk.needed_from);
   }
 }
 
@@ -145,7 +145,7 @@ Step StepReader::Read(WireReader& order) {
   }
   for (PrefillChunk& chunk : step.chunks) {
     order.Get(chunk.slot, chunk.first_position, chunk.num_tokens, chunk.first_scored,
-              chunk.num_scored);
+              chunk.num_scored, chunk.needed_from);
     chunk.tokens = tokens_by_slot_.at(chunk.slot);
   }
   return step;

@@ -53,9 +53,12 @@ CacheLayout LayoutOf(const ModelPlan& model) {
 }
 
 // An edit resumes from the snapshot before it, so they should be close; but each one ends a chunk.
-int SnapshotInterval(const ModelConfig& config, const StepLimits& limits) {
+int SnapshotInterval(const Model& model, const StepLimits& limits) {
   const int affordable = std::max(limits.max_prefill_tokens, 1024);
-  return RoundUp(std::clamp(config.max_position_embeddings / 64, 1, affordable), kPageTokens);
+  const int usual =
+      RoundUp(std::clamp(model.config().max_position_embeddings / 64, 1, affordable), kPageTokens);
+  // Each snapshot costs a tail in the upper layers.
+  return std::max(usual, RoundUp(4 * model.plan().tail_tokens, usual));
 }
 
 std::string DescribeDevice(const MemoryPlan& plan) {
@@ -152,8 +155,9 @@ class Planner {
     plan_.layout = LayoutOf(needs);
     plan_.limits = LimitsFor(options_, info_, economy, needs,
                              plan_.budget_bytes - needs.weight_bytes - needs.activation_bytes);
+    plan_.limits.skips_upper_layers = needs.tail_tokens > 0;
     plan_.ring_bytes = needs.SlotBytes() * (plan_.limits.max_sequences + 1);
-    plan_.cache = {.snapshot_interval = SnapshotInterval(model_.config(), plan_.limits),
+    plan_.cache = {.snapshot_interval = SnapshotInterval(model_, plan_.limits),
                    .reuse_prefixes = options_.radix_cache,
                    .needs_snapshots = plan_.layout.SnapshotBytes() > 0,
                    .lookahead = needs.drafter.kind == DrafterKind::kMtp ? 1 : 0};

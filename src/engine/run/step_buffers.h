@@ -34,6 +34,7 @@ struct StepShape {
   std::vector<int> group_rows;
   std::vector<int> group_sequences;
   std::vector<ImageRows> images;
+  std::vector<int> needed_from;  // As in RowNotes.
 
   int num_decode_rows() const { return num_decoding * (depth + 1); }
   int num_rows() const;

@@ -159,6 +159,7 @@ ModelOptions ModelOptionsFor(const EngineOptions& options, const BackendInfo& ba
           .image_max_tokens = options.image_max_tokens,
           .max_tokens = std::max(limits.max_prefill_tokens + limits.max_decode_rows, drafter_rows),
           .stores_experts = economy.stores_experts,
+          .approximate_tail = options.approximate_prompt_tail,
           .ring_slack = limits.ring_slack,
           .routing_traces = options.routing_traces,
           .sharding = {.tp_size = options.parallel.tp_size,

@@ -30,7 +30,7 @@ class StepProgram {
   void EnqueueLogits() {
     if (shape_.num_decoding > 0) BuildDecodeRows();
     model_.Forward(batch_, in_.tokens, shape_.group_rows,
-                   {in_.tape_rows, IdleRows(), shape_.images});
+                   {in_.tape_rows, IdleRows(), shape_.images, shape_.needed_from});
     ScorePrompts();
     if (shape_.num_samples() > 0) ComputeLogits();
   }

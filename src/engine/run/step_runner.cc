@@ -245,6 +245,7 @@ StepShape StepRunner::ShapeOf(const Step& step) const {
   int row = shape.num_decode_rows();
   for (const PrefillChunk& chunk : step.chunks) {
     shape.prefills.push_back({chunk.slot, row, chunk.num_tokens, chunk.first_position});
+    if (limits_.skips_upper_layers) shape.needed_from.push_back(chunk.needed_from);
     if (chunk.num_scored > 0) shape.scored.push_back({row + chunk.first_scored, chunk.num_scored});
     if (chunk.is_last()) ++shape.num_last_chunks;
     row += chunk.num_tokens;

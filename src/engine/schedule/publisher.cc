@@ -18,6 +18,19 @@ int Publisher::ChunkEnd(const Sequence& sequence, int budget) const {
   return end;
 }
 
+int Publisher::NeededFrom(const Sequence& sequence) const {
+  const RunningState& running = sequence.running;
+  const auto [first_unscored, end_unscored] = sequence.UnscoredPositions();
+  if (first_unscored < end_unscored) return running.needed_from;
+  int nearest = running.prefill_end;
+  for (const int wanted : SnapshotPositions(running)) {
+    if (wanted > running.num_computed && cache_.options().num_snapshots > 0) {
+      nearest = std::min(nearest, wanted);
+    }
+  }
+  return nearest;
+}
+
 bool Publisher::RingsReach(int edge, int length) const {
   return length + kMaxDecodeRows <= edge + ring_slack_;
 }
@@ -55,7 +68,7 @@ void Publisher::Publish(Sequence& sequence, int num_computed) {
 void Publisher::TakeSnapshot(Sequence& sequence) {
   RunningState& running = sequence.running;
   const int edge = running.lease.num_shared() * kPageTokens;
-  if (!RingsReach(edge, running.length_bound())) return;
+  if (!RingsReach(edge, running.length_bound()) || edge < running.needed_from) return;
 
   if (const int previous = std::exchange(running.moving_snapshot, 0); previous > 0) {
     cache_.DropSnapshot(running.lease, previous / kPageTokens);

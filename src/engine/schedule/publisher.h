@@ -16,6 +16,8 @@ class Publisher {
 
   // Where the sequence's next chunk, of at most `budget` tokens, should end.
   int ChunkEnd(const Sequence& sequence, int budget) const;
+  // For its next chunk, as in RowNotes.
+  int NeededFrom(const Sequence& sequence) const;
   // Once a chunk that ends where the sequence now is has been launched.
   void PublishChunk(Sequence& sequence, int num_tokens);
   void Publish(Sequence& sequence, int num_computed);

@@ -256,13 +256,14 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, Step& step, Flight& flig
   const int end = publisher_.ChunkEnd(sequence, budget);
   const auto [first_unscored, end_unscored] = sequence.UnscoredPositions();
   const int first_scored = std::clamp(first_unscored, begin, end);
-  const PrefillChunk chunk{
-      .slot = running.slot,
-      .first_position = begin,
-      .num_tokens = end - begin,
-      .tokens = sequence.tokens(),
-      .first_scored = first_scored - begin,
-      .num_scored = std::clamp(end_unscored, first_scored, end) - first_scored};
+  if (limits_.skips_upper_layers) running.needed_from = publisher_.NeededFrom(sequence);
+  const PrefillChunk chunk{.slot = running.slot,
+                           .first_position = begin,
+                           .num_tokens = end - begin,
+                           .tokens = sequence.tokens(),
+                           .first_scored = first_scored - begin,
+                           .num_scored = std::clamp(end_unscored, first_scored, end) - first_scored,
+                           .needed_from = running.needed_from};
 
   running.num_computed = end;
   if (chunk.is_last()) {

@@ -31,6 +31,7 @@ struct RunningState {
   int branch_point = 0;     // Where it leaves a cached prefix that has no snapshot.
   int kept_snapshot = 0;    // The position of its latest snapshot that is meant to stay.
   int moving_snapshot = 0;  // The position of one that the next replaces; 0: none.
+  int needed_from = 0;      // Its rings are of no use at a length below this.
 
   bool prefilling() const { return num_computed < prefill_end; }
   // The device may be this far when the steps in flight are done.

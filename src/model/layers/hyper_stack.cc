@@ -1,6 +1,10 @@
 #include "model/layers/hyper_stack.h"
 
+#include <algorithm>
+#include <climits>
 #include <cmath>
+
+#include "model/layers/needed_rows.h"
 
 namespace hadal {
 namespace {
@@ -44,7 +48,13 @@ std::optional<Engram> DeclareEngram(Builder& builder, const LayerSpec& layer,
 
 }  // namespace
 
-HyperStack::HyperStack(Builder& builder, const StackSpec& spec, WindowMode mode) : mode_(mode) {
+HyperStack::HyperStack(Builder& builder, const StackSpec& spec, WindowMode mode)
+    : mode_(mode),
+      window_(builder.config().v4.sliding_window),
+      longest_reach_(std::max(builder.options().approximate_tail.value_or(INT_MAX), window_)) {
+  // Groups share the experts of every layer, and do not know what each other's rows need.
+  const bool has_upper = builder.family().window.keys_from_entries && mode == WindowMode::kCausal &&
+                         builder.options().sharding.dp_size == 1;
   const auto suppliers = [&](int index) -> const WindowAttention& {
     return layers_.at(index - spec.layers.front().index).attention;
   };
@@ -58,6 +68,9 @@ HyperStack::HyperStack(Builder& builder, const StackSpec& spec, WindowMode mode)
          WindowAttention(builder, layer, suppliers),
          DeclareConnection(builder, name + ".hc_ffn", name + ".ffn_norm", kToSublayer),
          FeedForward(builder, layer)});
+    if (has_upper && (layer.entries_from == layer.index || layers_.back().engram)) {
+      first_upper_ = layers_.size() - 1;
+    }
   }
 
   const int d = builder.config().hidden_size;
@@ -74,21 +87,43 @@ HyperStack::HyperStack(Builder& builder, const StackSpec& spec, WindowMode mode)
 }
 
 void HyperStack::Forward(const Pass& pass) const {
-  const Tensor x = pass.Rows(hidden_);
+  using enum WindowAttention::Entries;
   RequestNextRows(pass, layers_.begin());
   Enter(pass, {}, layers_.begin());
   for (size_t i = 0; i < layers_.size(); ++i) {
-    const Layer& layer = layers_[i];
-    layer.attention.Apply(pass, x, mode_);
-    Connect(pass, x, layer.to_ffn);
-    layer.ffn.Apply(pass, x);
-    if (i + 1 < layers_.size()) {
-      Enter(pass, x, layers_.begin() + i + 1);
-    } else {
-      Connect(pass, x, to_head_);
+    if (i < first_upper_ || pass.notes.needed_from.empty()) {
+      RunLayer(pass, i, kStore);
+      continue;
     }
-    WriteTaps(pass, static_cast<int>(i));
+    const WindowAttention& attention = layers_[i].attention;
+    const NeededRows needed(pass, Reach(i));
+    const bool stores_apart = i == first_upper_ && !needed.cut_slots().empty();
+    if (stores_apart) attention.StoreOnlyEntries(pass, pass.Rows(hidden_));
+    // The first rows that run then read zeros, and not what the slot held before.
+    for (const int slot : needed.cut_slots()) attention.ClearWindow(pass.backend, slot);
+    if (needed.pass().batch.num_tokens > 0) {
+      RunLayer(needed.pass(), i, stores_apart ? kStored : kStore);
+    }
   }
+}
+
+void HyperStack::RunLayer(const Pass& pass, size_t index, WindowAttention::Entries entries) const {
+  const Layer& layer = layers_[index];
+  const Tensor x = pass.Rows(hidden_);
+  layer.attention.Apply(pass, x, mode_, entries);
+  Connect(pass, x, layer.to_ffn);
+  layer.ffn.Apply(pass, x);
+  if (index + 1 < layers_.size()) {
+    Enter(pass, x, layers_.begin() + index + 1);
+  } else {
+    Connect(pass, x, to_head_);
+  }
+  WriteTaps(pass, static_cast<int>(index));
+}
+
+// A window for each layer from this one on, and one for a drafter's.
+int HyperStack::Reach(size_t index) const {
+  return std::min(static_cast<int>(layers_.size() - index + 1) * window_, longest_reach_);
 }
 
 void HyperStack::StoreContext(const Pass& pass, const Tensor& x, const Norm& norm) const {

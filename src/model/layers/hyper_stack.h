@@ -2,6 +2,7 @@
 // residual additions: each sublayer reads a mix of four streams and is mixed back into them.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,6 +20,9 @@ class HyperStack final : public Stack {
   HyperStack(Builder& builder, const StackSpec& spec, WindowMode mode = WindowMode::kCausal);
 
   void Forward(const Pass& pass) const override;
+  int tail_tokens() const override {
+    return first_upper_ < layers_.size() ? Reach(first_upper_) : 0;
+  }
 
   // Gives every layer's window the entries of norm(x), with x [T, d], act.
   void StoreContext(const Pass& pass, const Tensor& x, const Norm& norm) const;
@@ -43,6 +47,10 @@ class HyperStack final : public Stack {
   };
   using Layers = std::vector<Layer>;
 
+  // From the layer's attention to the next one's input.
+  void RunLayer(const Pass& pass, size_t index, WindowAttention::Entries entries) const;
+  // How far before a needed position an upper layer must begin.
+  int Reach(size_t index) const;
   // Mixes `y`, the last sublayer's output, into the streams, and puts the next input in hidden().
   void Connect(const Pass& pass, const Tensor& y, Connection connection) const;
   // The same into a layer's attention, with its Engram between the two.
@@ -53,6 +61,11 @@ class HyperStack final : public Stack {
 
   WindowMode mode_;
   Layers layers_;
+  // Once this layer has stored its compressed entries, the rest keep only windows. Past the end if
+  // every layer must run every row.
+  size_t first_upper_ = SIZE_MAX;
+  int window_;
+  int longest_reach_;
   Connection to_head_;
   Tensor streams_, mix_, carried_, hidden_;
 };

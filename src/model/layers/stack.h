@@ -23,6 +23,9 @@ class Stack {
   // Takes the batch's rows of residual() through the layers, and leaves the result in hidden().
   virtual void Forward(const Pass& pass) const = 0;
 
+  // As in ModelPlan.
+  virtual int tail_tokens() const { return 0; }
+
   // Makes Forward leave the mean of residual()'s streams after a layer in `out`, [max_tokens, d].
   void AddTap(int layer, const Tensor& out) { taps_.emplace_back(layer, out); }
 

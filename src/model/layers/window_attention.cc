@@ -96,15 +96,16 @@ void WindowAttention::DeclareSelection(Builder& builder, const LayerSpec& layer)
   selection_ = indexer_->selection();
 }
 
-void WindowAttention::Apply(const Pass& pass, const Tensor& x, WindowMode mode) const {
-  ProjectInput(pass, x);
+void WindowAttention::Apply(const Pass& pass, const Tensor& x, WindowMode mode,
+                            Entries entries) const {
+  ProjectInput(pass, x, entries);
   WindowAttentionArgs args = StoreArguments(pass, mode);
   args.q = pass.Rows(wq_b_.out);
   args.sinks = sinks_;
   args.out = pass.Rows(heads_);
   args.normalizes_queries = normalizes_queries_;
   args.rounds_output = rounds_output_;
-  if (compressor_) StoreEntries(pass);
+  if (compressor_ && entries == Entries::kStore) StoreEntries(pass);
   if (indexer_) indexer_->Select(pass, *keys_);
   if (entries_ != nullptr) args.compressed = *entries_;
   if (!selection_.absent()) args.selection = pass.Rows(selection_);
@@ -113,6 +114,19 @@ void WindowAttention::Apply(const Pass& pass, const Tensor& x, WindowMode mode) 
   const Tensor groups = pass.Rows(wo_a_.out);
   Project(pass.backend, args.out, {}, {.weight = wo_a_.weight, .out = groups});
   exchange_->ProjectHeads(pass, cut_, groups, {.weight = wo_b_, .out = x});
+}
+
+void WindowAttention::StoreOnlyEntries(const Pass& pass, const Tensor& x) const {
+  if (!compressor_) return;
+  Projections of_input(pass);
+  AddEntryProjections(of_input);
+  of_input.Run(x);
+  StoreEntries(pass);
+}
+
+void WindowAttention::ClearWindow(Backend& backend, int slot) const {
+  backend.Zero(static_cast<std::byte*>(recent_->data) + slot * recent_->slot_bytes(),
+               recent_->slot_bytes());
 }
 
 void WindowAttention::StoreContext(const Pass& pass, const Tensor& x, const Norm& norm) const {
@@ -126,14 +140,18 @@ void WindowAttention::StoreEntries(const Pass& pass) const {
   if (index_compressor_) index_compressor_->Store(pass);
 }
 
-void WindowAttention::ProjectInput(const Pass& pass, const Tensor& x) const {
+void WindowAttention::AddEntryProjections(Projections& of_input) const {
+  if (compressor_) compressor_->AddProjections(of_input);
+  if (index_compressor_) index_compressor_->AddProjections(of_input);
+}
+
+void WindowAttention::ProjectInput(const Pass& pass, const Tensor& x, Entries entries) const {
   Projections of_input(pass);
   Projections of_latent(pass);
   of_input.Add(wq_a_);
   of_input.Add(wkv_);
   of_latent.Add(wq_b_);
-  if (compressor_) compressor_->AddProjections(of_input);
-  if (index_compressor_) index_compressor_->AddProjections(of_input);
+  if (entries == Entries::kStore) AddEntryProjections(of_input);
   if (indexer_) {
     of_input.Add(indexer_->weights_proj());
     of_latent.Add(indexer_->wq_b());

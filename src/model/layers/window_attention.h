@@ -18,8 +18,13 @@ class WindowAttention {
 
   WindowAttention(Builder& builder, const LayerSpec& layer, const Suppliers& suppliers);
 
+  // Whether Apply makes the layer's compressed entries, if it has any of its own.
+  enum class Entries { kStore, kStored };
+
   // Replaces `x`, [T, d] act, with Attention(x). `mode` is kCausal or kBlock.
-  void Apply(const Pass& pass, const Tensor& x, WindowMode mode) const;
+  void Apply(const Pass& pass, const Tensor& x, WindowMode mode, Entries entries) const;
+  void StoreOnlyEntries(const Pass& pass, const Tensor& x) const;
+  void ClearWindow(Backend& backend, int slot) const;
 
   // Stores the window entries of norm(x), and attends to nothing.
   void StoreContext(const Pass& pass, const Tensor& x, const Norm& norm) const;
@@ -28,7 +33,8 @@ class WindowAttention {
   void DeclareEntries(Builder& builder, const LayerSpec& layer);
   void DeclareSelection(Builder& builder, const LayerSpec& layer);
   void StoreEntries(const Pass& pass) const;
-  void ProjectInput(const Pass& pass, const Tensor& x) const;
+  void AddEntryProjections(Projections& of_input) const;
+  void ProjectInput(const Pass& pass, const Tensor& x, Entries entries) const;
   WindowAttentionArgs StoreArguments(const Pass& pass, WindowMode mode) const;
 
   const Exchange* exchange_;

@@ -44,6 +44,7 @@ ModelRunner::ModelRunner(const ModelOptions& options)
 LogitRows ModelRunner::Step(const std::vector<Feed>& feeds) {
   for (Tokens* column : {&tokens_, &slots_, &positions_, &offsets_}) column->clear();
   prefills_.clear();
+  std::vector<int> needed_from;
   batch_ = {.position_limit = kPositionLimit,
             .page_table = Tensor::Dense(page_table_.data(), DType::kI32, kSlots, kPagesPerSlot)};
   for (const Feed& feed : feeds) {
@@ -53,6 +54,7 @@ LogitRows ModelRunner::Step(const std::vector<Feed>& feeds) {
       batch_.rows_per_decode = count;
     } else {
       prefills_.push_back({feed.slot, batch_.num_tokens, count, feed.position});
+      needed_from.push_back(feed.needed_from);
     }
     batch_.num_tokens += count;
     for (int i = 0; i < count; ++i) {
@@ -66,7 +68,7 @@ LogitRows ModelRunner::Step(const std::vector<Feed>& feeds) {
   batch_.slots = slots_.data();
   batch_.positions = positions_.data();
   batch_.offsets = offsets_.data();
-  model_.Forward(batch_, tokens_.data());
+  model_.Forward(batch_, tokens_.data(), {}, {.needed_from = needed_from});
 
   const int vocab_size = model_.config().vocab_size;
   std::vector<float> logits(tokens_.size() * vocab_size);

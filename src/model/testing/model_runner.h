@@ -23,6 +23,7 @@ struct Feed {
   int position = 0;
   std::span<const int32_t> tokens;
   bool decode = false;  // Such feeds come first in a step, and are equally long.
+  int needed_from = 0;  // As in RowNotes.
 };
 
 // A sequence that has `length` tokens behind it, the last at `last_row` of the latest step.

@@ -80,6 +80,7 @@ void StagedExperts::Run(const FeedForwardArgs& args, const HandOver& counted) {
   const Chosen chosen = AwaitRouting(args, routing.num_tiles);
 
   // What was fetched ahead comes first, which frees the ring, and then what is on the device.
+  if (ahead_layer_ != layer) ahead_.clear();  // A prompt may leave out the upper layers.
   std::vector<Batch> batches = std::exchange(ahead_, {});
   std::vector<bool> is_ahead(chosen.need_of_group.size());
   for (const Batch& batch : batches) {
@@ -290,6 +291,7 @@ void StagedExperts::FetchAhead(int layer, int num_tokens) {
     groups.push_back(group);
     places[group] = place;
   }
+  ahead_layer_ = layer;
   ahead_ = CutIntoBatches(layer, groups);
   for (const Batch& batch : ahead_) Fill(layer, batch, [&](int group) { return places[group]; });
 }

@@ -85,7 +85,8 @@ class StagedExperts {
   // Host memory: what the device found, and the lists that it is given.
   Buffer step_, found_tiles_, row_tokens_, listed_tiles_, cpu_tokens_, cpu_rows_;
   int num_cpu_rows_ = 0;
-  std::vector<Batch> ahead_;              // For the next op.
+  std::vector<Batch> ahead_;              // For the next op,
+  int ahead_layer_ = 0;                   // if that is of this layer.
   double measured_seconds_per_byte_ = 0;  // Of a copy; the second follows live timings.
   double seconds_per_byte_ = 0;
   ExpertStats stats_;
