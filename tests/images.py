@@ -9,9 +9,11 @@ import base64
 import functools
 import io
 import json
+import os
 import random
 import struct
 import sys
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,12 +22,16 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageOps
 
+from harness.image_host import host_image
 from harness.report import CheckError, require, run_checks
 from harness.server import ROOT, Json, Server, add_server_arguments, serve
 
 QUESTION = "What is in the picture?"
 PLAIN = {"temperature": 0, "thinking": {"type": "disabled"}}
 ORIENTATION = 0x0112
+
+# Runs a check on a server with these flags.
+Run = Callable[[Callable[[Server], str], list[str]], str]
 
 
 def picture(colour: tuple[int, int, int] = (220, 40, 40)) -> Image.Image:
@@ -171,6 +177,14 @@ def png_of_size(width: int, height: int) -> bytes:
     return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
 
 
+def require_refusal(server: Server, cause: str, *urls: str) -> None:
+    try:
+        found = answer(ask(server, *urls))
+    except CheckError as error:
+        found = str(error)
+    require(found.startswith("HTTP 400") and cause in found, f"expected {cause!r}: {found}")
+
+
 def refuses_by_name(server: Server) -> str:
     good = data_url(saved(picture()))
     cases = [
@@ -190,12 +204,69 @@ def refuses_by_name(server: Server) -> str:
         for size in (14, len(file) // 2):
             cases.append((f"the {kind} image is broken", [good, data_url(file[:size])]))
     for cause, urls in cases:
-        try:
-            found = answer(ask(server, *urls))
-        except CheckError as error:
-            found = str(error)
-        require(found.startswith("HTTP 400") and cause in found, f"expected {cause!r}: {found}")
+        require_refusal(server, cause, *urls)
     return f"{len(cases)} requests"
+
+
+def reads_only_its_folder(run: Run) -> str:
+    file = saved(picture())
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        inside, outside = root / "media/a b.png", root / "media-2/secret.png"
+        for path in (inside, outside):
+            path.parent.mkdir()
+            path.write_bytes(file)
+        folder = inside.parent
+        (folder / "within").symlink_to(inside)
+        (folder / "out").symlink_to(outside)
+        (folder / "up").symlink_to(root)
+        (folder / "large").write_bytes(bytes(21 << 20))
+        os.mkfifo(folder / "pipe")
+
+        def check(server: Server) -> str:
+            wanted = answer(ask(server, data_url(file)))
+            for path in (inside, folder / "within"):
+                require(answer(ask(server, path.as_uri())) == wanted, f"{path} gives other pixels")
+            names = ["out", "up/media-2/secret.png", "pipe", "", "absent", "a%20b.png%00"]
+            names += ["../media-2/secret.png", "%2e%2e/media-2/secret.png"]
+            for url in [outside.as_uri(), *(f"{folder.as_uri()}/{name}" for name in names)]:
+                require_refusal(server, "no such file", url)
+            require_refusal(server, "more than 20971520 bytes", (folder / "large").as_uri())
+            require_refusal(server, "fetches no URL", server.url + "/health")
+            return f"2 read, {len(names) + 3} refused"
+
+        return run(check, ["--allowed-local-media-path", f"{folder}/"])
+
+
+def fetches_only_from_its_hosts(run: Run) -> str:
+    file = saved(picture())
+    with host_image(file) as allowed, host_image(file) as other:
+
+        def check(server: Server) -> str:
+            wanted = answer(ask(server, data_url(file)))
+            for path in ("/image", "/to?/image"):
+                require(answer(ask(server, allowed.url + path)) == wanted, f"{path} differs")
+            cases = [
+                ("is outside", f"{other.url}/image"),
+                ("is outside", f"http://{allowed.address}@{other.address}/image"),
+                ("redirects to one outside", f"{allowed.url}/to?{other.url}/image"),
+                ("redirects to one outside", f"{allowed.url}/to?{Path(__file__).as_uri()}"),
+                ("more than 5 times", f"{allowed.url}/loop"),
+                ("HTTP 404", f"{allowed.url}/missing"),
+                ("more than 20971520 bytes", f"{allowed.url}/endless"),
+                ("not a PNG", f"{allowed.url}/empty"),
+                ("only http and https", f"ftp://{allowed.address}/image"),
+                ("reads no file", Path(__file__).as_uri()),
+            ]
+            with ThreadPoolExecutor() as pool:
+                slow = pool.submit(require_refusal, server, "Timeout", f"{allowed.url}/slow")
+                for cause, url in cases:
+                    require_refusal(server, cause, url)
+                slow.result()
+            require(not other.paths, f"the other host was asked for {other.paths}")
+            return f"2 fetched, {len(cases) + 1} refused"
+
+        return run(check, ["--allowed-media-domains", allowed.address])
 
 
 def fits_any_shape(server: Server, most: int) -> str:
@@ -232,7 +303,13 @@ def main() -> int:
         ("fewer tokens", functools.partial(fits_any_shape, most=4), ["--image-max-tokens", "4"]),
         ("more tokens", functools.partial(fits_any_shape, most=60), ["--image-max-tokens", "60"]),
     ]
-    return run_checks((name, functools.partial(run, check, flags)) for name, check, flags in checks)
+    return run_checks(
+        [
+            *((name, functools.partial(run, check, flags)) for name, check, flags in checks),
+            ("a folder", functools.partial(reads_only_its_folder, run)),
+            ("hosts", functools.partial(fetches_only_from_its_hosts, run)),
+        ]
+    )
 
 
 if __name__ == "__main__":

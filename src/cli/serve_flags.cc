@@ -38,6 +38,11 @@ void AddPromptFlags(CLI::App& app, ServedModelOptions& model) {
               [&](const std::string& text) {
                 model.default_thinking = ReadThinking(Field(Json{{"reasoning_effort", text}}));
               });
+  flags.Value("--allowed-local-media-path", "FOLDER",
+              "From which images may be read, as file: URLs",
+              [&](const std::string& text) { model.image_sources.AllowFolder(text); });
+  flags.Values("--allowed-media-domains", "HOST", "One or more, from which images may be fetched",
+               [&](const std::string& text) { model.image_sources.AllowDomain(text); });
   flags.Text("--generation-config", "auto|vllm|FOLDER",
              "Default sampling: the model's, none, or that folder's generation_config.json",
              model.defaults.generation_config);

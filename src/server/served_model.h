@@ -8,6 +8,7 @@
 #include <string>
 
 #include "engine/engine.h"
+#include "image/sources.h"
 #include "server/request_defaults.h"
 #include "server/response_store.h"
 #include "text/prompt_encoder.h"
@@ -28,6 +29,7 @@ struct ServedModelOptions {
   std::string name;  // In the API.
   ThinkingChoice default_thinking;
   DefaultsOptions defaults;
+  ImageSources image_sources;
 };
 
 class ServedModel {
@@ -47,6 +49,7 @@ class ServedModel {
   const PromptEncoder& encoder() const;
 
   const RequestDefaults& defaults() const { return defaults_; }
+  const ImageSources& image_sources() const { return options_.image_sources; }
   ResponseStore& responses() const { return responses_; }
 
   // Sets all about thinking: from `choice`, else the flags, else the format's own default.

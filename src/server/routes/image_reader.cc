@@ -14,6 +14,7 @@ namespace {
 constexpr size_t kMaxImageFileBytes = size_t{20} << 20;
 constexpr size_t kMaxImagesInRequest = 100;
 constexpr int64_t kMaxPixelsInRequest = 400'000'000;
+constexpr std::chrono::seconds kTimeToFetch{10};  // All of a request's images.
 
 // A small file can hold a large image, so a body's size does not bound the memory that decoding
 // takes. These turns do.
@@ -41,20 +42,6 @@ Field AddressOfImage(const Field& part) {
       .Or(part["file_id"]);
 }
 
-std::string Base64OfAddress(const Field& address) {
-  const std::string url = address.String();
-  const size_t comma = url.find(',');
-  if (AsciiLower(url.substr(0, 5)) != "data:") {
-    address.Unsupported(
-        "the server fetches no URL and reads no file; send the image itself, as "
-        "data:image/png;base64,...");
-  }
-  if (comma == std::string::npos || !AsciiLower(url.substr(0, comma)).ends_with(";base64")) {
-    address.Reject("a data URL must have ;base64, before its data");
-  }
-  return url.substr(comma + 1);
-}
-
 }  // namespace
 
 bool SeesImages(const ServedModel& model) {
@@ -63,7 +50,9 @@ bool SeesImages(const ServedModel& model) {
 }
 
 ImageReader::ImageReader(const ServedModel& model, Conversation& conversation)
-    : conversation_(conversation) {
+    : sources_(model.image_sources()),
+      deadline_(std::chrono::steady_clock::now() + kTimeToFetch),
+      conversation_(conversation) {
   if (SeesImages(model)) geometry_ = model.engine().info().images;
 }
 
@@ -73,13 +62,16 @@ std::optional<std::string> ImageReader::Read(const Field& part) {
   const Field data = (part["source"].IsObject() ? part["source"] : part)["data"];
   const Field address = AddressOfImage(part);
   if (!data && !address) return std::nullopt;
-  const std::string base64 = data ? data.String() : Base64OfAddress(address);
   if (conversation_.images.size() == kMaxImagesInRequest) {
     part.Reject(fmt::format("a request may have {} images", kMaxImagesInRequest));
   }
   try {
-    conversation_.images.push_back(std::make_shared<const Image>(Decode(base64)));
+    const std::string file = data ? DecodeBase64(data.String()) : ReadAddress(address);
+    conversation_.images.push_back(std::make_shared<const Image>(Decode(file)));
+  } catch (const FieldError&) {
+    throw;
   } catch (const Error& error) {
+    if (error.code() == ErrorCode::kUnsupported) address.Unsupported(error.what());
     if (error.code() != ErrorCode::kInvalidArgument) throw;
     part.Reject(error.what());
   }
@@ -87,8 +79,19 @@ std::optional<std::string> ImageReader::Read(const Field& part) {
   return ImageMark(conversation_.images.size() - 1);
 }
 
-Image ImageReader::Decode(std::string_view base64) {
-  const std::string file = DecodeBase64(base64);
+std::string ImageReader::ReadAddress(const Field& address) const {
+  const std::string url = address.String();
+  if (AsciiLower(url.substr(0, 5)) != "data:") {
+    return sources_.Read(url, {kMaxImageFileBytes, deadline_});
+  }
+  const size_t comma = url.find(',');
+  if (comma == std::string::npos || !AsciiLower(url.substr(0, comma)).ends_with(";base64")) {
+    address.Reject("a data URL must have ;base64, before its data");
+  }
+  return DecodeBase64(std::string_view(url).substr(comma + 1));
+}
+
+Image ImageReader::Decode(std::string_view file) {
   if (file.size() > kMaxImageFileBytes) {
     Fail(ErrorCode::kInvalidArgument, "the image has {} bytes, and the limit is {}", file.size(),
          kMaxImageFileBytes);

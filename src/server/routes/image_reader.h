@@ -1,7 +1,7 @@
 // Reads the images of one request into its conversation, on the thread that parses the request.
-// Only an image's own bytes are taken: no URL is fetched, and no file is read.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -13,13 +13,14 @@
 
 namespace hadal {
 
+class ImageSources;
 class ServedModel;
 
 bool SeesImages(const ServedModel& model);
 
 class ImageReader {
  public:
-  // Borrows `conversation`.
+  // Borrows both.
   ImageReader(const ServedModel& model, Conversation& conversation);
 
   // The mark that stands for a part's image in the text of a message. Nothing if the model does not
@@ -27,8 +28,11 @@ class ImageReader {
   std::optional<std::string> Read(const Field& part);
 
  private:
-  Image Decode(std::string_view base64);
+  std::string ReadAddress(const Field& address) const;
+  Image Decode(std::string_view file);
 
+  const ImageSources& sources_;
+  std::chrono::steady_clock::time_point deadline_;
   std::optional<ImageGeometry> geometry_;
   Conversation& conversation_;
   int64_t num_pixels_ = 0;
