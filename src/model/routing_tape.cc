@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <string>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -34,20 +35,23 @@ RoutingTape::RoutingTape(std::span<const std::filesystem::path> paths, const Mod
     require(file.Size() <= kMaxTraceBytes, fmt::format("is over {} MiB", kMaxTraceBytes >> 20));
     const std::string bytes = file.Read(0, file.Size());
     const auto at = [&](size_t index) { return int{static_cast<uint8_t>(bytes[index])}; };
-    require(bytes.size() > kTraceHeaderBytes && at(1) > 0 && at(2) > 0 && at(3) == 0,
+    require(bytes.size() > kTraceHeaderBytes && at(1) > 0 && at(2) > 0 && at(3) <= 1,
             "is not a routing trace");
     require(at(2) == top_k_ && num_experts_ > 0,
             fmt::format("has {} experts for each token, but the model takes {}", at(2), top_k_));
-    Trace trace = {at(0), at(1), 0, bytes.substr(kTraceHeaderBytes)};
-    const int token_bytes = trace.num_layers * top_k_;
-    require(trace.experts.size() % token_bytes == 0, "ends within a token");
-    for (size_t index = kTraceHeaderBytes; index < bytes.size(); ++index) {
-      if (at(index) >= num_experts_)
-        require(false,
-                fmt::format("names expert {}, but the model has {}", at(index), num_experts_));
+    Trace trace = {at(0), at(1)};
+    const int id_bytes = 1 + at(3);
+    const int token_values = trace.num_layers * top_k_;
+    require((bytes.size() - kTraceHeaderBytes) % (token_values * id_bytes) == 0,
+            "ends within a token");
+    for (size_t index = kTraceHeaderBytes; index < bytes.size(); index += id_bytes) {
+      const int expert = at(index) + (id_bytes == 2 ? 256 * at(index + 1) : 0);
+      if (expert >= num_experts_)
+        require(false, fmt::format("names expert {}, but the model has {}", expert, num_experts_));
+      trace.experts.push_back(expert);
     }
     require(trace.first_layer < config.num_hidden_layers, "has none of the model's layers");
-    lap_tokens_ += trace.num_tokens = static_cast<int>(trace.experts.size()) / token_bytes;
+    lap_tokens_ += trace.num_tokens = static_cast<int>(trace.experts.size()) / token_values;
     require(lap_tokens_ <= kMaxLapTokens,
             fmt::format("makes more than {} tokens in all", kMaxLapTokens));
     traces_.push_back(std::move(trace));
@@ -80,8 +84,7 @@ std::vector<int32_t> RoutingTape::Table(int layer) const {
           continue;
         }
         const int64_t first = (token * trace.num_layers + layer - trace.first_layer) * top_k_;
-        for (int i = 0; i < top_k_; ++i)
-          table.push_back(names[static_cast<uint8_t>(trace.experts[first + i])]);
+        for (int i = 0; i < top_k_; ++i) table.push_back(names[trace.experts[first + i]]);
       }
     }
   }

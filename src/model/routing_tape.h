@@ -1,16 +1,15 @@
 // Recorded routing, for measurements with random weights. The router still runs, but each token
 // takes the experts of one row of a tape.
 //
-// A trace file is four bytes (first layer, layers, experts per token, 0), and then an expert for
-// each token, layer and choice, one byte each. The files, in order, make one lap. Playing that lap
-// again would flatter any placement, so every further lap renumbers the experts. Prompts have laps
-// of their own, so they tell nothing about the replies.
+// A trace file is four bytes (first layer, layers, experts per token, wide), and then an expert for
+// each token, layer and choice: one byte, or with `wide` 1 two, the low one first. The files, in
+// order, make one lap. Playing that lap again would flatter any placement, so every further lap
+// renumbers the experts. Prompts have laps of their own, so they tell nothing about the replies.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "model/config.h"
@@ -39,7 +38,7 @@ class RoutingTape {
     int first_layer = 0;
     int num_layers = 0;
     int num_tokens = 0;
-    std::string experts;
+    std::vector<uint16_t> experts;
 
     bool Covers(int layer) const {
       return layer >= first_layer && layer < first_layer + num_layers;

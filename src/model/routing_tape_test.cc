@@ -23,7 +23,7 @@ class Traces : public testing::Test {
     }
     ModelConfig config;
     config.num_hidden_layers = 4;
-    config.moe.n_routed_experts = 100;
+    config.moe.n_routed_experts = 300;
     config.moe.num_experts_per_tok = 2;
     return {paths, config};
   }
@@ -34,13 +34,13 @@ class Traces : public testing::Test {
 
 TEST_F(Traces, PlayOnceInOrderAndThenUnderOtherNumbers) {
   const RoutingTape tape =
-      TapeOf({{1, 2, 2, 0, 10, 11, 20, 21, 10, 13, 22, 23}, {2, 1, 2, 0, 30, 31}});
+      TapeOf({{1, 2, 2, 0, 10, 11, 20, 21, 10, 13, 22, 23}, {2, 1, 2, 1, 30, 0, 31, 1}});
   EXPECT_EQ(tape.lap_tokens(), 3);
   EXPECT_FALSE(tape.Covers(0));
   EXPECT_FALSE(tape.Covers(3));
   const std::vector<int32_t> whole = tape.Table(2);
   EXPECT_EQ(std::ssize(whole), tape.table_values());
-  EXPECT_EQ(std::vector(whole.begin(), whole.begin() + 6), (std::vector{20, 21, 22, 23, 30, 31}));
+  EXPECT_EQ(std::vector(whole.begin(), whole.begin() + 6), (std::vector{20, 21, 22, 23, 30, 287}));
 
   const std::vector<int32_t> partly = tape.Table(1);
   std::set<int32_t> renumbered, drawn;
@@ -65,7 +65,7 @@ TEST_F(Traces, ThatDoNotSuitTheModelAreRefusedWithTheCause) {
   EXPECT_TRUE(refused("is not a routing trace", {}));
   EXPECT_TRUE(refused("has 3 experts for each token", {0, 1, 3, 0, 1, 2, 3}));
   EXPECT_TRUE(refused("ends within a token", {0, 1, 2, 0, 1, 2, 3}));
-  EXPECT_TRUE(refused("names expert 100", {0, 1, 2, 0, 1, 100}));
+  EXPECT_TRUE(refused("names expert 300", {0, 1, 2, 1, 1, 0, 44, 1}));
   EXPECT_TRUE(refused("none of the model's layers", {4, 1, 2, 0, 1, 2}));
 }
 
