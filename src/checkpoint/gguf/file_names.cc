@@ -69,6 +69,10 @@ bool IsModelName(std::string_view path) {
   for (const std::string_view mark : {"mtp-", "dspark-", "dflash-", "-MTP-"}) {
     if (HasPart(leaf, mark)) return false;
   }
+  const std::string folders = AsciiLower(fmt::format("/{}", path));
+  for (const std::string_view own_folder : {"/mtp/", "/dspark/", "/dflash/", "/engram/"}) {
+    if (HasPart(folders, own_folder)) return false;
+  }
   // A model that was made with an importance matrix may say so, after its type.
   return !HasPart(lower, "mmproj") && !HasPart(lower, "engram") &&
          (!HasPart(lower, "imatrix") || BitsOfName(leaf) > 0);
