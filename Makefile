@@ -19,7 +19,7 @@ SANITIZER_FLAGS := -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DHADAL_CUDA=OFF -DH
 	browser oracles router tools wheel fuzz-briefly check-all check-agents check-chips check-client \
 	check-deploy check-faults check-fuzz check-hip check-miniatures check-oracles check-packages \
 	check-page check-python check-ranks check-router check-sanitizers check-soak \
-	coders check-coders check-emulated check-images check-tiers
+	coders check-coders check-emulated check-gguf check-images check-tiers
 
 build: configure
 	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
@@ -54,11 +54,22 @@ format: tools
 	scripts/format.sh -i
 	$(TOOLS)/ruff format
 
+MINIATURES = python3 tests/miniatures.py --minis "$(MINIS)" --jobs $(JOBS)
+
 check-miniatures: build
-	python3 tests/miniatures.py --minis "$(MINIS)" --jobs $(JOBS) $(ARGS)
+	$(MINIATURES) --only safetensors $(ARGS)
 
 check-tiers: build
-	python3 tests/miniatures.py --minis "$(MINIS)" --jobs $(JOBS) --device cpu --chunks default --tiers disk
+	$(MINIATURES) --only safetensors --device cpu --chunks default --tiers disk
+
+# GGUF_CHECKS= narrows the two slower runs.
+GGUF_MINIATURES = $(MINIATURES) --only gguf --chunks default
+SOME_CHECKS = $(if $(GGUF_CHECKS),--checks $(GGUF_CHECKS))
+
+check-gguf: build
+	$(GGUF_MINIATURES) --device cpu --tiers disk
+	$(GGUF_MINIATURES) --device reference $(SOME_CHECKS)
+	$(GGUF_MINIATURES) --device cpu --flags="--tp 2" $(SOME_CHECKS)
 
 check-images: build tools
 	$(TOOLS)/python tests/images.py --minis "$(MINIS)" $(ARGS)
@@ -127,7 +138,7 @@ check-sanitizers: configure-sanitizers
 			--cases 8 --flags="--threads 2" $(ARGS) || exit; \
 	done
 
-RANK_MINIATURES = python3 tests/miniatures.py --minis "$(MINIS)" --jobs $(JOBS) --device cpu --chunks 100
+RANK_MINIATURES = $(MINIATURES) --only safetensors --device cpu --chunks 100
 
 check-ranks: build
 	python3 tests/ranks.py
@@ -141,7 +152,7 @@ check-router: build router
 
 check-all: test lint check-miniatures check-tiers check-agents check-faults check-client check-oracles \
 	check-packages check-page check-python check-coders check-hip check-chips check-ranks check-router \
-	check-soak check-sanitizers check-fuzz check-deploy check-images check-emulated
+	check-soak check-sanitizers check-fuzz check-deploy check-images check-emulated check-gguf
 
 clean:
 	rm -rf build build-emulated build-wheel

@@ -50,8 +50,8 @@ TIERS = {
     "disk": ["--disk-expert-share", "0.5"],
     "all": ["--host-expert-share", "0.2", "--disk-expert-share", "0.5", "--expert-churn"],
 }
-# Memory always has room for one layer's experts, so these never read the disk.
-ONE_LAYER_OF_EXPERTS = {"v2-bf16"}
+# Memory always has room for one layer's experts of each size, so these never read the disk.
+ONE_LAYER_OF_EXPERTS = {"v2-bf16", "gguf-v3"}
 
 
 def shorten(output: str) -> str:
@@ -172,11 +172,15 @@ def main() -> int:
     add_server_arguments(parser, devices=["reference", "cpu"])
     parser.add_argument("--minis", type=Path, default=ROOT / "../shared/minis")
     parser.add_argument("--models", nargs="+", choices=CHECKS, default=CHECKS)
+    parser.add_argument("--only", choices=["safetensors", "gguf"], help="of those models")
     parser.add_argument("--chunks", nargs="+", default=[DEFAULT_CHUNK, "12", "100"])
     parser.add_argument("--checks", nargs="+", choices=ALL_CHECKS, default=ALL_CHECKS)
     parser.add_argument("--tiers", nargs="+", choices=TIERS, default=["device"])
     parser.add_argument("--jobs", type=int, default=1, help="servers at a time")
     args = parser.parse_args()
+    if args.only:
+        wants_gguf = args.only == "gguf"
+        args.models = [name for name in args.models if name.startswith("gguf") == wants_gguf]
     if not (args.minis / "check.py").exists():
         parser.error(f"{args.minis} does not hold the miniatures")
     return run_checks(list_checks(args), args.jobs)
