@@ -197,7 +197,8 @@ TEST(GgufTagTest, ChoosesAsLlamaCppDoes) {
                                           "m-MTP-Q8_0.gguf",
                                           "m-imatrix.gguf",
                                           "mmproj-Q4_K_M.gguf",
-                                          "MTP/m-Q4_K_M.gguf", "z.q8_0.gguf"};
+                                          "MTP/m-Q4_K_M.gguf",
+                                          "z.q8_0.gguf"};
   const auto choose = [&](const char* tag) { return ChooseGgufModel("o/n", files, tag); };
   EXPECT_EQ(choose("q2_k_xl"), files[2]);
   EXPECT_EQ(choose("UD-Q2_K_XL"), files[2]);

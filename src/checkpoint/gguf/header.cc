@@ -69,7 +69,8 @@ class GgufHeaderParser {
   template <typename T>
   T Read() {
     T value;
-    std::memcpy(&value, Take(sizeof(T)).data(), sizeof(T));
+    const std::string_view bytes = Take(sizeof(T));
+    std::memcpy(&value, bytes.data(), bytes.size());
     return value;
   }
 

@@ -13,7 +13,7 @@
 namespace hadal {
 
 // Numbered as in the file.
-enum class GgufValueType : uint32_t {  // NOLINT(performance-enum-size)
+enum class GgufValueType : uint32_t {
   kU8,
   kI8,
   kU16,

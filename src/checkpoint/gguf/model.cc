@@ -56,7 +56,7 @@ std::vector<fs::path> Neighbours(const fs::path& model,
         names.push_back(name);
       } else if (name.size() <= 8) {  // A longer one is the folder of another model.
         for (const std::string& inner : NamesIn(folder / name)) {
-          if (IsGgufName(inner) && !inner.starts_with('.')) names.push_back(name + "/" + inner);
+          if (IsGgufName(inner) && !inner.starts_with('.')) names.push_back(fs::path(name) / inner);
         }
       }
     }
@@ -254,7 +254,8 @@ std::optional<fs::path> FindGguf(const fs::path& path) {
   if (models.empty() && std::ranges::count(names, kConfigFile) == 0) {
     for (const std::string& folder : std::exchange(names, {})) {
       if (folder.starts_with('.')) continue;
-      for (const std::string& name : NamesIn(path / folder)) names.push_back(folder + "/" + name);
+      for (const std::string& name : NamesIn(path / folder))
+        names.push_back(fs::path(folder) / name);
     }
     models = ListGgufModels(names);
   }
