@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-struct io_uring;
+struct io_uring;  // NOLINT(readability-identifier-naming): liburing's name.
 
 namespace hadal {
 

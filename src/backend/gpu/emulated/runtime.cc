@@ -19,8 +19,8 @@ constexpr size_t kMostPoisonedBytes = size_t{16} << 20;
 std::atomic<size_t> allocated_bytes = 0;
 
 cudaError_t Enqueue(cudaStream_t stream, std::function<void()> work) {
-  if (*stream != nullptr) {
-    (*stream)->push_back(std::move(work));
+  if (stream->capturing != nullptr) {
+    stream->capturing->push_back(std::move(work));
   } else {
     work();
   }
@@ -70,7 +70,7 @@ cudaError_t cudaHostGetDevicePointer(void** on_device, void* memory, int /*flags
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int /*flags*/) {
-  *stream = new cudaGraph_t();
+  *stream = new EmulatedStream;
   return cudaSuccess;
 }
 
@@ -80,7 +80,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return *stream == nullptr ? cudaSuccess : cudaErrorInvalidValue;
+  return stream->capturing == nullptr ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t stream) {
@@ -105,12 +105,12 @@ cudaError_t cudaMemcpy2DAsync(void* target, size_t target_pitch, const void* sou
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int /*mode*/) {
-  *stream = new std::vector<std::function<void()>>();
+  stream->capturing = new std::vector<std::function<void()>>();
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
-  *graph = std::exchange(*stream, nullptr);
+  *graph = std::exchange(stream->capturing, nullptr);
   return cudaSuccess;
 }
 

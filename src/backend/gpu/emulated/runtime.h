@@ -70,7 +70,10 @@ enum {
 
 using cudaGraph_t = std::vector<std::function<void()>>*;
 using cudaGraphExec_t = cudaGraph_t;
-using cudaStream_t = cudaGraph_t*;  // It points at the graph that it is capturing, or at null.
+struct EmulatedStream {
+  cudaGraph_t capturing = nullptr;
+};
+using cudaStream_t = EmulatedStream*;
 using cudaEvent_t = void*;
 
 const char* cudaGetErrorString(cudaError_t status);
