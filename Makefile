@@ -19,7 +19,8 @@ SANITIZER_FLAGS := -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DHADAL_CUDA=OFF -DH
 	browser oracles router tools wheel fuzz-briefly check-all check-agents check-chips check-client \
 	check-deploy check-faults check-fuzz check-hip check-miniatures check-oracles check-packages \
 	check-page check-python check-ranks check-router check-sanitizers check-soak \
-	coders check-coders check-emulated check-gguf check-images check-tiers
+	coders check-coders check-emulated check-gguf check-images check-tiers \
+	check-kills check-restarts check-split
 
 build: configure
 	@cmake --build build --parallel $(JOBS) --target hadal hadal_library
@@ -42,6 +43,7 @@ test: configure
 	python3 tests/without_gpu.py
 	python3 tests/constrained.py
 	python3 tests/operations.py
+	python3 tests/disk_cache.py --jobs $(JOBS)
 
 lint: configure tools
 	scripts/format.sh --dry-run --Werror
@@ -150,9 +152,22 @@ check-ranks: build
 check-router: build router
 	$(HADAL_CACHE)/router/bin/python tests/router.py --minis "$(MINIS)" $(ARGS)
 
+check-restarts: build
+	python3 tests/disk_cache.py --checks restart --minis "$(MINIS)" --jobs $(JOBS) $(ARGS)
+
+check-kills: build
+	python3 tests/disk_cache.py --checks kills --kills 200 $(ARGS)
+
+SPLIT = $(HADAL_CACHE)/router/bin/python tests/disaggregation.py --minis "$(MINIS)" --jobs $(JOBS)
+
+check-split: build router
+	$(SPLIT) $(ARGS)
+	$(if $(ARGS),,$(SPLIT) --no-faults --in-turns --ranks 2:1 1:4)
+
 check-all: test lint check-miniatures check-tiers check-agents check-faults check-client check-oracles \
 	check-packages check-page check-python check-coders check-hip check-chips check-ranks check-router \
-	check-soak check-sanitizers check-fuzz check-deploy check-images check-emulated check-gguf
+	check-soak check-sanitizers check-fuzz check-deploy check-images check-emulated check-gguf \
+	check-kills check-restarts check-split
 
 clean:
 	rm -rf build build-emulated build-wheel
@@ -169,7 +184,7 @@ configure-sanitizers: configure
 	@cmake -S . -B build/thread $(SANITIZER_FLAGS) -DHADAL_SANITIZE=thread
 
 # What the checks of .ci/run would each install for themselves.
-set-up-checks: tools browser wheel
+set-up-checks: tools browser wheel router
 	@for group in sanitizers package; do scripts/install-packages.sh $$group || exit; done
 
 tools oracles browser router wheel coders:

@@ -7,7 +7,7 @@ case "${1:-}" in
   build)
     packages=(ca-certificates ccache cmake g++ ninja-build pkg-config python3 python3-venv
       libboost-dev libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev libgmock-dev libgtest-dev
-      libhwy-dev libnuma-dev libpcre2-dev libspdlog-dev libssl-dev liburing-dev libutf8proc-dev
+      libhwy-dev libnuma-dev libpcre2-dev libspdlog-dev libssl-dev libucx-dev liburing-dev libutf8proc-dev
       libexif-dev libgif-dev libpng-dev libturbojpeg0-dev libwebp-dev
       libyaml-cpp-dev nlohmann-json3-dev libjs-katex libjs-marked node-dompurify node-prismjs) ;;
   tools) packages=(clang-format-19 clang-tidy-22 python3-venv) ;;

@@ -66,8 +66,12 @@ def shorten(output: str) -> str:
     return ", ".join(output.splitlines()[:-1])
 
 
+def expected_file(minis: Path, name: str) -> Path:
+    return minis / "expected" / f"{EXPECTED.get(name, name)}.json"
+
+
 def run_checker(server: Server, minis: Path, name: str, arguments: list[str]) -> str:
-    expected = minis / "expected" / f"{EXPECTED.get(name, name)}.json"
+    expected = expected_file(minis, name)
     command = [sys.executable, str(minis / "check.py"), server.url, str(expected), *arguments]
     result = subprocess.run(command, capture_output=True, text=True)
     require(result.returncode == 0, "\n" + (result.stdout + result.stderr).rstrip())

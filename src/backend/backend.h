@@ -17,6 +17,7 @@
 #include "backend/dense_ops.h"
 #include "backend/engram_ops.h"
 #include "backend/matrix.h"
+#include "backend/page_order.h"
 #include "backend/sampling_ops.h"
 
 namespace hadal {
@@ -34,6 +35,7 @@ struct BackendInfo {
   bool asynchronous = false;          // Work runs beside the caller, and graphs pay.
   bool shares_host_memory = true;     // The device's memory and the host's are one.
   bool addresses_host_memory = true;  // It has MemoryKind::kMapped, and so an expert store.
+  PageOrder page_order = PageOrder::kEntries;
 };
 
 enum class MemoryKind {

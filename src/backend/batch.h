@@ -98,7 +98,7 @@ constexpr bool HoldsIndexKeys(CacheFormat format) {
 }
 
 // One entry per `ratio` tokens. A page's bytes are contiguous, so the engine can copy them; their
-// order inside the page is the back end's own. Entries that were never written hold any bits.
+// order inside the page is the back end's PageOrder. Entries that were never written hold any bits.
 struct PagedCache {
   void* data = nullptr;  // [pages, page_bytes()]
   CacheFormat format = CacheFormat::kF32;

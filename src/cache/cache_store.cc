@@ -67,12 +67,12 @@ CacheStore::CacheStore(Backend& backend, CacheLayout layout, int num_pages, int 
 
 bool CacheStore::SpillPage(int32_t page, int32_t host_page) {
   if (!host_pages_.Reserve(host_page)) return false;
-  MovePage(Direction::kToHost, host_pages_.At(host_page), page);
+  MovePages(Direction::kToHost, host_pages_.At(host_page), {&page, 1});
   return true;
 }
 
 void CacheStore::RestorePage(int32_t host_page, int32_t page) {
-  MovePage(Direction::kToDevice, host_pages_.At(host_page), page);
+  MovePages(Direction::kToDevice, host_pages_.At(host_page), {&page, 1});
 }
 
 bool CacheStore::SaveSnapshot(int slot, int length, int32_t snapshot) {
@@ -83,6 +83,36 @@ bool CacheStore::SaveSnapshot(int slot, int length, int32_t snapshot) {
 
 void CacheStore::RestoreSnapshot(int32_t snapshot, int length, int slot) {
   MoveSnapshot(Direction::kToDevice, snapshots_.At(snapshot), slot, length);
+}
+
+void CacheStore::AllocateBuffers(int count, int64_t bytes) {
+  for (int i = 0; i < count; ++i) {
+    ParcelBuffer& buffer = buffers_.emplace_back();
+    buffer.memory = backend_.Allocate(bytes, MemoryKind::kStaging);
+    buffer.copied = backend_.CreateEvent();
+  }
+}
+
+void CacheStore::ExportPages(std::span<const int32_t> pages, int buffer) {
+  MovePages(Direction::kToHost, ToImport(buffer), pages);
+  buffers_[buffer].exported = ToImport(buffer);
+  buffers_[buffer].copied->Record();
+}
+
+// A GPU's copy within the host's memory would make the caller wait for the step in flight.
+void CacheStore::ExportSnapshot(int32_t snapshot, int buffer) {
+  buffers_.at(buffer).exported = snapshots_.At(snapshot);
+  buffers_[buffer].copied->Record();
+}
+
+void CacheStore::ImportPages(int buffer, std::span<const int32_t> pages) {
+  MovePages(Direction::kToDevice, ToImport(buffer), pages);
+  buffers_[buffer].copied->Record();
+}
+
+void CacheStore::ImportSnapshot(int buffer, int length, int slot) {
+  MoveSnapshot(Direction::kToDevice, ToImport(buffer), slot, length);
+  buffers_[buffer].copied->Record();
 }
 
 std::byte* CacheStore::Move(Direction direction, std::byte* host, void* device, int64_t offset,
@@ -97,10 +127,15 @@ std::byte* CacheStore::Move(Direction direction, std::byte* host, void* device, 
   return host + bytes;
 }
 
-void CacheStore::MovePage(Direction direction, std::byte* host, int32_t page) {
+// The host has one pool after another, so that pages in a row take one copy for each pool.
+void CacheStore::MovePages(Direction direction, std::byte* host, std::span<const int32_t> pages) {
   for (size_t i = 0; i < pools_.size(); ++i) {
     const int64_t bytes = layout_.page_bytes[i];
-    host = Move(direction, host, pools_[i], page * bytes, bytes);
+    for (std::span rest = pages; !rest.empty();) {
+      const int count = PagesInARow(rest);
+      host = Move(direction, host, pools_[i], rest.front() * bytes, count * bytes);
+      rest = rest.subspan(count);
+    }
   }
 }
 

@@ -2,7 +2,11 @@
 // It is used by the thread that uses its back end.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <deque>
+#include <memory>
+#include <span>
 #include <vector>
 
 #include "backend/backend.h"
@@ -36,6 +40,17 @@ class CacheStore final : public CacheMover {
   bool SaveSnapshot(int slot, int length, int32_t snapshot) override;
   void RestoreSnapshot(int32_t snapshot, int length, int slot) override;
 
+  void AllocateBuffers(int count, int64_t bytes);
+  // Any thread may call these two, while the buffer is not the device's.
+  const std::byte* Exported(int buffer) const { return buffers_.at(buffer).exported; }
+  std::byte* ToImport(int buffer) const { return buffers_.at(buffer).memory.get(); }
+
+  void ExportPages(std::span<const int32_t> pages, int buffer) override;
+  void ExportSnapshot(int32_t snapshot, int buffer) override;
+  void ImportPages(int buffer, std::span<const int32_t> pages) override;
+  void ImportSnapshot(int buffer, int length, int slot) override;
+  void AwaitBuffer(int buffer) override { buffers_.at(buffer).copied->Wait(); }
+
  private:
   // Items of one size in staging memory. Pinning memory is slow, so it is allocated a block at a
   // time, when first needed.
@@ -53,12 +68,18 @@ class CacheStore final : public CacheMover {
     bool exhausted_ = false;
   };
 
+  struct ParcelBuffer {
+    Buffer memory;
+    std::unique_ptr<Event> copied;
+    std::atomic<const std::byte*> exported = nullptr;
+  };
+
   enum class Direction { kToHost, kToDevice };
 
   // Returns the host address after the bytes.
   std::byte* Move(Direction direction, std::byte* host, void* device, int64_t offset,
                   int64_t bytes);
-  void MovePage(Direction direction, std::byte* host, int32_t page);
+  void MovePages(Direction direction, std::byte* host, std::span<const int32_t> pages);
   void MoveSnapshot(Direction direction, std::byte* host, int slot, int length);
 
   Backend& backend_;
@@ -68,6 +89,7 @@ class CacheStore final : public CacheMover {
   std::vector<void*> rings_;
   HostArray host_pages_;
   HostArray snapshots_;
+  std::deque<ParcelBuffer> buffers_;
 };
 
 }  // namespace hadal

@@ -17,7 +17,7 @@ PageCache::PageCache(const PageCacheOptions& options, CacheMover& mover)
 
 std::optional<PageCache::Hit> PageCache::Acquire(Lease& lease, const Claim& claim) {
   HADAL_CHECK(lease.pages_.empty());
-  std::vector<Node*> path = Match(claim.tokens, claim.max_reused_tokens);
+  std::vector<Node*> path = Match(claim.tokens, claim.salt, claim.max_reused_tokens);
   Hit hit{.matched_tokens = static_cast<int>(path.size()) * kPageTokens};
   const bool goes_on =
       claim.tail != nullptr && std::ssize(path) == (claim.tokens_in_slot - 1) / kPageTokens;
@@ -46,13 +46,16 @@ std::optional<PageCache::Hit> PageCache::Acquire(Lease& lease, const Claim& clai
     RenewSnapshot(*path.back(), static_cast<int>(path.size()));
   }
   lease.path_ = std::move(path);
+  lease.salt_ = claim.salt;
   HADAL_CHECK(Grow(lease, claim.num_pages));
   return hit;
 }
 
 bool PageCache::Grow(Lease& lease, int num_pages) {
   if (num_pages - std::ssize(lease.pages_) > num_available()) return false;
+  const auto num_held = std::ssize(lease.pages_);
   while (std::ssize(lease.pages_) < num_pages) lease.pages_.push_back(TakePage());
+  std::sort(lease.pages_.begin() + num_held, lease.pages_.end());  // See PagesInARow.
   return true;
 }
 
@@ -60,7 +63,8 @@ void PageCache::Publish(Lease& lease, std::span<const int32_t> tokens, int num_c
   if (!options_.reuse_prefixes) return;
   const int num_final = std::min<int>(num_computed, std::ssize(tokens) - options_.lookahead);
   for (int index = lease.num_shared(); index < num_final / kPageTokens; ++index) {
-    const auto [entry, is_new] = nodes_.try_emplace(KeyOfNextPage(lease.path_, tokens));
+    const auto [entry, is_new] =
+        nodes_.try_emplace(KeyOfNextPage(lease.path_, tokens, lease.salt_));
     Node& node = entry->second;
     if (is_new) {
       node = {.key = &entry->first,
@@ -89,6 +93,15 @@ void PageCache::Release(Lease& lease) {
   lease = {};
 }
 
+void PageCache::Share(const Lease& lease, int num_pages, Lease& copy) {
+  while (copy.num_shared() < num_pages) {
+    Node* node = lease.path_.at(copy.num_shared());
+    Pin(*node);
+    copy.path_.push_back(node);
+    copy.pages_.push_back(node->page);
+  }
+}
+
 PageCache::Lease PageCache::SplitTail(Lease& lease) {
   Lease tail;
   tail.pages_ = {lease.pages_.at(lease.num_shared())};
@@ -105,9 +118,12 @@ bool PageCache::SaveSnapshot(const Lease& lease, int slot) {
   // The second try reuses memory that exists, in case the host refused to give more.
   for (const bool must_evict : {snapshots_.num_free() == 0, true}) {
     if (must_evict) {
-      if (snapshot_owners_.empty()) return false;
-      snapshot_clock_.OnEviction(snapshot_owners_.begin()->first);
-      DropSnapshot(*snapshot_owners_.begin()->second);
+      const auto victim = std::ranges::find_if(snapshot_owners_, [&](const auto& owner) {
+        return !pinned_snapshots_.contains(owner.second->snapshot);
+      });
+      if (victim == snapshot_owners_.end()) return false;
+      snapshot_clock_.OnEviction(victim->first);
+      DropSnapshot(*victim->second);
     }
     const int32_t snapshot = snapshots_.Take();
     if (mover_.SaveSnapshot(slot, lease.num_shared() * kPageTokens, snapshot)) {
@@ -124,6 +140,29 @@ void PageCache::DropSnapshot(const Lease& lease, int num_pages) {
   DropSnapshot(*lease.path_.at(num_pages - 1));
 }
 
+int PageCache::LatestSnapshot(const Lease& lease, int num_pages) {
+  while (num_pages > 0 && lease.path_.at(num_pages - 1)->snapshot == kNone) --num_pages;
+  return num_pages;
+}
+
+std::optional<int32_t> PageCache::PinSnapshot(const Lease& lease, int num_pages) {
+  const int32_t snapshot = lease.path_.at(num_pages - 1)->snapshot;
+  HADAL_CHECK(snapshot != kNone);
+  if (!pinned_snapshots_.contains(snapshot) &&
+      2 * std::ssize(pinned_snapshots_) >= options_.num_snapshots) {
+    return std::nullopt;
+  }
+  ++pinned_snapshots_[snapshot].count;
+  return snapshot;
+}
+
+void PageCache::UnpinSnapshot(int32_t snapshot) {
+  Pins& pins = pinned_snapshots_.at(snapshot);
+  if (--pins.count > 0) return;
+  if (!pins.has_owner) snapshots_.Return(snapshot);
+  pinned_snapshots_.erase(snapshot);
+}
+
 void PageCache::Flush() {
   while (!host_leaves_.empty() || !device_leaves_.empty()) {
     Forget(*(host_leaves_.empty() ? device_leaves_ : host_leaves_).begin()->second);
@@ -131,25 +170,29 @@ void PageCache::Flush() {
 }
 
 PageCache::Key PageCache::KeyOfNextPage(const std::vector<Node*>& path,
-                                        std::span<const int32_t> tokens) const {
+                                        std::span<const int32_t> tokens,
+                                        std::string_view salt) const {
   const auto page = tokens.subspan(path.size() * kPageTokens, kPageTokens + options_.lookahead);
-  return {path.empty() ? 0 : path.back()->id, {page.begin(), page.end()}};
+  Key key = {path.empty() ? 0 : path.back()->id, {page.begin(), page.end()}};
+  if (path.empty()) key.second.insert(key.second.end(), salt.begin(), salt.end());
+  return key;
 }
 
-std::vector<PageCache::Node*> PageCache::Match(std::span<const int32_t> tokens, int max_tokens) {
+std::vector<PageCache::Node*> PageCache::Match(std::span<const int32_t> tokens,
+                                               std::string_view salt, int max_tokens) {
   const int max_pages =
       std::min<int>(max_tokens, std::ssize(tokens) - options_.lookahead) / kPageTokens;
   std::vector<Node*> path;
   while (std::ssize(path) < max_pages) {
-    const auto entry = nodes_.find(KeyOfNextPage(path, tokens));
+    const auto entry = nodes_.find(KeyOfNextPage(path, tokens, salt));
     if (entry == nodes_.end()) break;
     path.push_back(&entry->second);
   }
   return path;
 }
 
-int PageCache::MatchedTokens(std::span<const int32_t> tokens) {
-  return static_cast<int>(Match(tokens, std::ssize(tokens)).size()) * kPageTokens;
+int PageCache::MatchedTokens(std::span<const int32_t> tokens, std::string_view salt) {
+  return static_cast<int>(Match(tokens, salt, std::ssize(tokens)).size()) * kPageTokens;
 }
 
 void PageCache::Pin(Node& node) {
@@ -244,7 +287,12 @@ void PageCache::RenewSnapshot(Node& node, int num_pages) {
 void PageCache::DropSnapshot(Node& node) {
   if (node.snapshot == kNone) return;
   snapshot_owners_.erase(node.snapshot_priority);
-  snapshots_.Return(std::exchange(node.snapshot, kNone));
+  const int32_t snapshot = std::exchange(node.snapshot, kNone);
+  if (const auto pinned = pinned_snapshots_.find(snapshot); pinned != pinned_snapshots_.end()) {
+    pinned->second.has_owner = false;
+  } else {
+    snapshots_.Return(snapshot);
+  }
 }
 
 void PageCache::Audit(std::span<const Lease* const> leases) const {
@@ -287,8 +335,11 @@ void PageCache::Audit(std::span<const Lease* const> leases) const {
   HADAL_CHECK(num_cached == num_cached_);
   HADAL_CHECK(std::ssize(pages) == pages_.num_used(), "a page has leaked");
   HADAL_CHECK(std::ssize(host_pages) == host_pages_.num_used(), "a host page has leaked");
-  HADAL_CHECK(std::ssize(snapshots) == snapshots_.num_used(), "a snapshot has leaked");
   HADAL_CHECK(snapshots.size() == snapshot_owners_.size());
+  for (const auto& [snapshot, pins] : pinned_snapshots_) {
+    HADAL_CHECK(snapshots.insert(snapshot).second != pins.has_owner);
+  }
+  HADAL_CHECK(std::ssize(snapshots) == snapshots_.num_used(), "a snapshot has leaked");
 }
 
 }  // namespace hadal

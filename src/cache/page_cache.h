@@ -10,6 +10,8 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -48,11 +50,13 @@ class PageCache {
     friend class PageCache;
     std::vector<int32_t> pages_;
     std::vector<Node*> path_;
+    std::string salt_;
     int first_changed_ = 0;
   };
 
   struct Claim {
     std::span<const int32_t> tokens;
+    std::string_view salt;  // Only sequences with the same one share pages.
     int max_reused_tokens = 0;
     int num_pages = 0;    // In all, reused ones included.
     int spare_pages = 0;  // To leave available for others.
@@ -71,7 +75,7 @@ class PageCache {
   PageCache(const PageCacheOptions& options, CacheMover& mover);
 
   // How many of the first tokens the tree has, on the device or the host.
-  int MatchedTokens(std::span<const int32_t> tokens);
+  int MatchedTokens(std::span<const int32_t> tokens, std::string_view salt);
   // Fills an empty lease. Changes nothing if there are too few pages.
   std::optional<Hit> Acquire(Lease& lease, const Claim& claim);
   // Makes the lease hold at least `num_pages`, or else changes nothing.
@@ -80,6 +84,9 @@ class PageCache {
   // A page that the tree already has replaces the lease's own.
   void Publish(Lease& lease, std::span<const int32_t> tokens, int num_computed);
   void Release(Lease& lease);
+  // Makes `copy`, which has only some of the lease's first pages, hold `num_pages` of its shared
+  // ones.
+  void Share(const Lease& lease, int num_pages, Lease& copy);
   // Moves the first page that is not shared to a lease of its own.
   static Lease SplitTail(Lease& lease);
 
@@ -89,10 +96,18 @@ class PageCache {
   // Forgets the snapshot at the end of the lease's first `num_pages`, if there is one.
   void DropSnapshot(const Lease& lease, int num_pages);
 
+  // The latest snapshot within the lease's first `num_pages`: the number of pages before it, or 0.
+  static int LatestSnapshot(const Lease& lease, int num_pages);
+  // Keeps the memory of the snapshot after `num_pages` from being reused, even once the tree has
+  // forgotten it. Nothing if half of all are already kept so.
+  std::optional<int32_t> PinSnapshot(const Lease& lease, int num_pages);
+  void UnpinSnapshot(int32_t snapshot);
+
   // Forgets every page that no lease holds.
   void Flush();
 
   const PageCacheOptions& options() const { return options_; }
+  CacheMover& mover() const { return mover_; }
   int num_leased() const { return pages_.num_used() - num_cached_; }
   int num_cached() const { return num_cached_; }
   int num_spilled() const { return host_pages_.num_used(); }
@@ -103,7 +118,13 @@ class PageCache {
  private:
   static constexpr int32_t kNone = -1;
 
-  using Key = std::pair<uint64_t, std::vector<int32_t>>;  // The parent's id, and the tokens.
+  // The parent's id, and the tokens. A first page has the salt after those.
+  using Key = std::pair<uint64_t, std::vector<int32_t>>;
+
+  struct Pins {
+    int count = 0;
+    bool has_owner = true;
+  };
 
   struct Node {
     const Key* key = nullptr;
@@ -122,8 +143,9 @@ class PageCache {
   };
 
   int num_available() const { return pages_.num_free() + num_cached_; }
-  Key KeyOfNextPage(const std::vector<Node*>& path, std::span<const int32_t> tokens) const;
-  std::vector<Node*> Match(std::span<const int32_t> tokens, int max_tokens);
+  Key KeyOfNextPage(const std::vector<Node*>& path, std::span<const int32_t> tokens,
+                    std::string_view salt) const;
+  std::vector<Node*> Match(std::span<const int32_t> tokens, std::string_view salt, int max_tokens);
 
   void Pin(Node& node);
   void PutOnDevice(Node& node, int32_t page);
@@ -150,6 +172,7 @@ class PageCache {
   EvictionQueue<Node> device_leaves_;
   EvictionQueue<Node> host_leaves_;
   EvictionQueue<Node> snapshot_owners_;
+  std::map<int32_t, Pins> pinned_snapshots_;
 };
 
 }  // namespace hadal

@@ -73,6 +73,12 @@ void AddMemoryFlags(CLI::App& app, EngineOptions& engine) {
               [&](const std::string& text) {
                 engine.host_cache_bytes = static_cast<int64_t>(1e9 * ParseNumber(text, 0, 1e6));
               });
+  flags.Text("--disk-cache", "FOLDER", "Keep prefixes there, and so users' conversations",
+             engine.transfer.disk_cache);
+  flags.Value(
+      "--disk-cache-size", "GB", "Of that folder (default: 50)", [&](const std::string& text) {
+        engine.transfer.disk_cache_bytes = std::llround(1e9 * ParseNumber(text, 0.001, 1e6));
+      });
   flags.Count("--speculative-num-steps", "Drafts in each step; 0 for none (default: adaptive)",
               engine.speculative_num_steps, 0);
 }

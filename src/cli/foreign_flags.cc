@@ -96,11 +96,12 @@ constexpr ForeignFlags kForeignFlags[] = {
     {"--speculative-draft-model-path --speculative-draft-model --speculative-draft "
      "--spec-model --model-draft -md",
      kValue, kRefused, kOwnDrafter, kServedModelValue},
-    {"--disaggregation-mode", kValue, kRefused, "one server does prefill and decode", "null"},
+    {"--disaggregation-transfer-backend", kValue, kRefused, "pages move over UCX",
+     "ucx nixl mooncake"},
     {"--kv-transfer-config --kv-events-config --hicache-storage-backend --enable-lmcache "
      "--slot-save-path",
      kAnything, kRefused,
-     "the cache stays inside the server; --hicache-size sets its share of host memory"},
+     "use --hicache-size for host memory, --disk-cache for a folder, or --disaggregation-mode"},
     {"--enable-lora --lora* --control-vector*", kNothing, kRefused, "adapters are not supported"},
     {"--ssl-*", kNothing, kRefused, "Hadal speaks plain HTTP; put a proxy in front for TLS"},
     {"--hf-token -hft", kNothing, kRefused, "set HF_TOKEN, which the process list does not show"},

@@ -21,13 +21,14 @@ void RaiseOpenFileLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-std::unique_ptr<ServedModel> LoadWithNotice(HttpServer& http, const AccessOptions& access,
+std::unique_ptr<ServedModel> LoadWithNotice(HttpServer& http, const ServeOptions& serve,
                                             const ModelFetcher& fetch_model) {
-  const auto notice = std::make_shared<LoadingNotice>(http, access);
+  const auto notice = std::make_shared<LoadingNotice>(http, serve.server.dispatcher.Access());
   ServedModelOptions options = fetch_model([&](const FetchProgress& progress) {
     notice->SetFetched(progress.verb, progress.done_bytes, progress.total_bytes);
   });
   notice->BeginLoading();
+  if (options.engine.transfer.host.empty()) options.engine.transfer.host = serve.host;
   options.engine.on_load_progress = [weak = std::weak_ptr(notice)](int64_t loaded, int64_t total) {
     if (const auto alive = weak.lock()) alive->SetProgress(loaded, total);
   };
@@ -43,8 +44,7 @@ void RunServe(const ServeOptions& options, const ModelFetcher& fetch_model) {
   // First, so that a port in use is reported before the model is fetched and loaded.
   HttpServer http = options.uds.empty() ? HttpServer(options.host, options.port, options.limits)
                                         : HttpServer(options.uds, options.limits);
-  const std::unique_ptr<ServedModel> model =
-      LoadWithNotice(http, options.server.dispatcher.Access(), fetch_model);
+  const std::unique_ptr<ServedModel> model = LoadWithNotice(http, options, fetch_model);
   Server server(http, *model, options.server);
   http.OnTerminationSignal([&server] { server.Drain(); });
 

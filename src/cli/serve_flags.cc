@@ -90,6 +90,23 @@ void AddServeFlags(CLI::App& app, ServeOptions& serve, ServedModelOptions& model
                serve.server.dispatcher.log_requests, true);
   flags.Switch("--disable-log-stats", "Log no throughput, and no progress in long prompts",
                serve.server.log_status, false);
+
+  TransferOptions& transfer = model.engine.transfer;
+  FlagGroup split(app, "Separate prefill and decode");
+  split.OneOf("--disaggregation-mode", "This server's part, behind a router", transfer.mode,
+              {{"null", DisaggregationMode::kNone},
+               {"prefill", DisaggregationMode::kPrefill},
+               {"decode", DisaggregationMode::kDecode}});
+  split.Text("--disaggregation-host", "ADDRESS",
+             "To listen on for the other part (default: --host)", transfer.host);
+  split.Value(
+      "--disaggregation-bootstrap-port", "N",
+      "Of a prefill server; 0 for any that is free (default: 8998)",
+      [&](const std::string& text) { transfer.bootstrap_port = ParseCount(text, 0, 65535); });
+  split.Text("--disaggregation-ib-device", "NAME,...", "RDMA devices for the pages (default: all)",
+             transfer.ib_devices);
+  split.Seconds("--disaggregation-timeout",
+                "For a silent server, or pages that nobody takes (default: 30)", transfer.timeout);
 }
 
 }  // namespace hadal

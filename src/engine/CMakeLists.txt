@@ -1,4 +1,5 @@
-hadal_library(engine PUBLIC hadal_model hadal_cache hadal_backend FOLDERS ranks run schedule)
+hadal_library(engine PUBLIC hadal_model hadal_cache hadal_backend PRIVATE ${CMAKE_DL_LIBS}
+  FOLDERS ranks run schedule transfer)
 set_source_files_properties(ranks/peers.cc PROPERTIES
   COMPILE_DEFINITIONS HADAL_VERSION="${PROJECT_VERSION}")
 hadal_tests(engine hadal_engine)

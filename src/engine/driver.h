@@ -16,6 +16,7 @@
 namespace hadal {
 
 class Followers;
+class PageTraffic;
 
 class Driver {
  public:
@@ -24,13 +25,16 @@ class Driver {
                   std::shared_ptr<const RankDevices> devices = std::make_shared<RankDevices>());
   ~Driver();
 
-  // Any thread may call these two.
+  // Any thread may call these three.
   const EngineInfo& info() const { return info_; }
   // True once a rank is gone, although Advance may still be waiting for it.
   bool lost_rank() const;
+  // For a request that has been through ValidateRequest. It may wait for the disk.
+  PageRoutes RoutesFor(const Request& request) const;
 
   // These are as in Scheduler, over all groups.
-  void Add(RequestId id, Request request, Clock::time_point arrival = Clock::now());
+  void Add(RequestId id, Request request, PageRoutes routes, Clock::time_point arrival);
+  void Add(RequestId id, Request request);
   void Cancel(RequestId id);
   bool idle() const;
   std::vector<AddressedEvent> TakeEvents();
@@ -42,6 +46,8 @@ class Driver {
   // Launches a step if there is work, and completes one. On an asynchronous back end that is the
   // previous one, so the device always has the next step queued, unless the step is long.
   void Advance();
+  // Once no request is left: gives the disk a few seconds to take what it lacks.
+  void FinishWrites();
 
   // The first rank, which is in this thread.
   Rank& rank() { return *rank_; }
@@ -60,6 +66,7 @@ class Driver {
   template <typename Action>
   void Guarded(const Action& action);
   bool MustCompleteFirst() const;
+  bool Settle();
   bool Launch();
   void Resume(const std::vector<Step>& steps);
   void Complete();
@@ -68,6 +75,10 @@ class Driver {
   std::unique_ptr<Followers> followers_;  // Null on a single rank.
   std::optional<Rank> rank_;
   EngineInfo info_;
+  // These three are null unless pages leave or enter the process.
+  std::unique_ptr<Staging> staging_;
+  std::unique_ptr<Dock> dock_;
+  std::unique_ptr<PageTraffic> traffic_;
   std::deque<AttentionGroup> groups_;
   std::deque<Flight> flights_;
   bool prompts_wait_ = false;  // Launching a step with a prompt takes as long as running it.

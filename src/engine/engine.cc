@@ -36,6 +36,7 @@ class Engine::Impl {
 
   RequestId Submit(Request request, EventCallback on_event) {
     request = ValidateRequest(std::move(request), info());
+    PageRoutes routes = driver_.RoutesFor(request);
     const std::lock_guard lock(mutex_);
     if (failure_) throw Error(*failure_);
     if (stopping_) Fail(ErrorCode::kUnavailable, "the engine is stopping");
@@ -47,9 +48,9 @@ class Engine::Impl {
     const Clock::time_point arrival = Clock::now();
     if (num_requests_++ == 0) last_progress_ = arrival;
     commands_.emplace_back([this, id, arrival, request = std::move(request),
-                            on_event = std::move(on_event)]() mutable {
+                            routes = std::move(routes), on_event = std::move(on_event)]() mutable {
       callbacks_.emplace(id, std::move(on_event));
-      driver_.Add(id, std::move(request), arrival);
+      driver_.Add(id, std::move(request), std::move(routes), arrival);
     });
     wake_.notify_one();
     return id;
@@ -100,7 +101,9 @@ class Engine::Impl {
         driver_.Advance();
         Deliver();
       }
+      for (const auto& [id, on_event] : callbacks_) driver_.Cancel(id);
       FinishAll({.finish_reason = FinishReason::kCancelled});
+      driver_.FinishWrites();
     } catch (const std::exception& cause) {
       const Error error(ErrorCode::kUnavailable,
                         fmt::format("the engine has stopped: {}", cause.what()));

@@ -36,6 +36,27 @@ struct ParallelOptions {
   int ranks_per_node() const { return tp_size / nnodes; }
 };
 
+enum class DisaggregationMode { kNone, kPrefill, kDecode };
+
+constexpr const char* NameOf(DisaggregationMode mode) {
+  if (mode == DisaggregationMode::kNone) return "null";
+  return mode == DisaggregationMode::kPrefill ? "prefill" : "decode";
+}
+
+// Pages that leave the process.
+struct TransferOptions {
+  std::filesystem::path disk_cache;  // Empty: none.
+  int64_t disk_cache_bytes = 50'000'000'000;
+
+  DisaggregationMode mode = DisaggregationMode::kNone;
+  std::string host;  // The only address on which it listens for the other side. Default: loopback.
+  int bootstrap_port = 8998;  // Of a prefill server; 0: any that is free.
+  std::string ib_devices;     // Separated by commas. Default: all.
+  std::chrono::milliseconds timeout = std::chrono::seconds(30);
+
+  bool any() const { return !disk_cache.empty() || mode != DisaggregationMode::kNone; }
+};
+
 struct EngineOptions {
   std::filesystem::path model_path;  // A local folder.
   BackendOptions backend;
@@ -73,6 +94,7 @@ struct EngineOptions {
   bool shared_experts_fusion = true;
   bool radix_cache = true;
   std::optional<int64_t> host_cache_bytes;  // For evicted prefixes; 0 turns spilling off.
+  TransferOptions transfer;
   bool cuda_graph = true;
   std::optional<int> cuda_graph_max_bs;
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "base/error.h"
@@ -31,9 +32,18 @@ struct TokenBias {
   float bias = 0;  // -infinity bans the token.
 };
 
+// A request whose prompt one server computes for another. Both get it with the same room.
+struct Handoff {
+  uint64_t room = 0;
+  std::string prefill_host;  // These three are for the decode server.
+  int prefill_port = 0;
+  bool prefill_has_answered = false;  // Otherwise the request may still be on its way there.
+};
+
 struct Request {
   std::vector<int32_t> prompt;
   std::vector<ImageSpan> images;  // In the prompt's order. They replace its tokens there.
+  std::string cache_salt;         // Only requests with the same one share cached prefixes.
   SamplingParams sampling;
   std::vector<TokenBias> logit_bias;
 
@@ -54,6 +64,8 @@ struct Request {
   // Report log-probabilities, each with this many of the likeliest tokens (0 to 20).
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
+
+  std::optional<Handoff> handoff;  // An engine without a DisaggregationMode ignores it.
 };
 
 struct TokenLogprob {

@@ -1,12 +1,15 @@
 #include "engine/validate.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <random>
 #include <string_view>
 
 #include "backend/sampling_ops.h"
+#include "cache/digest.h"
 
 namespace hadal {
 namespace {
@@ -42,6 +45,18 @@ void ResolveLengths(Request& request, int context_length) {
           fmt::format("0 to max_tokens ({})", wanted), request.min_tokens);
 }
 
+// The tree's key of a page may hold only a part of this. With a secret in it, nobody can search for
+// two images that share that part.
+ImageDigest SecretDigestOf(const Image& image) {
+  static const ImageDigest kSecret = [] {
+    std::random_device source;
+    ImageDigest secret;
+    std::ranges::generate(secret, std::ref(source));
+    return secret;
+  }();
+  return std::bit_cast<ImageDigest>(Hasher().Add(kSecret).Add(image.digest).Finish());
+}
+
 // Each position gets 31 bits. Nothing at the first depends on the image, so a page that does has at
 // least 62 of them in its key, and from a span's eighth position on all 248.
 void KeyImages(Request& request, const std::optional<ImageGeometry>& geometry) {
@@ -58,9 +73,9 @@ void KeyImages(Request& request, const std::optional<ImageGeometry>& geometry) {
             "an image", "of a size that the model takes", fmt::format("{} x {}", width, height));
     Require(first >= end && first <= std::ssize(request.prompt) - image->num_tokens,
             "an image's position", "inside the prompt and after the previous image", first);
+    const ImageDigest digest = SecretDigestOf(*image);
     for (int i = 0; i < image->num_tokens; ++i) {
-      request.prompt[first + i] =
-          -1 - static_cast<int32_t>(image->digest[i % image->digest.size()] >> 1);
+      request.prompt[first + i] = -1 - static_cast<int32_t>(digest[i % digest.size()] >> 1);
     }
     end = first + image->num_tokens;
   }

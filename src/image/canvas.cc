@@ -7,10 +7,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <functional>
 #include <memory>
 #include <numeric>
-#include <random>
 #include <utility>
 #include <vector>
 
@@ -130,15 +128,8 @@ void ResizeDown(const Bitmap& bitmap, int height, Bitmap& canvas) {
   }
 }
 
-// The key of a page may hold only a part of a digest. With a secret in it, nobody can search for
-// two images that share that part.
+// Pages on disk are keyed by it, so it must never change.
 ImageDigest DigestOf(const Bitmap& canvas) {
-  static const ImageDigest kSecret = [] {
-    std::random_device source;
-    ImageDigest secret;
-    std::ranges::generate(secret, std::ref(source));
-    return secret;
-  }();
   const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> state(EVP_MD_CTX_new(),
                                                                       EVP_MD_CTX_free);
   const auto add = [&](const auto& values) {
@@ -146,7 +137,7 @@ ImageDigest DigestOf(const Bitmap& canvas) {
   };
   ImageDigest digest;
   if (state == nullptr || EVP_DigestInit_ex(state.get(), EVP_sha256(), nullptr) != 1 ||
-      !add(kSecret) || !add(std::array{canvas.width, canvas.height}) || !add(canvas.pixels) ||
+      !add(std::array{canvas.width, canvas.height}) || !add(canvas.pixels) ||
       EVP_DigestFinal_ex(state.get(), reinterpret_cast<uint8_t*>(digest.data()), nullptr) != 1) {
     Fail(ErrorCode::kInternal, "this system's OpenSSL cannot compute SHA-256");
   }

@@ -43,6 +43,9 @@ Request ChoiceBuilder::NextRequest() const {
   request.max_tokens = max_tokens_ - num_written;
   request.min_tokens = std::max(request.min_tokens - num_written, 0);
   if (begun_) request.prompt_logprobs.reset();
+  // A prompt's pages are handed over once, and its other samples find them in the cache.
+  if (begun_ || choice_.index % request_.samples_per_prompt != 0) request.handoff.reset();
+  if (request.handoff) request.handoff->room += choice_.prompt_index;
   if (request.sampling.seed) *request.sampling.seed += choice_.index % request_.samples_per_prompt;
   if (context_.tokenizer != nullptr && !request.ignore_eos) {
     const std::span<const int32_t> ends = context_.tokenizer->end_tokens();

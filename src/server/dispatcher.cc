@@ -6,6 +6,7 @@
 
 #include "server/api_error.h"
 #include "server/http_listener.h"
+#include "server/routes/handoff_fields.h"
 #include "server/routes/image_reader.h"
 
 namespace hadal {
@@ -111,6 +112,7 @@ void Dispatcher::Answer(const Visit& visit, const std::atomic<bool>& client_left
   const auto* keyed = std::get_if<Route::KeyedGenerate>(&action);
   GenerationCall call = keyed != nullptr ? (*keyed)(body, model_, visit.caller)
                                          : std::get<Route::Generate>(action)(body, model_);
+  ReadHandoff(body, model_.engine().info(), call);
   auto listener = MakeHttpListener(call, visit.route.form, visit.reply, visit.record);
   visit.reply->OnDisconnect(runner_.Start(std::move(call.request), std::move(listener)));
 }

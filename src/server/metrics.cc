@@ -122,6 +122,40 @@ void AddStepMetrics(const EngineInfo& info, const EngineStats& stats, MetricsPag
   }
 }
 
+void AddTransferMetrics(const EngineInfo& info, const EngineStats& stats, MetricsPage& page) {
+  const TransferStats& transfers = stats.transfers;
+  const bool is_split = info.disaggregation_mode != DisaggregationMode::kNone;
+  if (info.disk_cache_bytes == 0 && !is_split) return;
+  page.Gauge("hadal_cache_exports", "Requests whose pages have yet to be stored or sent.",
+             stats.num_exports);
+  page.Gauge("hadal_cache_busy_buffers", "Buffers with pages on their way in or out.",
+             stats.lent_buffers);
+  if (info.disk_cache_bytes > 0) {
+    page.Counter("hadal_disk_cache_hit_tokens_total", "Prompt tokens loaded from the disk.",
+                 stats.disk_tokens);
+    page.Gauge("hadal_disk_cache_bytes", "The folder's size when this server last wrote to it.",
+               transfers.disk_bytes);
+    page.Gauge("hadal_disk_cache_limit_bytes", "The most that it may be.", info.disk_cache_bytes);
+    page.Family("hadal_disk_cache_moved_bytes_total", "counter", "Pages and snapshots moved.");
+    page.Sample(transfers.disk_read_bytes, R"(,direction="read")");
+    page.Sample(transfers.disk_written_bytes, R"(,direction="written")");
+    page.Counter("hadal_disk_cache_evictions_total", "Files deleted to make room.",
+                 transfers.disk_evictions);
+    page.Counter("hadal_disk_cache_faults_total",
+                 "Files found damaged or missing, and failed writes.", transfers.disk_faults);
+  }
+  if (!is_split) return;
+  page.Counter("hadal_transfer_tokens_total", "Prompt tokens that came from prefill servers.",
+               stats.received_tokens);
+  page.Family("hadal_transfer_bytes_total", "counter",
+              "Pages and snapshots moved between servers.");
+  page.Sample(transfers.sent_bytes, R"(,direction="sent")");
+  page.Sample(transfers.received_bytes, R"(,direction="received")");
+  page.Counter("hadal_transfer_failures_total",
+               "Prompts that did not come, or decode servers that were dropped.",
+               transfers.failed_transfers);
+}
+
 void AddTrafficMetrics(const TrafficMetrics::Snapshot& traffic, MetricsPage& page) {
   page.Family("hadal_http_requests_total", "counter", "HTTP requests that have ended.");
   for (const auto& [kind, count] : traffic.requests) {
@@ -209,6 +243,7 @@ std::string RenderMetrics(std::string_view model_name, const EngineInfo& info,
   AddEngineMetrics(info, stats, page);
   AddRequestMetrics(requests, page);
   AddStepMetrics(info, stats, page);
+  AddTransferMetrics(info, stats, page);
   AddTrafficMetrics(traffic.Read(), page);
   return page.text();
 }

@@ -88,7 +88,8 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
               .prefers_packed_cache = true,
               .asynchronous = true,
               .shares_host_memory = device.integrated != 0,
-              .addresses_host_memory = gpu::AddressesHostMemory(device)},
+              .addresses_host_memory = gpu::AddressesHostMemory(device),
+              .page_order = PageOrder::kSplitKeys},
         node_(NodeOf(device)) {}
 
   void Open() {

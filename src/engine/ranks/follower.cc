@@ -10,6 +10,7 @@
 #include "engine/ranks/orders.h"
 #include "engine/ranks/peers.h"
 #include "engine/ranks/processes.h"
+#include "engine/ranks/rank_staging.h"
 #include "engine/ranks/rendezvous.h"
 
 namespace hadal {
@@ -26,6 +27,7 @@ std::vector<RankLink> Only(RankLink link) {
 // Returns after kStop, when the device has finished. Only the first rank of a group reports all of
 // a step's output.
 void ObeyOrders(Rank& rank, const RankLinks& links, bool leads_group) {
+  const BufferServer buffers(*links.Sockets(kBufferChannel).front(), rank.cache());
   StepReader steps;
   std::deque<OutputSizes> in_flight;
   for (;;) {
@@ -61,6 +63,9 @@ void ObeyOrders(Rank& rank, const RankLinks& links, bool leads_group) {
       }
       case OrderKind::kCountExperts:
         rank.CountExperts(reader.Next<bool>());
+        break;
+      case OrderKind::kConfirm:
+        links.Send(0, "");
         break;
       case OrderKind::kStop:
         return rank.backend().Synchronize();

@@ -110,6 +110,11 @@ void Followers::CountExperts(bool enabled) {
   Send(orders);
 }
 
+void Followers::ConfirmMoves() {
+  Send(BeginOrders(OrderKind::kConfirm));
+  for (int rank = 1; rank < parallel_.tp_size; ++rank) links_->Receive(rank);
+}
+
 void Followers::Stop() {
   step_limit_.emplace(*links_, "the last step", parallel_.step_limit);
   Send(BeginOrders(OrderKind::kStop));

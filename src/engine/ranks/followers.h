@@ -35,6 +35,8 @@ class Followers {
   // Given the first rank's, adds those of the other groups. They last until the next call.
   void AppendOutputs(std::vector<StepOutput>& outputs);
   void CountExperts(bool enabled);
+  // Returns when all have made the moves so far.
+  void ConfirmMoves();
   void Stop();
 
  private:

@@ -25,6 +25,7 @@ enum LinkChannel {
   kOrderChannel,      // Start-up, then orders and their replies.
   kDataChannel,       // Collectives, on the CPU.
   kHeartbeatChannel,  // A zero byte now and then. Other bytes are the cause of a failure.
+  kBufferChannel,     // Pages that leave or enter the server. See RankStaging.
   kNumChannels,
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <memory>
 #include <span>
+#include <utility>
 
 #include "backend/batch.h"
 
@@ -65,24 +66,84 @@ void MoveRecorder::RestoreSnapshot(int32_t snapshot, int length, int slot) {
   moves_.push_back({Move::kRestoreSnapshot, slot, snapshot, length});
 }
 
+void MoveRecorder::ExportPages(std::span<const int32_t> pages, int buffer) {
+  if (local_ != nullptr) local_->ExportPages(pages, buffer);
+  moves_.push_back({Move::kExportPages, 0, buffer, static_cast<int32_t>(pages.size())});
+  pages_.insert(pages_.end(), pages.begin(), pages.end());
+}
+
+void MoveRecorder::ExportSnapshot(int32_t snapshot, int buffer) {
+  if (local_ != nullptr) local_->ExportSnapshot(snapshot, buffer);
+  moves_.push_back({Move::kExportSnapshot, snapshot, buffer});
+}
+
+void MoveRecorder::ImportPages(int buffer, std::span<const int32_t> pages) {
+  if (local_ != nullptr) local_->ImportPages(buffer, pages);
+  moves_.push_back({Move::kImportPages, 0, buffer, static_cast<int32_t>(pages.size())});
+  pages_.insert(pages_.end(), pages.begin(), pages.end());
+}
+
+void MoveRecorder::ImportSnapshot(int buffer, int length, int slot) {
+  if (local_ != nullptr) local_->ImportSnapshot(buffer, length, slot);
+  moves_.push_back({Move::kImportSnapshot, slot, buffer, length});
+}
+
+void MoveRecorder::AwaitBuffer(int buffer) {
+  if (local_ != nullptr) local_->AwaitBuffer(buffer);
+  moves_.push_back({Move::kAwait, 0, buffer});
+}
+
 WireWriter MoveRecorder::BeginOrder(OrderKind kind) {
   WireWriter order;
   order.Put(kind);
   order.PutArray(moves_);
+  order.PutArray(pages_);
   moves_.clear();
+  pages_.clear();
   return order;
 }
 
 void MoveRecorder::Replay(WireReader& order, CacheMover& mover) {
   std::vector<Move> moves;
   order.GetArray(moves);
+  std::vector<int32_t> pages;
+  order.GetArray(pages);
+  size_t num_taken = 0;
+  const auto take_pages = [&](size_t count) {
+    return std::span(pages).subspan(std::exchange(num_taken, num_taken + count), count);
+  };
   for (const auto& [kind, on_device, on_host, length] : moves) {
-    if (kind == Move::kRestore) {
-      mover.RestorePage(on_host, on_device);
-    } else if (kind == Move::kRestoreSnapshot) {
-      mover.RestoreSnapshot(on_host, length, on_device);
-    } else if (kind == Move::kSpill ? !mover.SpillPage(on_device, on_host)
-                                    : !mover.SaveSnapshot(on_device, length, on_host)) {
+    bool has_memory = true;
+    switch (kind) {
+      case Move::kSpill:
+        has_memory = mover.SpillPage(on_device, on_host);
+        break;
+      case Move::kRestore:
+        mover.RestorePage(on_host, on_device);
+        break;
+      case Move::kSave:
+        has_memory = mover.SaveSnapshot(on_device, length, on_host);
+        break;
+      case Move::kRestoreSnapshot:
+        mover.RestoreSnapshot(on_host, length, on_device);
+        break;
+      case Move::kExportPages:
+        mover.ExportPages(take_pages(length), on_host);
+        break;
+      case Move::kExportSnapshot:
+        mover.ExportSnapshot(on_device, on_host);
+        break;
+      case Move::kImportPages:
+        mover.ImportPages(on_host, take_pages(length));
+        break;
+      case Move::kImportSnapshot:
+        mover.ImportSnapshot(on_host, length, on_device);
+        break;
+      case Move::kAwait:
+        mover.AwaitBuffer(on_host);
+        break;
+    }
+    if (!has_memory) {
       Fail(ErrorCode::kOutOfMemory,
            "the host has no memory left for the prefix cache; lower --hicache-size");
     }

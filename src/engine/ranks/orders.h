@@ -14,8 +14,9 @@
 
 namespace hadal {
 
-// All but the last are Rank's methods, and only kWait has a reply.
-enum class OrderKind : int32_t { kLaunch, kResume, kWait, kCountExperts, kStop };
+// The first four are Rank's methods. Only kWait and kConfirm, which is only its moves, have a
+// reply.
+enum class OrderKind : int32_t { kLaunch, kResume, kWait, kCountExperts, kConfirm, kStop };
 
 // Keeps a page cache's moves, for the ranks that have its memory.
 class MoveRecorder final : public CacheMover {
@@ -27,6 +28,11 @@ class MoveRecorder final : public CacheMover {
   void RestorePage(int32_t host_page, int32_t page) override;
   bool SaveSnapshot(int slot, int length, int32_t snapshot) override;
   void RestoreSnapshot(int32_t snapshot, int length, int slot) override;
+  void ExportPages(std::span<const int32_t> pages, int buffer) override;
+  void ExportSnapshot(int32_t snapshot, int buffer) override;
+  void ImportPages(int buffer, std::span<const int32_t> pages) override;
+  void ImportSnapshot(int buffer, int length, int slot) override;
+  void AwaitBuffer(int buffer) override;
 
   WireWriter BeginOrder(OrderKind kind);
   // Reads what follows the kind. The cache counts on every move, so a refusal is kOutOfMemory.
@@ -34,14 +40,25 @@ class MoveRecorder final : public CacheMover {
 
  private:
   struct Move {
-    enum Kind : int32_t { kSpill, kRestore, kSave, kRestoreSnapshot } kind = kSpill;
-    int32_t on_device = 0;  // A page or a slot.
+    enum Kind : int32_t {
+      kSpill,
+      kRestore,
+      kSave,
+      kRestoreSnapshot,
+      kExportPages,
+      kExportSnapshot,
+      kImportPages,
+      kImportSnapshot,
+      kAwait
+    } kind = kSpill;
+    int32_t on_device = 0;  // A page, a slot, or the snapshot that is exported.
     int32_t on_host = 0;
-    int32_t length = 0;
+    int32_t length = 0;  // In tokens, or the number of its pages.
   };
 
   CacheMover* local_;
   std::vector<Move> moves_;
+  std::vector<int32_t> pages_;  // Of the moves that have several, in turn.
 };
 
 void WriteStep(const Step& step, WireWriter& order);

@@ -19,13 +19,14 @@ std::string DescribeFlags(const EngineOptions& options, const BackendInfo& backe
       "version {}\n--device {}\n--dp {}\n--ep {}\n--load-format {}\n--chunked-prefill-size {}\n"
       "--max-running-requests {}\n--speculative-num-steps {}\n--cuda-graph-max-bs {}\n"
       "CUDA graphs {}\nshared-expert fusion {}\nprefix cache {}\n--simulate-acceptance {}\n{} "
-      "routing traces",
+      "routing traces\n--disk-cache {}\n--disaggregation-mode {}",
       HADAL_VERSION, backend.name, options.parallel.dp_size, options.parallel.ep_size,
       options.load_format == LoadFormat::kDummy ? "dummy" : "auto",
       OrDefault(options.chunked_prefill_size), OrDefault(options.max_running_requests),
       OrDefault(options.speculative_num_steps), OrDefault(options.cuda_graph_max_bs),
       options.cuda_graph, options.shared_experts_fusion, options.radix_cache,
-      OrDefault(options.simulate_acceptance), options.routing_traces.size());
+      OrDefault(options.simulate_acceptance), options.routing_traces.size(),
+      options.transfer.disk_cache.empty() ? "left out" : "given", NameOf(options.transfer.mode));
 }
 
 std::string DescribeModel(const Model& model) {
@@ -93,6 +94,19 @@ void LinkedPeers::AgreeOnLeast(std::span<int* const> values) {
     WireReader other(message);
     for (int* value : values) *value = std::min(*value, other.Next<int>());
   }
+}
+
+std::vector<RankShare> LinkedPeers::GatherShares(const RankShare& own) {
+  WireWriter writer;
+  writer.Put(own.order);
+  writer.PutArray(own.parts);
+  std::vector<RankShare> shares;
+  for (const std::string& message : links_.Share(writer.bytes())) {
+    WireReader reader(message);
+    reader.Get(shares.emplace_back().order);
+    reader.GetArray(shares.back().parts);
+  }
+  return shares;
 }
 
 void LinkedPeers::CheckAlive() {

@@ -16,6 +16,7 @@ class LinkedPeers final : public Peers {
   std::unique_ptr<Communicator> Connect(const EngineOptions& options, Backend& backend) override;
   void RequireSameModel(const Model& model) override;
   void AgreeOnLeast(std::span<int* const> values) override;
+  std::vector<RankShare> GatherShares(const RankShare& own) override;
   void CheckAlive() override;
   void AwaitAll() override { links_.Share(); }
 

@@ -2,8 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <atomic>
-#include <deque>
-#include <mutex>
 #include <random>
 #include <string>
 #include <thread>
@@ -15,7 +13,7 @@
 #include "engine/driver.h"
 #include "engine/ranks/links.h"
 #include "engine/run/memory_plan.h"
-#include "engine/testing/deferred_backend.h"
+#include "engine/testing/deferred_devices.h"
 #include "engine/testing/equivalence.h"
 #include "engine/testing/hash_constraint.h"
 #include "engine/testing/random_checkpoint.h"
@@ -28,52 +26,6 @@ namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
-
-// Ranks that overlap steps and replay graphs, as GPUs do, with collectives in their queues.
-class DeferredDevices final : public RankDevices {
- public:
-  std::unique_ptr<Backend> NewBackend(const BackendOptions& options) const override {
-    const std::lock_guard lock(mutex_);
-    return CreateDeferredBackend(counts_.emplace_back(), free_bytes(options.gpu_index));
-  }
-
-  std::unique_ptr<Communicator> NewCommunicator(Backend& backend,
-                                                const RankLinks& links) const override {
-    return std::make_unique<Queued>(*this, backend, links.rank(),
-                                    RankDevices::NewCommunicator(backend, links));
-  }
-
-  // Once the ranks are idle.
-  const std::deque<DeferredCounts>& counts() const { return counts_; }
-
-  std::function<size_t(int rank)> free_bytes = [](int) { return size_t{1} << 30; };
-  std::function<void(int rank, const Tensor& sum)> after_sum = [](int, const Tensor&) {};
-
- private:
-  struct Queued final : Communicator {
-    Queued(const DeferredDevices& owner, Backend& queue, int own_rank,
-           std::unique_ptr<Communicator> real)
-        : devices(owner), backend(queue), rank(own_rank), inner(std::move(real)) {}
-
-    void AllReduce(const Tensor& x) override {
-      EnqueueDeferred(backend, [=, this] {
-        inner->AllReduce(x);
-        devices.after_sum(rank, x);
-      });
-    }
-    void AllGather(void* blocks, size_t block_bytes) override {
-      EnqueueDeferred(backend, [=, this] { inner->AllGather(blocks, block_bytes); });
-    }
-
-    const DeferredDevices& devices;
-    Backend& backend;
-    int rank;
-    std::unique_ptr<Communicator> inner;
-  };
-
-  mutable std::mutex mutex_;
-  mutable std::deque<DeferredCounts> counts_;
-};
 
 struct RanksRig {
   explicit RanksRig(const EngineOptions& options,

@@ -61,6 +61,25 @@ int SnapshotInterval(const Model& model, const StepLimits& limits) {
   return std::max(usual, RoundUp(4 * model.plan().tail_tokens, usual));
 }
 
+// Buffers are awaited between steps, so an outgoing lane needs room for what one step publishes.
+BufferPlan PlanBuffers(const TransferOptions& options, const MemoryPlan& plan) {
+  constexpr int64_t kParcelBytes = 16 * kMib;
+  constexpr int kFewest = 6;
+  constexpr int kMost = 64;
+  const int64_t page_bytes = std::max<int64_t>(plan.layout.PageBytes(), 1);
+  const int num_pages =
+      static_cast<int>(std::clamp<int64_t>(kParcelBytes / page_bytes, 1, kMostParcelPages));
+  const int of_step = CeilDiv(plan.limits.max_prefill_tokens, num_pages * kPageTokens) + 2;
+  const bool has_disk = !options.disk_cache.empty();
+  const bool decodes = options.mode == DisaggregationMode::kDecode;
+  return {.num_pages = num_pages,
+          .bytes = std::max(num_pages * page_bytes, plan.layout.SnapshotBytes()),
+          .counts = {has_disk || decodes ? 2 * kFewest : 0, has_disk ? kFewest : 0,
+                     options.mode == DisaggregationMode::kPrefill
+                         ? std::clamp(2 * of_step, kFewest, kMost)
+                         : 0}};
+}
+
 std::string DescribeDevice(const MemoryPlan& plan) {
   return fmt::format("weights {}, activations {}, scratch {}, cache {}",
                      FormatBytes(plan.weight_bytes + plan.expert_bytes),
@@ -98,6 +117,7 @@ class Planner {
     if (economy.stores_experts) PlanStore();
     if (!options_.max_total_tokens) GrowCache();
     if (options_.radix_cache) PlanHostCache();
+    if (options_.transfer.any()) plan_.buffers = PlanBuffers(options_.transfer, plan_);
     return plan_;
   }
 
@@ -378,7 +398,8 @@ class Planner {
 }  // namespace
 
 int64_t MemoryPlan::HostBytes() const {
-  return cache.num_host_pages * layout.PageBytes() + cache.num_snapshots * layout.SnapshotBytes();
+  return cache.num_host_pages * layout.PageBytes() + cache.num_snapshots * layout.SnapshotBytes() +
+         buffers.num_buffers() * buffers.bytes;
 }
 
 MemoryPlan PlanMemory(const EngineOptions& options, Backend& backend, Model& model,

@@ -1,6 +1,7 @@
 // Divides a machine's memory among weights, activations, scratch and cache before any is used.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <string>
@@ -24,11 +25,28 @@ inline constexpr int64_t kMaxPages = std::numeric_limits<int32_t>::max() / kPage
 // A step with no more prompt tokens than this leaves most scratch and activations to experts.
 inline constexpr int kTokensOfSmallStep = 1024;
 
+// The most pages that move together.
+inline constexpr int kMostParcelPages = 64;
+
+// Each has its own buffers, so that a slow disk keeps none from another server.
+enum class Lane { kIn, kToDisk, kToServer };
+inline constexpr int kNumLanes = 3;
+
+// The host's buffers for pages that leave or enter the process. One takes a parcel.
+struct BufferPlan {
+  int num_pages = 0;
+  int64_t bytes = 0;
+  std::array<int, kNumLanes> counts{};
+
+  int num_buffers() const { return counts[0] + counts[1] + counts[2]; }
+};
+
 struct MemoryPlan {
   Economy economy;
   StepLimits limits;
   PageCacheOptions cache;
   CacheLayout layout;
+  BufferPlan buffers;
 
   // Of the device.
   int64_t free_bytes = 0;
@@ -55,7 +73,7 @@ struct MemoryPlan {
            ring_bytes;
   }
   int64_t TotalBytes() const { return FixedBytes() + page_bytes; }
-  // The most that spilled pages and snapshots take, as they come.
+  // The most that spilled pages, snapshots and buffers take.
   int64_t HostBytes() const;
 };
 

@@ -1,5 +1,6 @@
 #include "engine/run/rank.h"
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <utility>
@@ -44,8 +45,10 @@ Rank::~Rank() {
   }
 }
 
-void Rank::Start(const EngineOptions& options, Peers* peers) {
+void Rank::Start(const EngineOptions& options, Peers* peers,
+                 const std::function<void()>& on_planned) {
   Plan(options, peers);
+  if (on_planned) on_planned();
   Load(options, peers);
   if (peers != nullptr) peers->AwaitAll();
 }
@@ -77,6 +80,9 @@ void Rank::Plan(const EngineOptions& options, Peers* peers) {
                                    &plan_.cache.num_host_pages, &plan_.cache.num_snapshots});
     plan_.page_bytes = (plan_.cache.num_pages + kReservedPages) * plan_.layout.PageBytes();
   }
+  RankShare share = {backend_->info().page_order};
+  for (const PoolPlan& pool : model_->plan().pools) share.parts.push_back(pool.part);
+  shares_ = peers != nullptr ? peers->GatherShares(share) : std::vector{share};
   if (model_options.sharding.rank == 0) LogPlan(options, *model_, plan_);
 }
 
@@ -88,6 +94,7 @@ void Rank::Load(const EngineOptions& options, Peers* peers) {
     read_bytes_per_second_ = backend_->MeasureReadBandwidth();
   cache_.emplace(*backend_, plan_.layout, plan_.cache.num_pages + kReservedPages,
                  plan_.limits.max_sequences + 1);
+  cache_->AllocateBuffers(plan_.buffers.num_buffers(), plan_.buffers.bytes);
   runner_.emplace(*backend_, *model_, plan_.limits,
                   StepRunner::Options{
                       .max_graph_sequences = MaxGraphSequences(options, backend_->info(), plan_),
@@ -200,5 +207,25 @@ void Rank::RestoreSnapshot(int32_t snapshot, int length, int slot) {
   if (loans_) loans_->UseSlot(*model_->store(), slot);
   cache_->RestoreSnapshot(snapshot, length, slot);
 }
+
+void Rank::ExportPages(std::span<const int32_t> pages, int buffer) {
+  cache_->ExportPages(pages, buffer);
+}
+
+void Rank::ExportSnapshot(int32_t snapshot, int buffer) {
+  cache_->ExportSnapshot(snapshot, buffer);
+}
+
+void Rank::ImportPages(int buffer, std::span<const int32_t> pages) {
+  if (loans_) loans_->UsePage(*model_->store(), std::ranges::max(pages));
+  cache_->ImportPages(buffer, pages);
+}
+
+void Rank::ImportSnapshot(int buffer, int length, int slot) {
+  if (loans_) loans_->UseSlot(*model_->store(), slot);
+  cache_->ImportSnapshot(buffer, length, slot);
+}
+
+void Rank::AwaitBuffer(int buffer) { cache_->AwaitBuffer(buffer); }
 
 }  // namespace hadal

@@ -37,6 +37,19 @@ std::vector<std::string> SimulationsOf(const EngineOptions& options) {
   return simulations;
 }
 
+PortableLayout PortableLayoutOf(const ModelPlan& model, const MemoryPlan& plan) {
+  PortableLayout layout = {.lookahead = plan.cache.lookahead};
+  for (const PoolPlan& pool : model.pools) {
+    layout.pools.push_back(
+        {pool.format, kPageTokens / pool.ratio, pool.entry_bytes * pool.ways, pool.ways});
+  }
+  for (size_t i = 0; i < model.rings.size(); ++i) {
+    const RingPlan& ring = model.rings[i];
+    layout.rings.push_back({ring.format, plan.layout.rings[i].snapshot_entries, ring.entry_bytes});
+  }
+  return layout;
+}
+
 StepCost StepCostOf(const Model& model, const BackendInfo& backend) {
   // A GPU's arithmetic is about 300 times its bandwidth at best, and a CPU's about 10 times.
   constexpr double kGpuBalanceRows = 128;

@@ -1,6 +1,7 @@
 // What follows from a model and its memory plan, for those who start an engine.
 #pragma once
 
+#include "cache/portable_layout.h"
 #include "engine/engine.h"
 #include "engine/run/memory_plan.h"
 #include "engine/schedule/draft_policy.h"
@@ -12,6 +13,8 @@ EngineInfo InfoOf(const EngineOptions& options, const Backend& backend, const Mo
 
 // What is made up in a run with these options, for every output to say.
 std::vector<std::string> SimulationsOf(const EngineOptions& options);
+
+PortableLayout PortableLayoutOf(const ModelPlan& model, const MemoryPlan& plan);
 
 StepCost StepCostOf(const Model& model, const BackendInfo& backend);
 

@@ -55,6 +55,10 @@ void CheckOptions(const EngineOptions& options) {
   CheckRange<int>("--max-queued-requests", options.max_queued_requests, 0);
   CheckRange("--speculative-num-steps", options.speculative_num_steps, 0);
   CheckRange("--hicache-size", options.host_cache_bytes, 0);
+  if (options.transfer.any() && !options.radix_cache) {
+    Fail(ErrorCode::kInvalidArgument, "{} needs the prefix cache; leave out --disable-radix-cache",
+         options.transfer.disk_cache.empty() ? "--disaggregation-mode" : "--disk-cache");
+  }
   CheckRange("--cuda-graph-max-bs", options.cuda_graph_max_bs, 0);
   if (const auto fraction = options.mem_fraction_static;
       fraction && !(*fraction > 0 && *fraction <= 1)) {

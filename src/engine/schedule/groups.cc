@@ -24,8 +24,7 @@ GroupLoad LoadOf(const Step& step) {
 
 }  // namespace
 
-int ChooseGroup(std::deque<AttentionGroup>& groups, std::span<const int32_t> prompt,
-                int max_sequences) {
+int ChooseGroup(std::deque<AttentionGroup>& groups, const Request& request, int max_sequences) {
   if (groups.size() == 1) return 0;
   int least_load = std::numeric_limits<int>::max();
   for (const AttentionGroup& group : groups) {
@@ -40,8 +39,8 @@ int ChooseGroup(std::deque<AttentionGroup>& groups, std::span<const int32_t> pro
     const EngineStats stats = groups[i].scheduler.Stats();
     if (LoadOf(stats) > most_load) continue;
     // Among equals they take turns, so that all the caches fill.
-    candidates.emplace_back(-groups[i].cache.MatchedTokens(prompt), LoadOf(stats),
-                            stats.prompt_tokens, i);
+    candidates.emplace_back(-groups[i].cache.MatchedTokens(request.prompt, request.cache_salt),
+                            LoadOf(stats), stats.prompt_tokens, i);
   }
   return std::get<3>(std::ranges::min(candidates));
 }
@@ -98,7 +97,8 @@ EngineStats SumOfStats(const std::deque<AttentionGroup>& groups) {
           &EngineStats::prompt_tokens, &EngineStats::cached_tokens, &EngineStats::generated_tokens,
           &EngineStats::preemptions, &EngineStats::drafts, &EngineStats::draft_tokens,
           &EngineStats::accepted_tokens, &EngineStats::pending_prompt_tokens,
-          &EngineStats::prefill_tokens}) {
+          &EngineStats::prefill_tokens, &EngineStats::num_exports, &EngineStats::disk_tokens,
+          &EngineStats::received_tokens}) {
       sum.*field += stats.*field;
     }
   }

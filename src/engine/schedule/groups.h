@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <deque>
-#include <span>
 #include <vector>
 
 #include "cache/page_cache.h"
@@ -14,16 +13,15 @@ namespace hadal {
 
 struct AttentionGroup {
   AttentionGroup(const PageCacheOptions& pages, CacheMover& mover, const StepLimits& limits,
-                 const DraftPolicy& draft_policy)
-      : cache(pages, mover), scheduler(limits, cache, draft_policy) {}
+                 const DraftPolicy& draft_policy, Dock* dock, int number)
+      : cache(pages, mover), scheduler(limits, cache, draft_policy, dock, number) {}
 
   PageCache cache;
   Scheduler scheduler;
 };
 
 // Of the groups that are not much busier than the others, the one that has most of the prompt.
-int ChooseGroup(std::deque<AttentionGroup>& groups, std::span<const int32_t> prompt,
-                int max_sequences);
+int ChooseGroup(std::deque<AttentionGroup>& groups, const Request& request, int max_sequences);
 
 // A step for each group, all of one depth. Some may be empty.
 std::vector<Step> ScheduleTogether(std::deque<AttentionGroup>& groups);

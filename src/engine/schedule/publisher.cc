@@ -58,9 +58,9 @@ void Publisher::Publish(Sequence& sequence, int num_computed) {
   RunningState& running = sequence.running;
   const int num_shared = running.lease.num_shared();
   cache_.Publish(running.lease, sequence.tokens(), num_computed);
-  if (cache_.options().num_snapshots > 0 && running.lease.num_shared() > num_shared) {
-    TakeSnapshot(sequence);
-  }
+  if (running.lease.num_shared() == num_shared) return;
+  if (cache_.options().num_snapshots > 0) TakeSnapshot(sequence);
+  exporter_.Follow(sequence);
 }
 
 // Called when a sequence has passed a page edge. Beside those that stay, one snapshot follows the

@@ -5,14 +5,16 @@
 #include <array>
 
 #include "cache/page_cache.h"
+#include "engine/schedule/exporter.h"
 #include "engine/schedule/sequence.h"
 
 namespace hadal {
 
 class Publisher {
  public:
-  // Borrows the cache. `ring_slack` is as in StepLimits.
-  Publisher(PageCache& cache, int ring_slack) : cache_(cache), ring_slack_(ring_slack) {}
+  // Borrows the first two. `ring_slack` is as in StepLimits.
+  Publisher(PageCache& cache, Exporter& exporter, int ring_slack)
+      : cache_(cache), exporter_(exporter), ring_slack_(ring_slack) {}
 
   // Where the sequence's next chunk, of at most `budget` tokens, should end.
   int ChunkEnd(const Sequence& sequence, int budget) const;
@@ -29,6 +31,7 @@ class Publisher {
   void TakeSnapshot(Sequence& sequence);
 
   PageCache& cache_;
+  Exporter& exporter_;
   int ring_slack_;
 };
 

@@ -34,23 +34,30 @@ void AskForSample(const Sequence& sequence, Step& step) {
 
 }  // namespace
 
-Scheduler::Scheduler(const StepLimits& limits, PageCache& cache, const DraftPolicy& draft_policy)
+Scheduler::Scheduler(const StepLimits& limits, PageCache& cache, const DraftPolicy& draft_policy,
+                     Dock* dock, int group)
     : limits_(limits),
       cache_(cache),
-      publisher_(cache, limits.ring_slack),
+      exporter_(cache, dock, group),
+      publisher_(cache, exporter_, limits.ring_slack),
+      importer_(cache, publisher_, dock, group),
       draft_policy_(draft_policy),
       slots_(cache, limits.max_sequences) {
   HADAL_CHECK(cache.options().num_pages >= PagesFor(limits.context_length + kOvershootTokens));
 }
 
-void Scheduler::Add(RequestId id, Request request, Clock::time_point arrival) {
+void Scheduler::Add(RequestId id, Request request, PageRoutes routes, Clock::time_point arrival) {
   auto sequence = std::make_unique<Sequence>(id, std::move(request), arrival);
   sequence->turn.number = num_added_++;
+  sequence->source = std::move(routes.source);
+  exporter_.Open(*sequence, std::move(routes.sinks));
   Wait(std::move(sequence));
 }
 
 void Scheduler::Wait(std::unique_ptr<Sequence> sequence) {
-  sequence->turn.uncached_tokens = sequence->length() - cache_.MatchedTokens(sequence->tokens());
+  const int matched = cache_.MatchedTokens(sequence->tokens(), sequence->request().cache_salt);
+  sequence->turn.uncached_tokens =
+      sequence->length() - std::max(matched, Importer::TokensOnOffer(*sequence));
   waiting_.push_back(std::move(sequence));
 }
 
@@ -67,7 +74,16 @@ void Scheduler::Cancel(RequestId id) {
 
 void Scheduler::FlushCache() {
   slots_.DropTails();
+  while (exporter_.GiveWay(Exporter::Need::kToGoOn)) {
+  }
   cache_.Flush();
+}
+
+void Scheduler::MovePages() {
+  for (const auto& [sequence, cached_tokens] : importer_.Land(totals_)) {
+    Begin(*sequence, cached_tokens);
+  }
+  exporter_.Pump();
 }
 
 void Scheduler::Retire(Sequence& sequence) {
@@ -75,6 +91,7 @@ void Scheduler::Retire(Sequence& sequence) {
   if (sequence.is_running()) {
     Vacate(sequence);
   } else {
+    exporter_.Leave(sequence);
     waiting_.erase(std::ranges::find(waiting_, &sequence, &std::unique_ptr<Sequence>::get));
   }
 }
@@ -86,19 +103,18 @@ void Scheduler::Preempt(Sequence& sequence) {
 
 bool Scheduler::HasPrompts() const {
   return (!waiting_.empty() && slots_.num_free() > 0) ||
-         std::ranges::any_of(running_, &RunningState::prefilling, &Sequence::running);
+         std::ranges::any_of(running_, &RunningState::wants_chunk, &Sequence::running);
 }
 
 std::optional<int> Scheduler::ChooseDepth() {
   const int load = std::min<int>(running_.size() + waiting_.size(), limits_.max_sequences);
   if (load == 0) return std::nullopt;
   const int max_depth = std::min(limits_.max_drafts, limits_.max_decode_rows / load - 1);
-  return draft_policy_.ChooseDepth(std::max<int>(running_.size(), 1), max_depth);
+  return draft_policy_.ChooseDepth(NumInSteps(), max_depth);
 }
 
 Step Scheduler::Schedule(int depth) {
-  Step step{.depth = depth,
-            .least_chance = draft_policy_.LeastChance(std::max<int>(running_.size(), 1), depth)};
+  Step step{.depth = depth, .least_chance = draft_policy_.LeastChance(NumInSteps(), depth)};
   Flight flight{.depth = step.depth};
 
   ShareOut();
@@ -161,7 +177,7 @@ void Scheduler::MakeRoomToDecode(int depth) {
     const int written = running.length_bound() + (depth + 1) + depth;
     if (!WillDecode(*running_[i]) || cache_.Grow(running.lease, PagesFor(written))) {
       ++i;
-    } else if (!slots_.DropTails()) {
+    } else if (!slots_.DropTails() && !exporter_.GiveWay(Exporter::Need::kToGoOn)) {
       Preempt(FirstToGiveWay());
       i = 0;
     }
@@ -172,7 +188,7 @@ void Scheduler::MakeRoomToDecode(int depth) {
 void Scheduler::AddChunks(bool may_admit, Step& step, Flight& flight) {
   std::vector<Sequence*> prompts, served, failed;
   for (const auto& sequence : running_) {
-    if (sequence->running.prefilling()) prompts.push_back(sequence.get());
+    if (sequence->running.wants_chunk()) prompts.push_back(sequence.get());
   }
   if (slots_.num_free() > 0) {
     for (const auto& sequence : waiting_) prompts.push_back(sequence.get());
@@ -190,18 +206,19 @@ void Scheduler::AddChunks(bool may_admit, Step& step, Flight& flight) {
     if (is_long && (readers_turn || (taken > 0 && taken <= whole / 8))) continue;
     if (!sequence->is_running()) {
       if (!may_admit || slots_.num_free() == 0 || siblings_.Of(*sequence) > most_siblings) continue;
+      if (importer_.IsLoadingPrefixOf(*sequence)) continue;
       if (!sequence->MasksAreReady(0)) {
         if (sequence->finished()) failed.push_back(sequence);
         continue;
       }
-      if (!Admit(*sequence, step)) {
+      if (!Admit(*sequence)) {
         may_admit = !order.IsOverdue(*sequence) && ++refusals < kMostRefusalsInAStep;
         most_siblings = siblings_.Of(*sequence);
         lacked_pages_ = true;
         continue;
       }
     }
-    taken += AddChunk(*sequence, whole - taken, step, flight);
+    if (sequence->running.wants_chunk()) taken += AddChunk(*sequence, whole - taken, step, flight);
     served.push_back(sequence);
   }
   order.Served(served);
@@ -209,32 +226,37 @@ void Scheduler::AddChunks(bool may_admit, Step& step, Flight& flight) {
 }
 
 // A sequence gets the pages for its whole prompt at once, so that no prefill stalls half done.
-bool Scheduler::Admit(Sequence& sequence, Step& step) {
+bool Scheduler::Admit(Sequence& sequence) {
   RunningState& running = sequence.running;
   const auto [first_unscored, end_unscored] = sequence.UnscoredPositions();
-
-  const auto hit = slots_.Enter(
-      sequence,
-      {.tokens = sequence.tokens(),
-       .max_reused_tokens = first_unscored < end_unscored ? first_unscored : sequence.length() - 1,
-       .num_pages = PagesFor(sequence.length() + limits_.max_drafts),
-       .spare_pages = static_cast<int>(running_.size())});
-  if (!hit) return false;
+  const PageCache::Claim claim = {
+      .tokens = sequence.tokens(),
+      .salt = sequence.request().cache_salt,
+      .max_reused_tokens = first_unscored < end_unscored ? first_unscored : sequence.length() - 1,
+      .num_pages = PagesFor(sequence.length() + limits_.max_drafts),
+      .spare_pages = static_cast<int>(running_.size())};
+  std::optional<PageCache::Hit> hit;
+  while (!(hit = slots_.Enter(sequence, claim))) {
+    if (!exporter_.GiveWay(Exporter::Need::kToStart)) return false;
+  }
 
   siblings_.Enter(sequence);
   running.prefill_end = sequence.length();
   running.num_computed = hit->reused_tokens;
   running.kept_snapshot = running.lease.num_shared() * kPageTokens;
   running.branch_point = hit->matched_tokens;
-  if (sequence.Begin(hit->reused_tokens)) {
-    totals_.prompt_tokens += sequence.length();
-    totals_.cached_tokens += hit->reused_tokens;
-  }
-  step.starts.push_back({running.slot, &sequence.request(), sequence.tokens()});
+  exporter_.Follow(sequence);
+  if (!importer_.Start(sequence, claim.max_reused_tokens)) Begin(sequence, hit->reused_tokens);
   const auto found = std::ranges::find(waiting_, &sequence, &std::unique_ptr<Sequence>::get);
   running_.push_back(std::move(*found));
   waiting_.erase(found);
   return true;
+}
+
+void Scheduler::Begin(Sequence& sequence, int cached_tokens) {
+  if (!sequence.Begin(cached_tokens)) return;
+  totals_.prompt_tokens += sequence.length();
+  totals_.cached_tokens += cached_tokens;
 }
 
 void Scheduler::AddDecode(Sequence& sequence, Step& step, Flight& flight) {
@@ -265,6 +287,9 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, Step& step, Flight& flig
                            .num_scored = std::clamp(end_unscored, first_scored, end) - first_scored,
                            .needed_from = running.needed_from};
 
+  if (!std::exchange(running.has_started, true)) {
+    step.starts.push_back({running.slot, &sequence.request(), sequence.tokens()});
+  }
   running.num_computed = end;
   if (chunk.is_last()) {
     running.num_drafts = step.depth;
@@ -297,9 +322,12 @@ void Scheduler::MaskSamples(SampleMasks& masks) {
 // What a chunk writes is final once it is launched. Publishing it now lets the very next step
 // reuse it, and keeps it if the request is cancelled.
 void Scheduler::Launched() {
+  int new_pages = 0;
   for (const Flight::Prefill& prefill : flights_.back().prefills) {
     if (prefill.sequence != nullptr) publisher_.PublishChunk(*prefill.sequence, prefill.num_tokens);
+    new_pages += PagesFor(prefill.num_tokens);
   }
+  if (new_pages > 0) exporter_.Pump(new_pages);
 }
 
 // What a failed chunk wrote has been published, and others may have taken it up. So then everyone
@@ -325,6 +353,7 @@ void Scheduler::EndFailedRows(const StepFailure& failure) {
     spoils_cache |= end_if_failed(prefill.sequence, prefill.num_tokens);
   }
   if (!spoils_cache) return;
+  exporter_.Spoil();
   while (!running_.empty()) Preempt(*running_.back());
   FlushCache();
 }
@@ -409,6 +438,8 @@ std::unique_ptr<Sequence> Scheduler::Vacate(Sequence& sequence, bool keeps_tail)
     forget(flight.decodes);
     forget(flight.prefills);
   }
+  importer_.Leave(sequence);
+  exporter_.Leave(sequence);
   slots_.Leave(sequence, keeps_tail);
   siblings_.Leave(sequence);
   sequence.running = {};
@@ -427,6 +458,7 @@ EngineStats Scheduler::Stats() const {
     stats.pending_prompt_tokens += std::max(sequence->TokensToCompute(), 0);
   stats.used_pages = cache_.num_leased() - slots_.num_tails();
   stats.cached_pages = cache_.num_cached() + slots_.num_tails();
+  stats.num_exports = exporter_.num_offers();
   stats.host_pages = cache_.num_spilled();
   return stats;
 }
@@ -441,6 +473,7 @@ void Scheduler::Audit() const {
     HADAL_CHECK(PagesFor(running.length_bound()) <= std::ssize(running.lease.pages()));
     leases.push_back(&running.lease);
   }
+  exporter_.AppendLeases(leases);
   cache_.Audit(leases);
 }
 

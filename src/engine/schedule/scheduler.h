@@ -10,6 +10,7 @@
 // complete.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -18,6 +19,8 @@
 #include "cache/page_cache.h"
 #include "engine/engine.h"
 #include "engine/schedule/draft_policy.h"
+#include "engine/schedule/exporter.h"
+#include "engine/schedule/importer.h"
 #include "engine/schedule/publisher.h"
 #include "engine/schedule/sequence.h"
 #include "engine/schedule/siblings.h"
@@ -33,14 +36,21 @@ struct AddressedEvent {
 
 class Scheduler {
  public:
-  // The cache has room for one sequence of the context length and kOvershootTokens.
-  Scheduler(const StepLimits& limits, PageCache& cache, const DraftPolicy& draft_policy);
+  // The cache has room for one sequence of the context length and kOvershootTokens. Requests
+  // with routes need a dock, where this scheduler's ranks are `group`.
+  Scheduler(const StepLimits& limits, PageCache& cache, const DraftPolicy& draft_policy,
+            Dock* dock = nullptr, int group = 0);
 
   // `request` has been through ValidateRequest.
-  void Add(RequestId id, Request request, Clock::time_point arrival = Clock::now());
+  void Add(RequestId id, Request request, PageRoutes routes = {},
+           Clock::time_point arrival = Clock::now());
   void Cancel(RequestId id);
   // Forgets all that no running sequence holds.
   void FlushCache();
+
+  // Enqueues the copies of pages that have come from elsewhere, or that are wanted there. Not
+  // between Schedule and Launched.
+  void MovePages();
 
   DraftPolicy& draft_policy() { return draft_policy_; }
   // Whether the next step may have a chunk.
@@ -59,7 +69,9 @@ class Scheduler {
 
   std::vector<AddressedEvent> TakeEvents() { return std::exchange(events_, {}); }
   int steps_in_flight() const { return static_cast<int>(flights_.size()); }
-  bool idle() const { return running_.empty() && waiting_.empty() && flights_.empty(); }
+  bool idle() const {
+    return running_.empty() && waiting_.empty() && flights_.empty() && exporter_.num_offers() == 0;
+  }
   EngineStats Stats() const;
   // Checks the invariants of slots and pages. It takes time in proportion to the cache.
   void Audit() const;
@@ -83,11 +95,13 @@ class Scheduler {
     std::vector<Prefill> prefills;
   };
 
+  int NumInSteps() const { return std::max<int>(running_.size() - importer_.num_loads(), 1); }
   Sequence& FirstToGiveWay() const;
   void ShareOut();
   void MakeRoomToDecode(int depth);
   void AddChunks(bool may_admit, Step& step, Flight& flight);
-  bool Admit(Sequence& sequence, Step& step);
+  bool Admit(Sequence& sequence);
+  void Begin(Sequence& sequence, int cached_tokens);
   void AddDecode(Sequence& sequence, Step& step, Flight& flight);
   int AddChunk(Sequence& sequence, int budget, Step& step, Flight& flight);
 
@@ -102,7 +116,9 @@ class Scheduler {
 
   StepLimits limits_;
   PageCache& cache_;
+  Exporter exporter_;
   Publisher publisher_;
+  Importer importer_;
   DraftPolicy draft_policy_;
   Slots slots_;
   std::deque<std::unique_ptr<Sequence>> waiting_;

@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "backend/batch.h"
@@ -13,12 +14,17 @@
 
 namespace hadal {
 
+class Load;
+class PageSource;
+
 using Clock = std::chrono::steady_clock;
 
 // What a sequence has only while it runs. A preemption clears it.
 struct RunningState {
   int slot = 0;
   PageCache::Lease lease;
+  std::shared_ptr<Load> load;  // While its first pages come from elsewhere, it gets no chunk.
+  bool has_started = false;    // A step has told the device about it.
   int prefill_end = 0;
   // Tokens through the model. A chunk counts when it is launched, a decode step when it is read.
   int num_computed = 0;
@@ -34,6 +40,7 @@ struct RunningState {
   int needed_from = 0;      // Its rings are of no use at a length below this.
 
   bool prefilling() const { return num_computed < prefill_end; }
+  bool wants_chunk() const { return prefilling() && load == nullptr; }
   // The device may be this far when the steps in flight are done.
   int length_bound() const { return num_computed + rows_in_flight; }
 };
@@ -87,6 +94,7 @@ class Sequence {
 
   RunningState running;
   Turn turn;
+  std::shared_ptr<PageSource> source;  // Optional.
 
  private:
   // Returns false, and finishes with an error, unless the constraint takes the token.

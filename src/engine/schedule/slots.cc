@@ -17,7 +17,7 @@ Slots::Slots(PageCache& cache, int count) : cache_(cache), pool_(kIdleSlot + 1, 
 
 std::optional<PageCache::Hit> Slots::Enter(Sequence& sequence, PageCache::Claim claim) {
   const auto tail = std::ranges::find_if(tails_, [&](const Tail& one) {
-    return std::ssize(one.tokens) - 1 <= claim.max_reused_tokens &&
+    return std::ssize(one.tokens) - 1 <= claim.max_reused_tokens && one.salt == claim.salt &&
            std::ranges::equal(one.tokens, claim.tokens.first(one.tokens.size()));
   });
   const bool has_tail = tail != tails_.end();
@@ -49,7 +49,8 @@ void Slots::Leave(Sequence& sequence, bool keeps_tail) {
       sequence.length() - 1 > running.lease.num_shared() * kPageTokens) {
     const int most = std::clamp(cache_.options().num_pages / kPagesForEachTail, 1, kMostTails);
     if (num_tails() == most) Drop(tails_.begin());
-    tails_.push_back({running.slot, sequence.tokens(), PageCache::SplitTail(running.lease)});
+    tails_.push_back({running.slot, sequence.tokens(), sequence.request().cache_salt,
+                      PageCache::SplitTail(running.lease)});
   } else {
     pool_.Return(running.slot);
   }

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "cache/index_pool.h"
@@ -37,6 +38,7 @@ class Slots {
   struct Tail {
     int slot = 0;
     std::vector<int32_t> tokens;
+    std::string salt;
     PageCache::Lease page;
   };
 

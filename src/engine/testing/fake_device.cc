@@ -1,11 +1,20 @@
 #include "engine/testing/fake_device.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "base/error.h"
 
 namespace hadal {
+
+FakeDevice::FakeDevice(const PageCacheOptions& options)
+    : options_(options),
+      layout_{.pools = {{.entries = kPageTokens, .entry_bytes = sizeof(uint64_t)}},
+              .rings = {{.entries = options.needs_snapshots ? kWindow : 0,
+                         .entry_bytes = sizeof(uint64_t)}},
+              .lookahead = options.lookahead} {}
 
 void FakeDevice::Launch(const Step& step) {
   for (const auto& [slot, first, pages] : step.page_updates) {
@@ -73,6 +82,10 @@ void FakeDevice::RestorePage(int32_t host_page, int32_t page) {
 
 bool FakeDevice::SaveSnapshot(int slot, int length, int32_t snapshot) {
   if (snapshot >= host_items) return false;
+  const std::lock_guard lock(mutex_);
+  for (auto& [number, buffer] : buffers_) {
+    if (buffer.snapshot == snapshot) buffer.snapshot = -1;
+  }
   for (int i = 0; i < kWindow; ++i) {
     snapshots_[snapshot][i] = slots_.at(slot).ring[(length - kWindow + i) % kRingCapacity];
   }
@@ -83,6 +96,62 @@ void FakeDevice::RestoreSnapshot(int32_t snapshot, int length, int slot) {
   for (int i = 0; i < kWindow; ++i) {
     slots_[slot].ring[(length - kWindow + i) % kRingCapacity] = snapshots_.at(snapshot)[i];
   }
+}
+
+FakeDevice::HostBuffer& FakeDevice::Enqueue(int buffer) {
+  const std::lock_guard lock(mutex_);
+  HADAL_CHECK(std::exchange(buffers_[buffer].is_awaited, false));
+  return buffers_[buffer];
+}
+
+void FakeDevice::ExportPages(std::span<const int32_t> pages, int buffer) {
+  std::vector<uint64_t>& words = Enqueue(buffer).words;
+  words.clear();
+  for (const int32_t page : pages)
+    words.insert(words.end(), pages_.at(page).begin(), pages_.at(page).end());
+}
+
+void FakeDevice::ExportSnapshot(int32_t snapshot, int buffer) {
+  HostBuffer& host = Enqueue(buffer);
+  host.words.assign(snapshots_.at(snapshot).begin(), snapshots_.at(snapshot).end());
+  host.snapshot = snapshot;
+}
+
+void FakeDevice::ImportPages(int buffer, std::span<const int32_t> pages) {
+  const std::vector<uint64_t>& words = Enqueue(buffer).words;
+  HADAL_CHECK(words.size() == pages.size() * kPageTokens);
+  for (size_t i = 0; i < pages.size(); ++i) {
+    std::copy_n(&words[i * kPageTokens], kPageTokens, pages_[pages[i]].begin());
+  }
+}
+
+void FakeDevice::ImportSnapshot(int buffer, int length, int slot) {
+  const std::vector<uint64_t>& words = Enqueue(buffer).words;
+  for (int i = 0; i < kWindow; ++i) {
+    slots_[slot].ring[(length - kWindow + i) % kRingCapacity] = words.at(i);
+  }
+}
+
+void FakeDevice::AwaitBuffer(int buffer) {
+  const std::lock_guard lock(mutex_);
+  buffers_.at(buffer).is_awaited = true;
+}
+
+void FakeDevice::Read(int /*group*/, int buffer, Parcel parcel, std::byte* portable) {
+  const std::lock_guard lock(mutex_);
+  const HostBuffer& host = buffers_.at(buffer);
+  const auto bytes = std::as_bytes(std::span(host.words));
+  HADAL_CHECK(host.is_awaited && std::ssize(bytes) == layout_.BytesOf(parcel));
+  HADAL_CHECK(!parcel.is_snapshot() || host.snapshot >= 0);
+  std::ranges::copy(bytes, portable);
+}
+
+void FakeDevice::Write(int /*group*/, int buffer, Parcel parcel, const std::byte* portable) {
+  const std::lock_guard lock(mutex_);
+  HostBuffer& host = buffers_[buffer];
+  HADAL_CHECK(host.is_awaited);
+  host.words.resize(layout_.BytesOf(parcel) / sizeof(uint64_t));
+  std::memcpy(host.words.data(), portable, layout_.BytesOf(parcel));
 }
 
 uint64_t& FakeDevice::Entry(const Slot& slot, int position) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <mutex>
 #include <random>
 #include <vector>
 
@@ -13,17 +14,18 @@
 #include "cache/cache_mover.h"
 #include "cache/page_cache.h"
 #include "engine/step.h"
+#include "engine/transfer/dock.h"
 #include "model/plan.h"
 
 namespace hadal {
 
-class FakeDevice final : public CacheMover {
+class FakeDevice final : public CacheMover, public Staging {
  public:
   static constexpr int kVocabSize = 50;
 
   // It has rings if the options need snapshots, and MTP's dependence on the next token if they look
   // ahead.
-  explicit FakeDevice(const PageCacheOptions& options) : options_(options) {}
+  explicit FakeDevice(const PageCacheOptions& options);
 
   void Launch(const Step& step);
   StepOutput Wait();
@@ -36,6 +38,16 @@ class FakeDevice final : public CacheMover {
   void RestorePage(int32_t host_page, int32_t page) override;
   bool SaveSnapshot(int slot, int length, int32_t snapshot) override;
   void RestoreSnapshot(int32_t snapshot, int length, int slot) override;
+  void ExportPages(std::span<const int32_t> pages, int buffer) override;
+  void ExportSnapshot(int32_t snapshot, int buffer) override;
+  void ImportPages(int buffer, std::span<const int32_t> pages) override;
+  void ImportSnapshot(int buffer, int length, int slot) override;
+  void AwaitBuffer(int buffer) override;
+
+  // These stop the test if the buffer has not been awaited, or its snapshot has been saved over.
+  const PortableLayout& layout() const override { return layout_; }
+  void Read(int group, int buffer, Parcel parcel, std::byte* portable) override;
+  void Write(int group, int buffer, Parcel parcel, const std::byte* portable) override;
 
   double acceptance = 0.6;  // The chance that a draft is right.
   int host_items = 1000;    // Host pages, and snapshots, beyond this many cannot be allocated.
@@ -63,6 +75,13 @@ class FakeDevice final : public CacheMover {
     std::vector<float> scored_positions;  // A prompt row's "logprob" is its position.
   };
 
+  struct HostBuffer {
+    std::vector<uint64_t> words;
+    bool is_awaited = true;
+    int32_t snapshot = -1;  // If it stands for one that is still as it was exported.
+  };
+
+  HostBuffer& Enqueue(int buffer);
   uint64_t& Entry(const Slot& slot, int position);
   int32_t Forward(Slot& slot, int position, int32_t token);
   void LinkNextToken(const Slot& slot, int position, int32_t next_token);
@@ -78,6 +97,9 @@ class FakeDevice final : public CacheMover {
   std::deque<Output> outputs_;
   Output latest_output_;
   std::mt19937_64 random_;
+  PortableLayout layout_;
+  std::mutex mutex_;  // Guards the buffers.
+  std::map<int, HostBuffer> buffers_;
 };
 
 }  // namespace hadal

@@ -182,6 +182,7 @@ GenerationCall ReadGenerate(const Field& body, const ServedModel& model) {
   GenerationRequest request = ReadSampling(sampling, model);
   ReadMaxTokens(sampling["max_new_tokens"], kSglangDefaultMaxTokens, model, request);
   request.settings.priority = ReadPriority(body["priority"].Or(sampling["priority"]));
+  request.settings.cache_salt += ReadCacheSalt(body);
   const Field prompt = body["input_ids"].Or(body["text"]);
   ReadRawPrompts(prompt, body["add_special_tokens"], model, request);
   ReadConstraint(sampling, {}, model, request);

@@ -118,6 +118,7 @@ Json ServerInfo(const ServedModel& model) {
                 {"speculative_num_steps", info.max_draft_tokens},
                 {"tp_size", info.tp_size},
                 {"dp_size", info.dp_size},
+                {"disaggregation_mode", NameOf(info.disaggregation_mode)},
                 {"simulations", info.simulations},
                 {"internal_states", Json::array({state})}});
   return reply;

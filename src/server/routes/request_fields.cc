@@ -117,6 +117,18 @@ void RefuseField(const Field& field, std::string_view advice) {
 
 int ReadPriority(const Field& priority) { return priority.Int(-Field::kMaxInt).value_or(0); }
 
+std::string ReadCacheSalt(const Field& fields) {
+  constexpr size_t kMaxSaltBytes = 1024;
+  std::string joined;
+  for (const char* name : {"cache_salt", "extra_key"}) {
+    const std::string salt = fields[name].String();
+    if (salt.size() > kMaxSaltBytes)
+      fields[name].Reject(fmt::format("over {} bytes", kMaxSaltBytes));
+    if (!salt.empty()) joined += fmt::format("{}:{}:{}", name, salt.size(), salt);
+  }
+  return joined;
+}
+
 GenerationRequest ReadSampling(const Field& fields, const ServedModel& model) {
   for (const auto& [name, advice] : kUnsupportedFields) RefuseField(fields[name], advice);
   GenerationRequest request;
@@ -125,6 +137,7 @@ GenerationRequest ReadSampling(const Field& fields, const ServedModel& model) {
     fields["best_of"].Unsupported("ask for n samples and choose among them");
   }
   request.settings = {
+      .cache_salt = ReadCacheSalt(fields),
       .sampling = ReadSamplingParams(fields, model.defaults().sampling),
       .logit_bias = ReadLogitBias(fields["logit_bias"]),
       .min_tokens = fields["min_tokens"].Or(fields["min_new_tokens"]).Int(0).value_or(0),

@@ -21,6 +21,8 @@ void RefuseField(const Field& field, std::string_view advice);
 
 // Lower is sooner, as in vLLM.
 int ReadPriority(const Field& priority);
+// vLLM's `cache_salt` and SGLang's `extra_key` together.
+std::string ReadCacheSalt(const Field& fields);
 
 // Sampling, penalties, stops and `n`. Refuses the fields that ask for something Hadal lacks.
 GenerationRequest ReadSampling(const Field& fields, const ServedModel& model);
