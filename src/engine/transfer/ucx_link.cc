@@ -15,10 +15,6 @@
 #include <utility>
 
 namespace hadal {
-namespace {
-
-constexpr ucp_tag_t kParcelTag = 1;
-constexpr int kUcxPollMs = 50;
 
 // The library stays open, since it has threads of its own.
 class Ucx {
@@ -54,8 +50,10 @@ class Ucx {
     return ucx;
   }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the name is declared.
 #define HADAL_UCX_FUNCTION(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(Find(#name))
+  // NOLINTEND(bugprone-macro-parentheses)
   HADAL_UCX_FUNCTION(ucs_status_string);
   HADAL_UCX_FUNCTION(ucp_config_read);
   HADAL_UCX_FUNCTION(ucp_config_modify);
@@ -83,6 +81,11 @@ class Ucx {
     Fail(ErrorCode::kUnavailable, "UCX failed to {}: {}", action, ucs_status_string(status));
   }
 };
+
+namespace {
+
+constexpr ucp_tag_t kParcelTag = 1;
+constexpr int kUcxPollMs = 50;
 
 // UCX would otherwise listen on every interface of the machine.
 std::string NetDevicesOf(const Socket& control, const std::string& ib_devices) {
