@@ -95,7 +95,8 @@ TEST(FlagsTest, SuggestsTheNearestNameAndShowsNoValue) {
       {"selftest --zebra", "--zebra is not a flag of hadal selftest; see hadal selftest --help"},
       {"serve m --hf-token secret",
        "--hf-token is not supported: set HF_TOKEN, which the process list does not show"},
-      {"serve --api-key first secret", "no model is given; name a folder or a Hugging Face Hub id"},
+      {"serve --api-key first secret",
+       "no model is given; name a folder, a GGUF file or a Hugging Face Hub id"},
       {"sevre m", "sevre is not a command; did you mean serve?"}};
   for (const auto& [line, message] : cases) {
     try {
