@@ -202,7 +202,7 @@ def check_faults(args: argparse.Namespace) -> str:
     toy = ROOT / "examples/toy-v4"
     flags = ["--disaggregation-timeout", "2", "--speculative-num-steps", "1"]
     flags += ["--chunked-prefill-size", "32"]
-    request = {"prompt": random.Random(0).choices(range(2, 2000), k=1000), "max_tokens": 4}
+    request = {"prompt": random.Random(0).choices(range(2, 2000), k=1500), "max_tokens": 4}
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
 
         def new(mode: str, *more: str) -> Part:
