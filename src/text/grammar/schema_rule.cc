@@ -33,7 +33,7 @@ MaybeRule AnyOfRules(const std::vector<MaybeRule>& options) {
 MaybeRule JsonRule(Schema& schema, unsigned types) {
   ValueGrammar grammar(schema);
   std::vector<Expression> options;
-  for (Shape& shape : schema.Shapes({&schema.root()})) {
+  for (ValueShape& shape : schema.Shapes({&schema.root()})) {
     shape.types &= types;
     options.push_back(grammar.Value(shape, types));
   }
@@ -48,7 +48,7 @@ class DsmlArguments {
 
   MaybeRule Arguments() {
     std::vector<MaybeRule> options;
-    for (const Shape& shape : schema_.Shapes({&schema_.root()})) {
+    for (const ValueShape& shape : schema_.Shapes({&schema_.root()})) {
       if ((shape.types & json_type::kObject) == 0) continue;
       if (shape.ListedValues()) schema_.CannotEnforce("top-level const or enum");
       const auto plan = PlanObject(schema_, shape, /*with_further_beside_listed=*/false);
@@ -90,7 +90,7 @@ class DsmlArguments {
     ValueGrammar grammar(schema_);
     std::vector<Expression> strings;
     std::vector<Expression> others;
-    for (const Shape& shape : schema_.Shapes(schemas)) {
+    for (const ValueShape& shape : schema_.Shapes(schemas)) {
       others.push_back(grammar.Value(shape, json_type::kAny & ~json_type::kString));
       if (const std::optional<Conjunction> values = schema_.Values(shape)) {
         for (const SchemaNode* value : *values) {

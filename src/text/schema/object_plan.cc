@@ -11,7 +11,7 @@ namespace {
 
 class ObjectPlanner {
  public:
-  ObjectPlanner(Schema& schema, const Shape& shape)
+  ObjectPlanner(Schema& schema, const ValueShape& shape)
       : schema_(schema), allowance_(schema.allowance()), shape_(shape) {
     for (const SchemaNode* listed : shape.All("properties")) {
       for (const auto& member : listed->get_ref<const SchemaNode::object_t&>()) List(member.first);
@@ -23,7 +23,7 @@ class ObjectPlanner {
   }
 
   std::optional<ObjectPlan> Plan(bool with_further_beside_listed) {
-    for (const Shape& other : ExcludedShapes(schema_, shape_, json_type::kObject)) {
+    for (const ValueShape& other : ExcludedShapes(schema_, shape_, json_type::kObject)) {
       if (!Avoid(other)) return std::nullopt;
     }
     ObjectPlan plan = {.count = shape_.Range("minProperties", "maxProperties")};
@@ -52,7 +52,7 @@ class ObjectPlanner {
   }
 
   // Keeps the object from fitting `other`. False if every object would.
-  bool Avoid(const Shape& other) {
+  bool Avoid(const ValueShape& other) {
     for (const std::string& name : required_) {
       if (AreDisjoint(schema_.MemberSchemas(shape_, name), schema_.MemberSchemas(other, name))) {
         return true;
@@ -78,8 +78,8 @@ class ObjectPlanner {
   // False also where it cannot tell.
   bool AreDisjoint(const Conjunction& ours, const Conjunction& theirs) {
     unsigned their_types = 0;
-    for (const Shape& shape : schema_.Shapes(theirs)) their_types |= shape.types;
-    return std::ranges::all_of(schema_.Shapes(ours), [&](const Shape& shape) {
+    for (const ValueShape& shape : schema_.Shapes(theirs)) their_types |= shape.types;
+    return std::ranges::all_of(schema_.Shapes(ours), [&](const ValueShape& shape) {
       const std::optional<Conjunction> values = schema_.Values(shape);
       if (!values) return (shape.IntendedTypes() & their_types) == 0;
       return std::ranges::none_of(
@@ -120,10 +120,10 @@ class ObjectPlanner {
   // By De Morgan's law: a name fits `propertyNames` unless it is outside each of its shapes.
   Automaton UnlistedNames() {
     Automaton outside = AnyText();
-    for (const Shape& shape : schema_.Shapes(shape_.All("propertyNames"))) {
+    for (const ValueShape& shape : schema_.Shapes(shape_.All("propertyNames"))) {
       if ((shape.types & json_type::kString) == 0) continue;
       Automaton inside = ExactTexts(schema_, shape);
-      for (const Shape& other : ExcludedShapes(schema_, shape, json_type::kString)) {
+      for (const ValueShape& other : ExcludedShapes(schema_, shape, json_type::kString)) {
         inside =
             Intersection(inside, Complement(ExactTexts(schema_, other), allowance_), allowance_);
       }
@@ -135,7 +135,7 @@ class ObjectPlanner {
 
   Schema& schema_;
   Allowance& allowance_;
-  const Shape& shape_;
+  const ValueShape& shape_;
   std::vector<std::string> names_;  // In the schema's order.
   std::set<std::string> listed_;    // The same.
   std::set<std::string> required_;
@@ -144,15 +144,15 @@ class ObjectPlanner {
 
 }  // namespace
 
-std::optional<ObjectPlan> PlanObject(Schema& schema, const Shape& shape,
+std::optional<ObjectPlan> PlanObject(Schema& schema, const ValueShape& shape,
                                      bool with_further_beside_listed) {
   return ObjectPlanner(schema, shape).Plan(with_further_beside_listed);
 }
 
-std::vector<Shape> ExcludedShapes(Schema& schema, const Shape& shape, unsigned types) {
-  std::vector<Shape> shapes;
+std::vector<ValueShape> ExcludedShapes(Schema& schema, const ValueShape& shape, unsigned types) {
+  std::vector<ValueShape> shapes;
   for (const SchemaNode* excluded : shape.excluded) {
-    for (Shape& other : schema.Shapes({excluded})) {
+    for (ValueShape& other : schema.Shapes({excluded})) {
       const auto has_type = [&](const SchemaNode* value) {
         return (json_type::Of(*value) & types) != 0;
       };
@@ -165,7 +165,7 @@ std::vector<Shape> ExcludedShapes(Schema& schema, const Shape& shape, unsigned t
   return shapes;
 }
 
-Automaton ExactTexts(Schema& schema, const Shape& shape) {
+Automaton ExactTexts(Schema& schema, const ValueShape& shape) {
   const CountRange length = shape.Range("minLength", "maxLength");
   return WithLength(schema.Texts(shape).value_or(AnyText()), length.least, length.most,
                     schema.allowance());

@@ -28,13 +28,13 @@ struct ObjectPlan {
 
 // Nothing if no object fits. An object with `properties` gets further members only if a keyword
 // asks for them, and `with_further_beside_listed` allows it.
-std::optional<ObjectPlan> PlanObject(Schema& schema, const Shape& shape,
+std::optional<ObjectPlan> PlanObject(Schema& schema, const ValueShape& shape,
                                      bool with_further_beside_listed);
 
 // The shapes of what `shape` excludes, as far as they have one of `types`.
-std::vector<Shape> ExcludedShapes(Schema& schema, const Shape& shape, unsigned types);
+std::vector<ValueShape> ExcludedShapes(Schema& schema, const ValueShape& shape, unsigned types);
 
 // The strings of a shape, with its lengths but not its exclusions. Throws Unenforceable.
-Automaton ExactTexts(Schema& schema, const Shape& shape);
+Automaton ExactTexts(Schema& schema, const ValueShape& shape);
 
 }  // namespace hadal

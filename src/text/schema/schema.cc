@@ -63,9 +63,9 @@ bool IsSameValue(const SchemaNode& one, const SchemaNode& other) {
 }
 
 // In draft 4, a bound is made exclusive by a flag beside it.
-std::vector<std::pair<Relation, const SchemaNode*>> BoundsOf(const Shape& shape) {
+std::vector<std::pair<Relation, const SchemaNode*>> BoundsOf(const ValueShape& shape) {
   std::vector<std::pair<Relation, const SchemaNode*>> bounds;
-  for (const Shape::Facet& facet : shape.facets) {
+  for (const ValueShape::Facet& facet : shape.facets) {
     for (const bool upper : {false, true}) {
       const SchemaNode* plain = FindKeyword(*facet.node, upper ? "maximum" : "minimum");
       const SchemaNode* strict =
@@ -82,7 +82,7 @@ std::vector<std::pair<Relation, const SchemaNode*>> BoundsOf(const Shape& shape)
   return bounds;
 }
 
-std::vector<std::string> PatternsOf(const Shape& shape) {
+std::vector<std::string> PatternsOf(const ValueShape& shape) {
   std::vector<std::string> patterns;
   for (const SchemaNode* pattern : shape.All("pattern")) patterns.push_back(*pattern);
   for (const SchemaNode* format : shape.All("format")) {
@@ -109,14 +109,15 @@ void Schema::CannotEnforce(std::string_view what) const {
        "the schema's {} cannot be enforced; remove it, or set strict to false", what);
 }
 
-std::vector<Shape> Schema::Shapes(const Conjunction& schemas) {
-  std::vector<Shape> shapes(1);
+std::vector<ValueShape> Schema::Shapes(const Conjunction& schemas) {
+  std::vector<ValueShape> shapes(1);
   for (const SchemaNode* node : schemas) shapes = Narrow(std::move(shapes), *node, 0);
   return shapes;
 }
 
-std::vector<Shape> Schema::Narrow(std::vector<Shape> shapes, const SchemaNode& node, int depth) {
-  if (node.is_boolean()) return node == true ? std::move(shapes) : std::vector<Shape>();
+std::vector<ValueShape> Schema::Narrow(std::vector<ValueShape> shapes, const SchemaNode& node,
+                                       int depth) {
+  if (node.is_boolean()) return node == true ? std::move(shapes) : std::vector<ValueShape>();
   if (!node.is_object()) {
     Fail(ErrorCode::kInvalidArgument, "a schema is an object or a boolean, not {:.40}",
          node.dump());
@@ -142,8 +143,8 @@ std::vector<Shape> Schema::Narrow(std::vector<Shape> shapes, const SchemaNode& n
     inexact = true;
   }
   const unsigned types = AllowedTypes(node);
-  std::erase_if(shapes, [&](const Shape& shape) { return (shape.types & types) == 0; });
-  for (Shape& shape : shapes) {
+  std::erase_if(shapes, [&](const ValueShape& shape) { return (shape.types & types) == 0; });
+  for (ValueShape& shape : shapes) {
     allowance_.Spend(weight + shape.facets.size() + shape.excluded.size());
     shape.types &= types;
     shape.inexact = shape.inexact || inexact;
@@ -159,23 +160,23 @@ std::vector<Shape> Schema::Narrow(std::vector<Shape> shapes, const SchemaNode& n
     shapes = Branch(shapes, *any, false, depth);
   if (const SchemaNode* one = FindKeyword(node, "oneOf"))
     shapes = Branch(shapes, *one, true, depth);
-  for (Shape& shape : shapes) {
-    const auto is_open = [](const Shape::Facet& facet) { return facet.end == 0; };
+  for (ValueShape& shape : shapes) {
+    const auto is_open = [](const ValueShape::Facet& facet) { return facet.end == 0; };
     std::find_if(shape.facets.rbegin(), shape.facets.rend(), is_open)->end = shape.facets.size();
   }
   return shapes;
 }
 
-std::vector<Shape> Schema::Branch(const std::vector<Shape>& shapes, const SchemaNode& branches,
-                                  bool exclusive, int depth) {
+std::vector<ValueShape> Schema::Branch(const std::vector<ValueShape>& shapes,
+                                       const SchemaNode& branches, bool exclusive, int depth) {
   // Long lists of named constants are common, and two of them never overlap.
   const bool constants =
       std::all_of(branches.begin(), branches.end(),
                   [](const SchemaNode& branch) { return branch.contains("const"); });
-  std::vector<Shape> all;
+  std::vector<ValueShape> all;
   for (const SchemaNode& branch : branches) {
     allowance_.Spend(shapes.size());
-    for (Shape& shape : Narrow(shapes, branch, depth + 1)) {
+    for (ValueShape& shape : Narrow(shapes, branch, depth + 1)) {
       if (exclusive && !constants) {
         allowance_.Spend(branches.size());
         for (const SchemaNode& other : branches) {
@@ -196,12 +197,12 @@ bool Schema::Fits(const SchemaNode& value, const Conjunction& schemas) {
     Fail(ErrorCode::kInvalidArgument, "the schema's references loop");
   }
   const bool fits = std::ranges::any_of(
-      Shapes(schemas), [&](const Shape& shape) { return FitsShape(value, shape, false); });
+      Shapes(schemas), [&](const ValueShape& shape) { return FitsShape(value, shape, false); });
   --fit_depth_;
   return fits;
 }
 
-std::optional<Conjunction> Schema::Values(const Shape& shape) {
+std::optional<Conjunction> Schema::Values(const ValueShape& shape) {
   std::optional<Conjunction> values = shape.ListedValues();
   if (!values) return std::nullopt;
   std::erase_if(*values, [&](const SchemaNode* value) { return !FitsShape(*value, shape, true); });
@@ -209,11 +210,11 @@ std::optional<Conjunction> Schema::Values(const Shape& shape) {
 }
 
 // A value that `is_listed` lies in the first list, which is then not searched.
-bool Schema::FitsShape(const SchemaNode& value, const Shape& shape, bool is_listed) {
+bool Schema::FitsShape(const SchemaNode& value, const ValueShape& shape, bool is_listed) {
   allowance_.Spend(shape.facets.size() * (8 + value.size() + value.size() * value.size() / 16));
   if ((shape.types & json_type::Of(value)) == 0) return false;
   const auto is_same = [&](const SchemaNode& other) { return IsSameValue(value, other); };
-  for (const Shape::Facet& facet : shape.facets) {
+  for (const ValueShape::Facet& facet : shape.facets) {
     if (facet.node->contains("const")) {
       is_listed = false;
       if (!is_same(facet.node->at("const"))) return false;
@@ -228,7 +229,7 @@ bool Schema::FitsShape(const SchemaNode& value, const Shape& shape, bool is_list
                               [&](const SchemaNode* other) { return Fits(value, {other}); });
 }
 
-bool Schema::FitsOwnKeywords(const SchemaNode& value, const Shape& shape) {
+bool Schema::FitsOwnKeywords(const SchemaNode& value, const ValueShape& shape) {
   if (value.is_number()) {
     bool fits = true;
     if ((shape.ConstrainedTypes() & json_type::kNumber) == 0) return fits;
@@ -260,7 +261,7 @@ bool Schema::FitsOwnKeywords(const SchemaNode& value, const Shape& shape) {
                              [&](const std::string& name) { return value.contains(name); });
 }
 
-Conjunction Schema::MemberSchemas(const Shape& shape, const std::string& name) {
+Conjunction Schema::MemberSchemas(const ValueShape& shape, const std::string& name) {
   for (const SchemaNode* listed : shape.All("properties")) allowance_.Spend(listed->size() / 16);
   allowance_.Spend(4 * shape.facets.size());
   return shape.MemberSchemas(&name,
@@ -284,7 +285,7 @@ const Automaton& Schema::Pattern(const std::string& pattern) {
   return patterns_.emplace(pattern, PatternAutomaton(pattern, allowance_)).first->second;
 }
 
-std::optional<Automaton> Schema::Texts(const Shape& shape) {
+std::optional<Automaton> Schema::Texts(const ValueShape& shape) {
   if (const std::optional<Conjunction> values = Values(shape)) {
     std::vector<std::string> texts;
     for (const SchemaNode* value : *values) {
@@ -299,7 +300,7 @@ std::optional<Automaton> Schema::Texts(const Shape& shape) {
   return texts;
 }
 
-std::optional<Automaton> Schema::Numbers(const Shape& shape) {
+std::optional<Automaton> Schema::Numbers(const ValueShape& shape) {
   std::optional<Automaton> numbers;
   const auto require = [&](const Automaton& condition) {
     numbers = Intersection(numbers.value_or(AnyText()), condition, allowance_);

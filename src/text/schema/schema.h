@@ -31,20 +31,20 @@ class Schema {
   Allowance& allowance() const { return allowance_; }
 
   // A value fits `schemas` if it fits one of these.
-  std::vector<Shape> Shapes(const Conjunction& schemas);
+  std::vector<ValueShape> Shapes(const Conjunction& schemas);
 
   bool Fits(const SchemaNode& value, const Conjunction& schemas);
   // Those of the shape's listed values that fit it. Nothing if it lists none.
-  std::optional<Conjunction> Values(const Shape& shape);
+  std::optional<Conjunction> Values(const ValueShape& shape);
 
-  Conjunction MemberSchemas(const Shape& shape, const std::string& name);
+  Conjunction MemberSchemas(const ValueShape& shape, const std::string& name);
 
   // These three throw Unenforceable, and ignore what the shape excludes.
   const Automaton& Pattern(const std::string& pattern);
   // The shape's strings, of any length. Nothing if it has no pattern, format or listed values.
-  std::optional<Automaton> Texts(const Shape& shape);
+  std::optional<Automaton> Texts(const ValueShape& shape);
   // Its numbers' spellings, among other texts. Nothing if only their type is given.
-  std::optional<Automaton> Numbers(const Shape& shape);
+  std::optional<Automaton> Numbers(const ValueShape& shape);
 
   // Throws if the schema is strict.
   void CannotEnforce(std::string_view what) const;
@@ -60,11 +60,11 @@ class Schema {
   }
 
  private:
-  std::vector<Shape> Narrow(std::vector<Shape> shapes, const SchemaNode& node, int depth);
-  std::vector<Shape> Branch(const std::vector<Shape>& shapes, const SchemaNode& branches,
-                            bool exclusive, int depth);
-  bool FitsShape(const SchemaNode& value, const Shape& shape, bool is_listed);
-  bool FitsOwnKeywords(const SchemaNode& value, const Shape& shape);
+  std::vector<ValueShape> Narrow(std::vector<ValueShape> shapes, const SchemaNode& node, int depth);
+  std::vector<ValueShape> Branch(const std::vector<ValueShape>& shapes, const SchemaNode& branches,
+                                 bool exclusive, int depth);
+  bool FitsShape(const SchemaNode& value, const ValueShape& shape, bool is_listed);
+  bool FitsOwnKeywords(const SchemaNode& value, const ValueShape& shape);
   bool Matches(const std::string& text, const std::string& pattern);
 
   std::unique_ptr<const SchemaNode> root_;

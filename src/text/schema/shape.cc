@@ -40,10 +40,10 @@ std::pair<const SchemaNode*, const SchemaNode*> LeadingAndOtherItems(const Schem
 // `add_own(node, schemas)` adds what a facet says about the child. Where it and its subschemas say
 // nothing, its `unevaluated` keyword applies.
 template <typename AddOwn>
-Conjunction ChildSchemas(const Shape& shape, const char* unevaluated, AddOwn add_own) {
+Conjunction ChildSchemas(const ValueShape& shape, const char* unevaluated, AddOwn add_own) {
   Conjunction schemas;
   std::vector<bool> evaluated;
-  for (const Shape::Facet& facet : shape.facets) {
+  for (const ValueShape::Facet& facet : shape.facets) {
     const size_t before = schemas.size();
     add_own(*facet.node, schemas);
     evaluated.push_back(schemas.size() > before);
@@ -73,7 +73,7 @@ const SchemaNode* FindKeyword(const SchemaNode& node, const char* keyword) {
   return found == node.end() || found->is_null() ? nullptr : &*found;
 }
 
-Conjunction Shape::All(const char* keyword) const {
+Conjunction ValueShape::All(const char* keyword) const {
   Conjunction values;
   for (const Facet& facet : facets) {
     if (const SchemaNode* value = FindKeyword(*facet.node, keyword)) values.push_back(value);
@@ -81,7 +81,7 @@ Conjunction Shape::All(const char* keyword) const {
   return values;
 }
 
-CountRange Shape::Range(const char* least_keyword, const char* most_keyword) const {
+CountRange ValueShape::Range(const char* least_keyword, const char* most_keyword) const {
   const auto count = [](const SchemaNode* value) {
     return static_cast<int64_t>(std::clamp<double>(value->get<double>(), -1, kUnlimited));
   };
@@ -94,7 +94,7 @@ CountRange Shape::Range(const char* least_keyword, const char* most_keyword) con
 }
 
 // Draft 3's `"required": true` on a property says nothing that a grammar needs.
-std::vector<std::string> Shape::RequiredNames() const {
+std::vector<std::string> ValueShape::RequiredNames() const {
   std::vector<std::string> names;
   for (const SchemaNode* list : All("required")) {
     if (!list->is_boolean()) names.insert(names.end(), list->begin(), list->end());
@@ -102,7 +102,7 @@ std::vector<std::string> Shape::RequiredNames() const {
   return names;
 }
 
-std::optional<Conjunction> Shape::ListedValues() const {
+std::optional<Conjunction> ValueShape::ListedValues() const {
   for (const Facet& facet : facets) {
     if (facet.node->contains("const")) return Conjunction{&facet.node->at("const")};
     if (const SchemaNode* list = FindKeyword(*facet.node, "enum")) {
@@ -116,7 +116,7 @@ std::optional<Conjunction> Shape::ListedValues() const {
   return std::nullopt;
 }
 
-unsigned Shape::ConstrainedTypes() const {
+unsigned ValueShape::ConstrainedTypes() const {
   unsigned constrained = 0;
   for (const auto& [keyword, type] : kTypedKeywords) {
     if (!All(keyword).empty()) constrained |= type;
@@ -124,12 +124,12 @@ unsigned Shape::ConstrainedTypes() const {
   return constrained;
 }
 
-unsigned Shape::IntendedTypes() const {
+unsigned ValueShape::IntendedTypes() const {
   const unsigned meant = ConstrainedTypes() & types;
   return meant == 0 || !All("type").empty() ? types : meant;
 }
 
-size_t Shape::NumLeadingItems() const {
+size_t ValueShape::NumLeadingItems() const {
   size_t count = 0;
   for (const Facet& facet : facets) {
     const SchemaNode* leading = LeadingAndOtherItems(*facet.node).first;
@@ -138,7 +138,7 @@ size_t Shape::NumLeadingItems() const {
   return count;
 }
 
-Conjunction Shape::ItemSchemas(size_t index) const {
+Conjunction ValueShape::ItemSchemas(size_t index) const {
   return ChildSchemas(*this, "unevaluatedItems", [&](const SchemaNode& node, Conjunction& schemas) {
     const auto [leading, other] = LeadingAndOtherItems(node);
     if (leading != nullptr && index < leading->size()) {
@@ -149,8 +149,8 @@ Conjunction Shape::ItemSchemas(size_t index) const {
   });
 }
 
-Conjunction Shape::MemberSchemas(const std::string* name,
-                                 const std::function<bool(const std::string&)>& matches) const {
+Conjunction ValueShape::MemberSchemas(
+    const std::string* name, const std::function<bool(const std::string&)>& matches) const {
   const auto add_own = [&](const SchemaNode& node, Conjunction& schemas) {
     const size_t before = schemas.size();
     const SchemaNode* listed = FindKeyword(node, "properties");

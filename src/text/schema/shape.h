@@ -45,7 +45,7 @@ struct CountRange {
   bool operator==(const CountRange&) const = default;
 };
 
-struct Shape {
+struct ValueShape {
   struct Facet {
     const SchemaNode* node = nullptr;
     size_t end = 0;  // The facets from this one up to here are its own subschemas.

@@ -43,7 +43,7 @@ Expression ValueGrammar::Value(Conjunction schemas) {
     Fail(ErrorCode::kInvalidArgument, "the schema's values nest over {} levels", kMaxDepth);
   }
   std::vector<Expression> options;
-  for (const Shape& shape : schema_.Shapes(schemas))
+  for (const ValueShape& shape : schema_.Shapes(schemas))
     options.push_back(Value(shape, json_type::kAny));
   --depth_;
   const Expression body = ebnf_.AnyOf(options);
@@ -52,7 +52,7 @@ Expression ValueGrammar::Value(Conjunction schemas) {
   return body;
 }
 
-Expression ValueGrammar::Value(const Shape& shape, unsigned types) {
+Expression ValueGrammar::Value(const ValueShape& shape, unsigned types) {
   std::vector<Expression> options;
   if (const std::optional<Conjunction> values = schema_.Values(shape)) {
     for (const SchemaNode* value : *values) {
@@ -79,7 +79,7 @@ Expression ValueGrammar::Value(const Shape& shape, unsigned types) {
   return ebnf_.AnyOf(options);
 }
 
-Expression ValueGrammar::Text(const Shape& shape, StringSpelling spelling) {
+Expression ValueGrammar::Text(const ValueShape& shape, StringSpelling spelling) {
   Allowance& allowance = schema_.allowance();
   std::optional<Automaton> texts;
   const auto narrow_to = [&](Automaton narrower) {
@@ -89,7 +89,7 @@ Expression ValueGrammar::Text(const Shape& shape, StringSpelling spelling) {
   schema_.TryTo("pattern", [&] {
     if (std::optional<Automaton> matching = schema_.Texts(shape)) narrow_to(std::move(*matching));
   });
-  for (const Shape& other : ExcludedShapes(schema_, shape, json_type::kString)) {
+  for (const ValueShape& other : ExcludedShapes(schema_, shape, json_type::kString)) {
     schema_.TryTo("not or oneOf", [&] {
       const Automaton outside = Complement(ExactTexts(schema_, other), allowance);
       narrow_to(Intersection(texts.value_or(AnyText()), outside, allowance));
@@ -114,7 +114,7 @@ bool ValueGrammar::IsQuickToCompile(const Automaton& automaton) const {
   return std::ranges::count_if(automaton.states, is_broad) <= (schema_.strict() ? 260 : 66);
 }
 
-Expression ValueGrammar::Number(const Shape& shape, unsigned types) {
+Expression ValueGrammar::Number(const ValueShape& shape, unsigned types) {
   constexpr std::string_view kWhole = "^-?(0|[1-9][0-9]*)";
   Allowance& allowance = schema_.allowance();
   std::optional<Automaton> conditions;
@@ -123,7 +123,7 @@ Expression ValueGrammar::Number(const Shape& shape, unsigned types) {
     conditions =
         Intersection(conditions.value_or(AnyText()), Complement(numbers, allowance), allowance);
   };
-  for (const Shape& other : ExcludedShapes(schema_, shape, types & json_type::kNumber)) {
+  for (const ValueShape& other : ExcludedShapes(schema_, shape, types & json_type::kNumber)) {
     schema_.TryTo("not or oneOf", [&] {
       if (const std::optional<Conjunction> values = schema_.Values(other)) {
         for (const SchemaNode* value : *values) {
@@ -160,8 +160,8 @@ Expression ValueGrammar::Run(const Expression& one, CountRange count, const std:
 }
 
 // A tuple gets further items only if a keyword asks for them.
-Expression ValueGrammar::Array(const Shape& shape) {
-  for (const Shape& other : ExcludedShapes(schema_, shape, json_type::kArray)) {
+Expression ValueGrammar::Array(const ValueShape& shape) {
+  for (const ValueShape& other : ExcludedShapes(schema_, shape, json_type::kArray)) {
     const bool always_fits = (other.ConstrainedTypes() & json_type::kArray) == 0 &&
                              !other.ListedValues() && other.excluded.empty();
     if (always_fits) return std::nullopt;

@@ -20,9 +20,9 @@ class ValueGrammar {
   // In JSON.
   Expression Value(Conjunction schemas);
   // The same for one shape, and only for values of `types`.
-  Expression Value(const Shape& shape, unsigned types);
+  Expression Value(const ValueShape& shape, unsigned types);
   // The characters and the end of a string, for a shape that lists no values.
-  Expression Text(const Shape& shape, StringSpelling spelling);
+  Expression Text(const ValueShape& shape, StringSpelling spelling);
 
  private:
   struct Known {
@@ -30,8 +30,8 @@ class ValueGrammar {
     Expression name;
   };
 
-  Expression Number(const Shape& shape, unsigned types);
-  Expression Array(const Shape& shape);
+  Expression Number(const ValueShape& shape, unsigned types);
+  Expression Array(const ValueShape& shape);
   Expression Object(const ObjectPlan& plan);
   Expression FurtherMember(const ObjectPlan& plan);
   Expression Member(const std::string& key, const Conjunction& schemas);
