@@ -255,6 +255,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, default=ROOT / "build/hadal")
     binary: Path = parser.parse_args().binary
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, servers would rightly ignore it.
     own_server = [every_request_has_one_line, a_bad_log_is_survived, a_unix_socket_and_a_root_path]
     one_server = [
         health_is_answered_without_descriptors,

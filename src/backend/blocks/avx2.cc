@@ -4,10 +4,28 @@
 
 #include "backend/blocks/products-inl.h"
 #include "backend/blocks/products.h"
+#include "checkpoint/blocks/codebooks.h"
 #include "checkpoint/blocks/values.h"
 
 namespace hadal::blocks {
 namespace {
+
+// A codebook with each entry in every lane. Larger ones would crowd the first-level cache.
+constexpr int kMostWideEntries = 512;
+
+template <Book kBook>
+struct alignas(64) WideBook {
+  constexpr WideBook() {
+    const Codebooks books = SpreadCodebooks();
+    for (int i = 0; i < 8 * BookSize(kBook); ++i)
+      words[i] = books.entries[BookStart(kBook) + i / 8];
+  }
+
+  uint32_t words[8 * BookSize(kBook)] = {};
+};
+
+template <Book kBook>
+constexpr WideBook<kBook> kWideBook;
 
 struct Avx2Lanes {
   static constexpr int kLanes = 8;
@@ -37,30 +55,44 @@ struct Avx2Lanes {
   static HADAL_INLINE void Translate(Word nibbles, Word& first, Word& second) {
     static constexpr TableWords kTable = TableOf(kFormat);
     const __m256i table = _mm256_broadcastsi128_si256(LoadVector<__m128i>(&kTable));
-    first = Word(_mm256_shuffle_epi8(table, __m256i(nibbles & 0x0f0f0f0fU)));
-    second = Word(_mm256_shuffle_epi8(table, __m256i(nibbles >> 4 & 0x0f0f0f0fU)));
+    // Of the other nibble only the top bit matters, which the tables of eight never set.
+    constexpr Table kName = TypeOf(kFormat).table;
+    constexpr uint32_t kMask = kName == Table::kIq1 || kName == Table::kIq2 ? ~0U : 0x0f0f0f0fU;
+    first = Word(_mm256_shuffle_epi8(table, __m256i(nibbles & kMask)));
+    second = Word(_mm256_shuffle_epi8(table, __m256i(nibbles >> 4 & kMask)));
   }
 
-  // Single loads take half as long as gathers on AMD, and on Intel since its fix for Downfall.
+  // Gathers are slow on AMD, and on Intel since its fix for Downfall. So entries are loaded one by
+  // one and blended, which from a WideBook takes a single instruction.
   template <Book kBook>
   static HADAL_INLINE void LookUp(Word low, Word high, Word (&entries)[4]) {
+    constexpr bool kWide = BookSize(kBook) <= kMostWideEntries;
     constexpr int kStart = BookStart(kBook);
-    const uint32_t* book = kCodebooks.entries + kStart;
-    const __m256i pairs[2] = {_mm256_unpacklo_epi8(__m256i(low), __m256i(high)),
-                              _mm256_unpackhi_epi8(__m256i(low), __m256i(high))};
-    uint16_t indices[8][4];  // Of lanes 0, 1, 4, 5, 2, 3, 6 and 7.
-    __builtin_memcpy(indices, pairs, sizeof(indices));
-    asm("" : "+m"(indices));  // Loads are cheaper than extracting them.
+    constexpr int kShift = kWide ? 5 : 2;
+    const __m256i pairs[2] = {
+        _mm256_slli_epi16(_mm256_unpacklo_epi8(__m256i(low), __m256i(high)), kShift),
+        _mm256_slli_epi16(_mm256_unpackhi_epi8(__m256i(low), __m256i(high)), kShift)};
+    uint16_t offsets[8][4];  // Of lanes 0, 1, 4, 5, 2, 3, 6 and 7.
+    __builtin_memcpy(offsets, pairs, sizeof(offsets));
+    asm("" : "+m"(offsets));  // Loads are cheaper than extracting them.
     HADAL_UNROLL
     for (int i = 0; i < 4; ++i) {
       const auto at = [&](int place) {
-        return _mm256_set1_ps(LoadVector<float>(book + indices[place][i]));
+        if constexpr (kWide) {
+          return LoadVector<__m256>(reinterpret_cast<const char*>(&kWideBook<kBook>) +
+                                    offsets[place][i]);
+        } else {
+          return _mm256_set1_ps(LoadVector<float>(
+              reinterpret_cast<const char*>(kCodebooks.entries + kStart) + offsets[place][i]));
+        }
       };
-      const __m256 lower = _mm256_blend_ps(_mm256_blend_ps(at(0), at(1), 0x02),
-                                           _mm256_blend_ps(at(4), at(5), 0x08), 0x0c);
-      const __m256 upper = _mm256_blend_ps(_mm256_blend_ps(at(2), at(3), 0x20),
-                                           _mm256_blend_ps(at(6), at(7), 0x80), 0xc0);
-      entries[i] = Word(_mm256_blend_ps(lower, upper, 0xf0));
+      __m256 all = _mm256_blend_ps(at(0), at(1), 0x02);
+      all = _mm256_blend_ps(all, at(4), 0x04);
+      all = _mm256_blend_ps(all, at(5), 0x08);
+      all = _mm256_blend_ps(all, at(2), 0x10);
+      all = _mm256_blend_ps(all, at(3), 0x20);
+      all = _mm256_blend_ps(all, at(6), 0x40);
+      entries[i] = Word(_mm256_blend_ps(all, at(7), 0x80));
     }
   }
 

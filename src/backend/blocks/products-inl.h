@@ -62,7 +62,8 @@ struct DecodedRows {
   Scale<Float> scales[kParts];
 };
 
-template <WeightFormat kFormat, typename Lanes>
+// One token uses each word as it is decoded, which leaves registers free.
+template <WeightFormat kFormat, typename Lanes, bool kOneToken>
 [[gnu::noinline]] void MultiplyAs(const Product& given) {
   using Float = typename Lanes::Float;
   constexpr int kLanes = Lanes::kLanes;
@@ -99,8 +100,7 @@ template <WeightFormat kFormat, typename Lanes>
         __builtin_prefetch(wanted + index * kStepBytes + line);
         __builtin_prefetch(wanted + index * kStepBytes + line + product.strip_bytes);
       }
-#pragma GCC unroll 1
-      for (int row = 0; row < kProductRows; row += kAtOnce * kLanes) {
+      const auto multiply_rows = [&](int row) __attribute__((always_inline)) {
         DecodedRows<kFormat, Lanes> rows[kAtOnce];
         HADAL_UNROLL
         for (int v = 0; v < kAtOnce; ++v) {
@@ -121,7 +121,14 @@ template <WeightFormat kFormat, typename Lanes>
           for (int v = 0; v < kAtOnce; ++v)
             __builtin_memcpy(sums + v * kLanes, &results[v], sizeof(Float));
           sums += kProductRows;
-        } while (++token < product.num_tokens);
+        } while (!kOneToken && ++token < product.num_tokens);
+      };
+      if constexpr (kOneToken) {
+        HADAL_UNROLL
+        for (int row = 0; row < kProductRows; row += kAtOnce * kLanes) multiply_rows(row);
+      } else {
+#pragma GCC unroll 1
+        for (int row = 0; row < kProductRows; row += kAtOnce * kLanes) multiply_rows(row);
       }
     }
   }
@@ -130,7 +137,11 @@ template <WeightFormat kFormat, typename Lanes>
 template <typename Lanes>
 void Multiply(const Product& product) {
   if (product.num_tokens == 0) return;
-  Visit(product.format, [&](auto format) { MultiplyAs<format.value, Lanes>(product); });
+  Visit(product.format, [&](auto format) {
+    constexpr bool kWide = Lanes::kLanes >= 8;  // The portable lanes would gain nothing.
+    if (product.num_tokens == 1) return MultiplyAs<format.value, Lanes, kWide>(product);
+    MultiplyAs<format.value, Lanes, false>(product);
+  });
 }
 
 // The compiler vectorises these loops.

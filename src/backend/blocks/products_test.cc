@@ -76,11 +76,13 @@ TEST(BlockProducts, MatchPlainArithmeticInEveryFormat) {
   suite::Random random(1);
   for (const WeightFormat format : kFormats) {
     const int cols = RoundUp(1184, TraitsOf(format).col_multiple);
-    suite::Values x = {3, cols};
-    for (int i = 0; i < x.rows * cols; ++i) {
-      x.data.push_back(std::ldexp(i % 32 == 5 ? 127 : random.Below(255) - 127, i / 32 % 3));
+    for (const int tokens : {1, 3}) {
+      suite::Values x = {tokens, cols};
+      for (int i = 0; i < x.rows * cols; ++i) {
+        x.data.push_back(std::ldexp(i % 32 == 5 ? 127 : random.Below(255) - 127, i / 32 % 3));
+      }
+      ExpectExactProducts(RandomBlocks(format, 29, cols, 2, 1, 2).matrix(), x);
     }
-    ExpectExactProducts(RandomBlocks(format, 29, cols, 2, 1, 2).matrix(), x);
   }
 }
 

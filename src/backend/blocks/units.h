@@ -71,9 +71,10 @@ HADAL_HOST_DEVICE HADAL_INLINE SubBlock<Word> LoadSubBlock(const Lanes& lanes,
   const int field = index * kUnitRows + row;
   SubBlock<Word> sub = {.head = LoadHead<kFormat>(lanes, unit, row, index)};
   constexpr int kWords = TypeOf(kFormat).words;
+  const std::byte* words = unit + field * 4;
   HADAL_UNROLL
   for (int i = 0; i < kWords; ++i) {
-    sub.words[i] = lanes.template Load<4>(unit + (i * kUnitFields + field) * 4);
+    sub.words[i] = lanes.template Load<4>(words + i * kUnitFields * 4);
   }
   ForEachSideField<kFormat>([&](auto width, int bit, int offset) {
     constexpr int kWidth = decltype(width)::value;
