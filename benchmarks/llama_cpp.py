@@ -88,7 +88,7 @@ def compare(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_hadal_arguments(parser)
+    add_hadal_arguments(parser, model="a GGUF file")
     parser.add_argument("--llama-bench", default="llama-bench", help="the program to run")
     parser.add_argument(
         "--llama-flags", type=shlex.split, default=[], help='such as --llama-flags="-fa on,off"'

@@ -18,8 +18,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_hadal_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a model's file or folder")
+def add_hadal_arguments(
+    parser: argparse.ArgumentParser, model: str = "a config file, or a folder with config.json"
+) -> None:
+    parser.add_argument("model", type=Path, help=model)
     parser.add_argument("--binary", type=Path, default=ROOT / "build/hadal")
     parser.add_argument(
         "--flags", type=shlex.split, default=[], help='more flags for Hadal, as --flags="--a 1"'
@@ -28,6 +30,7 @@ def add_hadal_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_config(model: Path) -> Json:
     path = model / "config.json" if model.is_dir() else model
+    require(path.suffix.lower() != ".gguf", f"{path}: give a config, since this takes no GGUF")
     try:
         config: Json = json.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
