@@ -17,7 +17,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.processes import Process, start, wait_until
-from harness.replies import Reply, ask, long_requests, metric, wait_until_nothing_is_held
+from harness.replies import (
+    CHUNK_FLAGS,
+    Reply,
+    ask,
+    long_requests,
+    metric,
+    wait_until_nothing_is_held,
+)
 from harness.report import Check, CheckError, require, run_checks
 from harness.server import ROOT, Json, Server, add_server_arguments, free_port
 from miniatures import CHECKS, expected_file, flags_for_checks, path_of
@@ -105,7 +112,7 @@ def routed_requests(args: argparse.Namespace, name: str, decode: Part) -> list[t
 
 def check_miniature(args: argparse.Namespace, name: str, router_name: str, ranks: str) -> str:
     """With drafts and chunks, against the decode server alone."""
-    flags = [*flags_for_checks(args, name, list(CHECKS[name])), "--chunked-prefill-size", "100"]
+    flags = [*flags_for_checks(args, name, list(CHECKS[name])), *CHUNK_FLAGS]
     with ExitStack() as stack:
         prefill, decode = (
             stack.enter_context(start_part(args, mode, path_of(args, name), [*flags, "--tp", tp]))

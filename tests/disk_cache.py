@@ -23,7 +23,14 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from harness.processes import start, wait_until
-from harness.replies import Reply, ask, long_requests, metric, wait_until_nothing_is_held
+from harness.replies import (
+    CHUNK_FLAGS,
+    Reply,
+    ask,
+    long_requests,
+    metric,
+    wait_until_nothing_is_held,
+)
 from harness.report import Check, require, run_checks
 from harness.server import ROOT, Json, Server, add_server_arguments, free_port, serve
 from miniatures import CHECKS, expected_file, flags_for_checks, path_of
@@ -41,6 +48,7 @@ ring entry-fp8 127 x 584
 ring f32 4 x 8192
 ring f32 4 x 2048
 """
+ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
 SAMPLE_PROMPT = [2 + 7 * i % 2000 for i in range(140)]
 
 
@@ -74,27 +82,34 @@ def bytes_on_disk(folder: Path) -> int:
 
 
 def check_restart(args: argparse.Namespace, name: str, device: str, folder: Path) -> str:
-    """With drafts and chunks. The disk must give exactly what memory gave."""
+    """With drafts and chunks. The disk must give exactly what computing and memory gave."""
     requests = long_requests(expected_file(args.minis, name))
-    flags = ["--device", device, "--disk-cache", str(folder), "--chunked-prefill-size", "100"]
+    flags = ["--device", device, "--disk-cache", str(folder), *CHUNK_FLAGS]
     flags += [*flags_for_checks(args, name, list(CHECKS[name])), *args.flags]
     with serve(args.binary, path_of(args, name), flags) as server:
         cold = [ask(server, request) for request in requests]
+        accepted_cold = metric(server, ACCEPTED)
         warm = [ask(server, request) for request in requests]
     require(not any(reply.cached_tokens for reply in cold), "a new prompt hit the cache")
     with serve(args.binary, path_of(args, name), flags) as server:
         stored = [ask(server, request) for request in requests]
+        accepted = metric(server, ACCEPTED)
         loaded = metric(server, "hadal_disk_cache_hit_tokens_total")
     wanted = sum(reply.reusable_tokens for reply in cold)
     require(loaded == wanted, f"{loaded:.0f} of {wanted} tokens came from the disk")
     for first, second, third in zip(cold, warm, stored, strict=True):
-        require(third.tokens == first.tokens, f"cold {first}, from the disk {third}")
+        require(
+            (third.tokens, third.logprobs) == (first.tokens, first.logprobs),
+            f"cold {first}, from the disk {third}",
+        )
         # Later, a reply's own pages give way to those in memory, which other steps have rounded.
         require(
             third.logprobs[:4] == second.logprobs[:4],
             f"from memory {second}, from the disk {third}",
         )
-    return f"{len(requests)} requests, {wanted} tokens from the disk"
+    # A drafter with a wrong state changes no token, but guesses worse.
+    require(accepted == accepted_cold, f"{accepted:.0f} drafts were kept, cold {accepted_cold:.0f}")
+    return f"{len(requests)} requests, {wanted} tokens from the disk, {accepted:.0f} drafts kept"
 
 
 def sample_key() -> bytes:

@@ -9,6 +9,9 @@ from harness.report import require
 from harness.server import Json, Server, wait_for
 
 PAGE_TOKENS = 128
+# Kernels are chosen by the size of a chunk, and round differently. With chunks that divide a page,
+# a prompt that resumes at a page's edge takes the very steps of a cold one, and must give its bits.
+CHUNK_FLAGS = ("--chunked-prefill-size", "64")
 
 
 @dataclass
