@@ -57,7 +57,7 @@ CacheStore::CacheStore(Backend& backend, CacheLayout layout, int num_pages, int 
     offsets.push_back(offsets.back() + RoundUp(bytes, int64_t{kBufferAlignment}));
   };
   for (const int64_t bytes : layout_.page_bytes) append(bytes * num_pages);
-  for (const auto& ring : layout_.rings) append(ring.entry_bytes * ring.capacity * num_slots);
+  for (const auto& ring : layout_.rings) append(ring.slot_bytes() * num_slots);
 
   memory_ = backend.Allocate(offsets.back(), MemoryKind::kDevice);
   for (size_t i = 0; i + 1 < offsets.size(); ++i) {
@@ -141,11 +141,11 @@ void CacheStore::MovePages(Direction direction, std::byte* host, std::span<const
 
 void CacheStore::MoveSnapshot(Direction direction, std::byte* host, int slot, int length) {
   for (size_t i = 0; i < rings_.size(); ++i) {
-    const auto [entry_bytes, capacity, snapshot_entries] = layout_.rings[i];
-    const int64_t slot_offset = entry_bytes * capacity * slot;
+    const auto [entry_bytes, order, snapshot_entries] = layout_.rings[i];
+    const int64_t slot_offset = layout_.rings[i].slot_bytes() * slot;
     const int count = std::min(snapshot_entries, length);
-    const int first = (length - count) % capacity;
-    const int before_wrap = std::min(count, capacity - first);
+    const int first = order.IndexOf(length - count);
+    const int before_wrap = std::min(count, order.capacity - first);
     host = Move(direction, host, rings_[i], slot_offset + first * entry_bytes,
                 before_wrap * entry_bytes);
     host = Move(direction, host, rings_[i], slot_offset, (count - before_wrap) * entry_bytes);

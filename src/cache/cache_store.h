@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/ring_order.h"
 #include "cache/cache_mover.h"
 
 namespace hadal {
@@ -17,8 +18,10 @@ namespace hadal {
 struct CacheLayout {
   struct Ring {
     int64_t entry_bytes = 0;
-    int capacity = 0;
+    RingOrder order;
     int snapshot_entries = 0;  // The latest entries that matter at the end of a page.
+
+    int64_t slot_bytes() const { return entry_bytes * order.capacity; }
   };
 
   std::vector<int64_t> page_bytes;  // For each pool.

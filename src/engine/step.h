@@ -19,7 +19,6 @@ struct StepLimits {
   int max_prefill_tokens = 0;
   int max_decode_rows = 0;  // At least max_sequences.
   int max_drafts = 0;
-  int ring_slack = 32;              // As in ModelOptions.
   bool skips_upper_layers = false;  // The model has ModelPlan::tail_tokens.
   double slow_step_seconds = 0.25;  // As in EngineOptions.
 

@@ -15,7 +15,6 @@ Builder::Builder(Backend& backend, const ModelConfig& config, const ModelOptions
       config_(config),
       options_(options),
       weights_(backend, source, memory.weights, memory.host_weights),
-      caches_(options.ring_slack),
       activations_(memory.activations),
       exchange_(*this, communicator) {}
 

@@ -1,5 +1,6 @@
 #include "model/cache_table.h"
 
+#include "backend/ring_order.h"
 #include "base/error.h"
 
 namespace hadal {
@@ -19,12 +20,15 @@ const PagedCache* CacheTable::Pool(const PoolDeclaration& pool) {
 }
 
 const RingCache* CacheTable::Ring(const RingDeclaration& ring) {
-  const int capacity = ring.history + ring.group + (ring.history > 0 ? ring_slack_ : kRingSlack);
+  const int edge_rows = RingOrder::EdgeRowsFor(ring.group);
+  const int slack = ring.history > edge_rows ? kEdgeSlack : kRingSlack;
+  const int capacity = ring.history + ring.group + slack + RingOrder::kEdges * edge_rows;
   rings_.push_back({.format = ring.format, .width = ring.width, .capacity = capacity});
   ring_plans_.push_back({.name = ring.name,
                          .format = ring.format,
                          .entry_bytes = EntryBytes(ring.format, ring.width),
                          .capacity = capacity,
+                         .edge_rows = edge_rows,
                          .history = ring.history,
                          .group = ring.group,
                          .drafter = ring.drafter});

@@ -33,8 +33,6 @@ struct RingDeclaration {
 
 class CacheTable {
  public:
-  explicit CacheTable(int ring_slack) : ring_slack_(ring_slack) {}
-
   // The results live as long as the table, and Bind fills in their addresses.
   const PagedCache* Pool(const PoolDeclaration& pool);
   const RingCache* Ring(const RingDeclaration& ring);
@@ -48,7 +46,6 @@ class CacheTable {
   const std::vector<RingPlan>& ring_plans() const { return ring_plans_; }
 
  private:
-  int ring_slack_;
   std::deque<PagedCache> pools_;
   std::deque<RingCache> rings_;
   std::vector<PoolPlan> pool_plans_;

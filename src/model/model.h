@@ -42,7 +42,6 @@ struct ModelOptions {
   bool stores_experts = false;
   // Upper layers run at most this many tokens before a needed one, though that changes results.
   std::optional<int> approximate_tail;
-  int ring_slack = kRingSlack;  // Positions that a ring with a history holds beyond it.
   std::vector<std::filesystem::path> routing_traces;  // See RoutingTape.
   Sharding sharding;
   Communicator* communicator = nullptr;  // Borrowed. Several ranks need one from Load on.

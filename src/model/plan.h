@@ -28,15 +28,18 @@ struct PoolPlan {
   int part = 0;
 };
 
-// The fewest positions that a ring holds beyond those that a token reads.
+// A sequence's rings let it go on from any of this many latest positions.
 inline constexpr int kRingSlack = 32;
+// And from the edge of a page among this many, so a prompt's last page needs no step of its own.
+inline constexpr int kEdgeSlack = kRingSlack + kPageTokens;
 
-// One layer's RingCache: [slots, capacity, entry_bytes], with position p at index p % capacity.
+// One layer's RingCache: [slots, capacity, entry_bytes].
 struct RingPlan {
   std::string name;
   CacheFormat format = CacheFormat::kF32;
   int64_t entry_bytes = 0;
-  int capacity = 0;
+  int capacity = 0;  // These two are its RingOrder.
+  int edge_rows = 0;
   int history = 0;  // Positions that a token reads before its own group.
   int group = 1;    // A compressor's ratio; 1 for a window.
   bool drafter = false;

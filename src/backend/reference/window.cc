@@ -4,11 +4,11 @@
 #include "backend/host/sequences.h"
 #include "backend/reference/attention.h"
 #include "backend/reference/cache_entry.h"
+#include "backend/ring_order.h"
+#include "base/error.h"
 
 namespace hadal::reference {
 namespace {
-
-constexpr int kOverlappingRatio = 4;
 
 // One token's share in a compressed entry: cache.width channels of each.
 struct Member {
@@ -21,7 +21,8 @@ struct Member {
 
 // A ring entry holds a token's values and then its gates.
 float* RingRow(const CompressArgs& args, int slot, int position) {
-  return reinterpret_cast<float*>(RingEntry(args.rows, slot, position));
+  const int index = OrderOfRows(args.rows, args.cache.ratio).IndexOf(position);
+  return reinterpret_cast<float*>(RingEntry(args.rows, slot, index));
 }
 
 Member MemberAt(const CompressArgs& args, const Segment& sequence, int position, int first_col) {
@@ -140,6 +141,8 @@ void FinishWindowOutput(const WindowAttentionArgs& args, const Rotation& rotatio
 
 void Compress(const Batch& batch, const CompressArgs& args) {
   const int ratio = args.cache.ratio;
+  const RingOrder order = OrderOfRows(args.rows, ratio);
+  HADAL_CHECK(args.gates.absent() || order.circle() >= order.edge_rows + ratio + kMaxDecodeRows);
   for (int s = 0; s < NumSequences(batch); ++s) {
     const Segment sequence = SequenceAt(batch, s);
     for (int row = sequence.first_row; row < EndRow(sequence); ++row) {
@@ -150,8 +153,8 @@ void Compress(const Batch& batch, const CompressArgs& args) {
       }
     }
     if (args.gates.absent()) continue;
-    const int first_kept = std::max(sequence.first_row, EndRow(sequence) - args.rows.capacity);
-    for (int row = first_kept; row < EndRow(sequence); ++row) {
+    for (int row = sequence.first_row; row < EndRow(sequence); ++row) {
+      if (row + order.Lifetime(batch.positions[row]) < EndRow(sequence)) continue;
       float* kept = RingRow(args, sequence.slot, batch.positions[row]);
       std::ranges::copy(RowOf(args.values, row), kept);
       std::ranges::copy(RowOf(args.gates, row), kept + args.values.cols);

@@ -183,10 +183,11 @@ class Compressor {
  public:
   Compressor(Rig& rig, Sequences& sequences, const PagedCache& cache)
       : rig_(rig), width_(cache.ratio == 4 ? 2 * cache.width : cache.width) {
+    // Overlapping groups read 8 rows, and their ring sets 8 more apart.
     args_ = {.ape = rig.Floats(cache.ratio * width_, 0, 1),
              .norm = rig.RandomNorm(cache.width),
              .rope = sequences.NewRope(kRopeDim),
-             .rows = sequences.NewRing(kF32, 2 * width_, cache.ratio == 4 ? 8 : cache.ratio),
+             .rows = sequences.NewRing(kF32, 2 * width_, cache.ratio == 4 ? 16 : cache.ratio),
              .cache = cache};
   }
 
@@ -288,6 +289,13 @@ void SelectsTheBestCompressedEntries(Checker& checker) {
       checker.Check(test.Description(), test);
     }
   }
+}
+
+void IndexerGoesOnFromTheLastPageEdge(Checker& checker) {
+  const Script script = {{.prefills = {{1, 0, 512}, {2, 0, 270}}, .only_history = true},
+                         {.prefills = {{1, 384, 9}, {2, 128, 5}}}};
+  const IndexerCase test = {4, 32, kBf16, 16, script};
+  checker.Check(test.Description(), test);
 }
 
 void LowerIndicesWinTies(Checker& checker) {
@@ -426,6 +434,7 @@ std::vector<OpCheck> AttentionChecks() {
       {"Mla", "RealShapesOfV3", RealShapesOfV3},
       {"Indexer", "SelectsTheBestPositions", SelectsTheBestPositions},
       {"Indexer", "SelectsTheBestCompressedEntries", SelectsTheBestCompressedEntries},
+      {"Indexer", "GoesOnFromTheLastPageEdge", IndexerGoesOnFromTheLastPageEdge},
       {"Indexer", "LowerIndicesWinTies", LowerIndicesWinTies},
       {"Indexer", "RealShapes", IndexerRealShapes},
       {"Window", "SlidesOverRecentPositions", SlidesOverRecentPositions},

@@ -55,7 +55,7 @@ CompressArgs NewCompressor(BenchData& data, const PagedCache& cache, int num_seq
       .ape = data.Floats(cache.ratio * width),
       .norm = data.RandomNorm(cache.width),
       .rope = data.rope(),
-      .rows = data.NewRing(CacheFormat::kF32, 2 * width, std::max(cache.ratio, 8), num_sequences),
+      .rows = data.NewRing(CacheFormat::kF32, 2 * width, std::max(cache.ratio, 16), num_sequences),
       .cache = cache};
 }
 

@@ -28,7 +28,7 @@ std::vector<std::span<std::byte>> Loans::Rings(int count) const {
   std::vector<std::span<std::byte>> ranges;
   for (void* const rings : cache_.rings()) {
     const auto& ring = plan_.layout.rings[ranges.size()];
-    ranges.emplace_back(static_cast<std::byte*>(rings), count * ring.entry_bytes * ring.capacity);
+    ranges.emplace_back(static_cast<std::byte*>(rings), count * ring.slot_bytes());
   }
   return ranges;
 }

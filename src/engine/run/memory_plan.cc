@@ -47,7 +47,7 @@ CacheLayout LayoutOf(const ModelPlan& model) {
   for (const RingPlan& ring : model.rings) {
     // A window may be longer than a page, so this asks about an edge that is far along.
     const int entries = ring.PositionsToResume(RoundUp(ring.capacity, kPageTokens));
-    layout.rings.push_back({ring.entry_bytes, ring.capacity, entries});
+    layout.rings.push_back({ring.entry_bytes, {ring.capacity, ring.edge_rows}, entries});
   }
   return layout;
 }
@@ -161,7 +161,6 @@ class Planner {
       next.use_drafter = wanted.use_drafter;
       next.max_tokens = wanted.max_tokens;
       next.stores_experts = wanted.stores_experts;
-      next.ring_slack = wanted.ring_slack;
       model_.Replan(next);
     }
     const ModelPlan& needs = model_.plan();

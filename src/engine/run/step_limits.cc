@@ -97,12 +97,6 @@ int MostRequests(const EngineOptions& options, const BackendInfo& backend, const
   return std::min(usual, kLevels[economy.level].most_requests);
 }
 
-// A snapshot is taken at a page's edge, and a pass over a store's experts is slow. So there the
-// rings reach back a page further, which spares a prompt a second pass for its last tokens.
-int RingSlack(const Economy& economy) {
-  return kRingSlack + (economy.stores_experts ? kPageTokens : 0);
-}
-
 StepLimits LimitsOf(const EngineOptions& options, const BackendInfo& backend,
                     const Economy& economy, int max_sequences, int max_drafts) {
   const int all_rows = max_sequences * (max_drafts + 1);
@@ -116,7 +110,6 @@ StepLimits LimitsOf(const EngineOptions& options, const BackendInfo& backend,
           .max_decode_rows =
               always_drafts ? all_rows : std::clamp(kRowsWorthDrafting, max_sequences, all_rows),
           .max_drafts = max_drafts,
-          .ring_slack = RingSlack(economy),
           .slow_step_seconds = options.slow_step_seconds};
 }
 
@@ -164,7 +157,6 @@ ModelOptions ModelOptionsFor(const EngineOptions& options, const BackendInfo& ba
           .max_tokens = std::max(limits.max_prefill_tokens + limits.max_decode_rows, drafter_rows),
           .stores_experts = economy.stores_experts,
           .approximate_tail = options.approximate_prompt_tail,
-          .ring_slack = limits.ring_slack,
           .routing_traces = options.routing_traces,
           .sharding = {.tp_size = options.parallel.tp_size,
                        .dp_size = options.parallel.dp_size,

@@ -3,9 +3,18 @@
 #include <algorithm>
 #include <utility>
 
-namespace hadal {
+#include "model/plan.h"
 
-// Rings hold only their latest positions, so a chunk must end soon after a wanted snapshot.
+namespace hadal {
+namespace {
+
+// Whether rings that have seen `length` tokens can still go on from a page's edge.
+bool RingsReach(int edge, int length) { return length + kMaxDecodeRows <= edge + kEdgeSlack; }
+
+}  // namespace
+
+// Rings hold only their latest positions, so a chunk must end within about a page of a wanted
+// snapshot.
 int Publisher::ChunkEnd(const Sequence& sequence, int budget) const {
   const RunningState& running = sequence.running;
   const int begin = running.num_computed;
@@ -29,10 +38,6 @@ int Publisher::NeededFrom(const Sequence& sequence) const {
     }
   }
   return nearest;
-}
-
-bool Publisher::RingsReach(int edge, int length) const {
-  return length + kMaxDecodeRows <= edge + ring_slack_;
 }
 
 // The snapshots that stay: where two prompts part, at the end of the prompt, and at intervals.

@@ -12,9 +12,8 @@ namespace hadal {
 
 class Publisher {
  public:
-  // Borrows the first two. `ring_slack` is as in StepLimits.
-  Publisher(PageCache& cache, Exporter& exporter, int ring_slack)
-      : cache_(cache), exporter_(exporter), ring_slack_(ring_slack) {}
+  // Borrows both.
+  Publisher(PageCache& cache, Exporter& exporter) : cache_(cache), exporter_(exporter) {}
 
   // Where the sequence's next chunk, of at most `budget` tokens, should end.
   int ChunkEnd(const Sequence& sequence, int budget) const;
@@ -23,8 +22,6 @@ class Publisher {
   // Once a chunk that ends where the sequence now is has been launched.
   void PublishChunk(Sequence& sequence, int num_tokens);
   void Publish(Sequence& sequence, int num_computed);
-  // Whether rings that have seen `length` tokens can still go on from `edge`.
-  bool RingsReach(int edge, int length) const;
 
  private:
   std::array<int, 3> SnapshotPositions(const RunningState& running) const;
@@ -32,7 +29,6 @@ class Publisher {
 
   PageCache& cache_;
   Exporter& exporter_;
-  int ring_slack_;
 };
 
 }  // namespace hadal

@@ -13,7 +13,7 @@ namespace hadal {
 namespace {
 
 // A decode step's end is seen while the next is in flight, and each may verify a full set of drafts
-// and make more. The rings must still hold the positions before a page edge that the first crossed.
+// and make more. The rings must still hold what the sequence needs to go on from that end.
 static_assert(3 * kMaxDecodeRows <= kRingSlack && 3 * kMaxDecodeRows <= kOvershootTokens);
 
 // After a slow step, those who are reading get this share of its time alone.
@@ -39,7 +39,7 @@ Scheduler::Scheduler(const StepLimits& limits, PageCache& cache, const DraftPoli
     : limits_(limits),
       cache_(cache),
       exporter_(cache, dock, group),
-      publisher_(cache, exporter_, limits.ring_slack),
+      publisher_(cache, exporter_),
       importer_(cache, publisher_, dock, group),
       draft_policy_(draft_policy),
       slots_(cache, limits.max_sequences) {
@@ -423,7 +423,7 @@ void Scheduler::Report(Sequence& sequence, const StepOutput& output) {
   events_.push_back({sequence.id(), sequence.TakeEvent()});
   totals_.generated_tokens += std::ssize(events_.back().event.tokens);
   if (!sequence.finished()) return;
-  Vacate(sequence, publisher_.RingsReach(sequence.length() - 1, sequence.running.length_bound()));
+  Vacate(sequence, true);
 }
 
 // Takes a running sequence out of its slot. What it has in flight is dropped; samples depend only

@@ -207,6 +207,20 @@ TEST(PrefixCache, AFollowUpTurnCostsAboutItsNewTokensAfterManyOthers) {
   }
 }
 
+TEST(PrefixCache, APromptsLastPageTakesNoStepOfItsOwn) {
+  for (const int length : {129, 200, 383, 384, 512}) {
+    Rig rig(WithRingsAndDrafts());
+    int chunks = 0;
+    rig.on_step = [&](const Step& step) { chunks += static_cast<int>(step.chunks.size()); };
+    const std::vector<int32_t> prompt = rig.Tokens(length);
+    const std::vector<int32_t> cold = rig.Run(prompt).tokens;
+    EXPECT_EQ(chunks, 1) << length;
+    const RequestEvent again = rig.Run(prompt);
+    EXPECT_EQ(again.cached_tokens, (length - 1) / kPageTokens * kPageTokens);
+    EXPECT_EQ(again.tokens, cold);
+  }
+}
+
 TEST(PrefixCache, AnEditResumesAtTheSnapshotBeforeItAndLeavesACloserOne) {
   Rig rig(WithRingsAndDrafts());
   std::vector<int32_t> prompt = rig.Tokens(1900);

@@ -56,7 +56,7 @@ class FakeDevice final : public CacheMover, public Staging {
 
  private:
   static constexpr int kWindow = 100;
-  static constexpr int kRingCapacity = kWindow + kRingSlack;
+  static constexpr int kRingCapacity = kWindow + kEdgeSlack;
 
   using Page = std::array<uint64_t, kPageTokens>;
 

@@ -3,6 +3,7 @@
 #include "backend/gpu/core/batch_rows.cuh"
 #include "backend/gpu/indexer/index_vector.cuh"
 #include "backend/gpu/ops.h"
+#include "backend/ring_order.h"
 #include "base/error.h"
 
 namespace hadal::gpu {
@@ -12,7 +13,6 @@ constexpr int kKeysPerBlock = 4;
 
 constexpr int kCompressThreads = 512;
 constexpr int kPoolParts = 4;  // The members of a group are dealt out among this many threads.
-constexpr int kOverlappingRatio = 4;
 
 // One warp per token.
 __global__ void StoreIndexKeysKernel(Batch batch, StoreIndexKeysArgs args) {
@@ -68,7 +68,9 @@ __device__ float4 Load4(const float* source) { return *reinterpret_cast<const fl
 
 // A row of the ring is a token's values, then its gates.
 __device__ float* RingRow(const CompressArgs& args, const Token& token, int age) {
-  return reinterpret_cast<float*>(RingEntry(args.rows, token.slot, token.position - age));
+  const int index = OrderOfRows(args.rows, args.cache.ratio).IndexOf(token.position - age);
+  return static_cast<float*>(args.rows.data) +
+         (int64_t{token.slot} * args.rows.capacity + index) * args.rows.width;
 }
 
 __device__ void SaveToRing(const CompressArgs& args, const Token& token) {
@@ -243,14 +245,15 @@ __global__ void __launch_bounds__(kCompressThreads)
   if (!args.latents.absent()) args.latents.Row<Bf16>(token.row)[channel] = __float2bfloat16(latent);
 }
 
-// A prompt's rows may overwrite what its first groups read, so they are saved afterwards. Only a
-// sequence's last `capacity` rows are.
+// A prompt's rows may overwrite what its first groups read, so they are saved afterwards. Only
+// those are that no later row replaces.
 __global__ void SavePrefillRowsKernel(Batch batch, CompressArgs args) {
   BeginKernel();
   const int row = batch.num_decode_tokens + blockIdx.x;
-  const int successor = row + args.rows.capacity;
-  if (successor < batch.num_tokens && batch.offsets[successor] >= args.rows.capacity) return;
-  SaveToRing(args, Token(batch, row));
+  const Token token(batch, row);
+  const int lifetime = OrderOfRows(args.rows, args.cache.ratio).Lifetime(token.position);
+  if (row + lifetime < batch.num_tokens && batch.offsets[row + lifetime] >= lifetime) return;
+  SaveToRing(args, token);
 }
 
 }  // namespace
