@@ -50,8 +50,8 @@ TIERS = {
     "disk": ["--disk-expert-share", "0.5"],
     "all": ["--host-expert-share", "0.2", "--disk-expert-share", "0.5", "--expert-churn"],
 }
-# Memory always has room for one layer's experts of each size, so these never read the disk.
-ONE_LAYER_OF_EXPERTS = {"v2-bf16", "gguf-v3"}
+# Memory always has room for one layer's experts, so these never read the disk.
+ONE_LAYER_OF_EXPERTS = {"v2-bf16"}
 
 
 def shorten(output: str) -> str:

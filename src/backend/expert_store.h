@@ -62,6 +62,7 @@ struct TierSlots {
   int host = 0;
   int reserve = 0;  // Of the device's, those that are kept free for arrivals.
   bool disk = false;
+  int loose = 0;  // With the disk: of the host's, those that are kept free for an op's reads.
 
   int on_disk() const;  // About as many are in neither memory at any time.
 };
@@ -69,14 +70,17 @@ struct TierSlots {
 struct TierPlan {
   std::vector<TierSlots> sizes;
   int64_t staging_bytes = 0;  // Of the device, for the host's experts on their way in prefill.
+  // Of the host, before its slots: room for any one layer, which all sizes share. What an op reads
+  // beyond its size's loose slots stays here until the next op. Without it, those hold a layer.
+  int64_t overflow_bytes = 0;
 
   int64_t ExpertBytes() const;
   int64_t DeviceBytes() const;  // Without staging.
   int64_t HostBytes() const;
   int64_t DiskBytes() const;
   bool UsesDisk() const;
-  // The sizes of consecutive pieces of the host's slots. Each is whole slots, and no larger than
-  // `most_bytes` unless one slot is.
+  // The sizes of consecutive pieces of the host's memory. Each is the overflow or else whole slots,
+  // and then no larger than `most_bytes` unless one slot is.
   std::vector<int64_t> HostPieces(int64_t most_bytes) const;
 };
 

@@ -57,7 +57,15 @@ int Directory::SpareLoose() const {
   const auto count = std::ranges::count_if(host_, [this](const HostSlot& slot) {
     return slot.pins == 0 && (plan_.disk || !slot.claimed) && IsLoose(slot);
   });
-  return static_cast<int>(count) - (plan_.disk ? plan_.layer_experts : 0);
+  return static_cast<int>(count) - (plan_.disk ? plan_.loose : 0);
+}
+
+bool Directory::CanTake(const HostSlot& slot) const {
+  return slot.pins == 0 && !slot.claimed && IsLoose(slot);
+}
+
+bool Directory::CanRead() const {
+  return std::ranges::any_of(host_, [this](const HostSlot& slot) { return CanTake(slot); });
 }
 
 // An empty slot, or else a copy of what is least likely to leave the device, or else the expert
@@ -67,7 +75,7 @@ int Directory::TakeLoose() {
   float least_loss = std::numeric_limits<float>::infinity();
   for (int index = 0; index < std::ssize(host_); ++index) {
     const HostSlot& slot = host_[index];
-    if (slot.pins > 0 || slot.claimed || !IsLoose(slot)) continue;
+    if (!CanTake(slot)) continue;
     if (slot.expert == kNoSlot) return index;
     const bool is_copy = experts_[slot.expert].device != kNoSlot;
     const float loss = is_copy ? -chances_[slot.expert] : chances_[slot.expert];
@@ -89,7 +97,7 @@ Directory::Move Directory::Promote(int expert, int device) {
 
 std::optional<Directory::Move> Directory::Demote(int expert) {
   Expert& entry = experts_[expert];
-  if (entry.host == kNoSlot && SpareLoose() > 0) {
+  if (entry.host == kNoSlot && SpareLoose() > 0 && CanRead()) {
     entry.moving = true;
     const int host = TakeLoose();
     ++host_[host].pins;
@@ -163,7 +171,7 @@ void Directory::Audit() const {
   }
   const auto loose =
       std::ranges::count_if(host_, [this](const HostSlot& slot) { return IsLoose(slot); });
-  HADAL_CHECK(!plan_.disk || loose >= plan_.layer_experts, "only {} host slots are loose", loose);
+  HADAL_CHECK(!plan_.disk || loose >= plan_.loose, "only {} host slots are loose", loose);
 }
 
 }  // namespace hadal::experts

@@ -83,7 +83,9 @@ class Directory {
   void Reclaim(int device);  // No move may be running.
   void Lend(int device);
 
-  // Gives an expert that has no host slot a loose one, which the caller must fill.
+  // Whether a loose slot is neither claimed nor pinned.
+  bool CanRead() const;
+  // Then this gives it to an expert that has no host slot, and the caller must fill it.
   int BeginRead(int expert);
   void SetClaimed(int host, bool claimed) { host_[host].claimed = claimed; }
   void FinishRead(int host, bool succeeded);
@@ -92,6 +94,7 @@ class Directory {
   void Audit() const;
 
  private:
+  bool CanTake(const HostSlot& slot) const;
   int TakeLoose();
   void LeaveDevice(int expert);
   void Publish(int expert);

@@ -81,7 +81,7 @@ void ChooseListed(Directory& directory) {
   const auto unlisted = std::ranges::count_if(directory.host_slots(), [&](const auto& slot) {
     return slot.expert == kNoSlot || !directory.experts()[slot.expert].listed;
   });
-  int surplus = static_cast<int>(unlisted) - plan.layer_experts - 2 * plan.reserve;
+  int surplus = static_cast<int>(unlisted) - plan.loose - 2 * plan.reserve;
   const std::vector<int> hot = FirstExperts(
       directory, kListingsAtOnce,
       [&](const Expert& entry) { return !entry.listed && IsOnlyOnHost(directory, entry); },

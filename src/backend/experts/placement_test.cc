@@ -108,7 +108,8 @@ class SimulatedMachine {
             .device = shape.device,
             .host = shape.host > 0 ? shape.host : kAllExperts - shape.device + 2 * kReserve,
             .reserve = kReserve,
-            .disk = shape.host > 0};
+            .disk = shape.host > 0,
+            .loose = kLayerExperts};
   }
   static std::vector<Directory::DeviceSlot> DeviceSlots(const Shape& shape) {
     std::vector<Directory::DeviceSlot> slots(shape.device + shape.lent);

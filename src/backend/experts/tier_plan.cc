@@ -20,6 +20,28 @@ int HostSlotsForAll(const TierSlots& slots) {
   return std::max(slots.num_experts - slots.device + 2 * slots.reserve, 1);
 }
 
+// An op must find room for every expert of its layer. A layer of each size's own slots wastes
+// nothing, since they keep what was read. But many sizes then need much memory, and the rare ones
+// get more than their share. They share an overflow instead if that costs less, or alone fits.
+void SetLeastWithDisk(int64_t host_bytes, TierPlan& plan) {
+  constexpr int kSlotsForArrivals = 2;
+  const double even_share = static_cast<double>(host_bytes) / plan.HostBytes();
+  TierPlan shared = plan;
+  double excess_bytes = 0;
+  for (TierSlots& slots : plan.sizes) {
+    const int least = std::min(slots.host, slots.layer_experts + kSlotsForArrivals);
+    excess_bytes += std::max(least - even_share * slots.host, 0.0) * slots.expert_bytes;
+    slots.host = least;
+  }
+  for (TierSlots& slots : shared.sizes) {
+    slots.host = std::min(slots.host, 1 + kSlotsForArrivals);
+    shared.overflow_bytes =
+        std::max(shared.overflow_bytes, slots.layer_experts * slots.expert_bytes);
+  }
+  const bool pays = plan.HostBytes() > host_bytes || excess_bytes > shared.overflow_bytes;
+  if (pays && shared.HostBytes() < plan.HostBytes()) plan = shared;
+}
+
 }  // namespace
 
 int64_t ExpertSlotBytes(const Ffn& experts,
@@ -39,7 +61,9 @@ int TierSlots::on_disk() const {
 
 int64_t TierPlan::ExpertBytes() const { return BytesOfSlots(*this, &TierSlots::num_experts); }
 int64_t TierPlan::DeviceBytes() const { return BytesOfSlots(*this, &TierSlots::device); }
-int64_t TierPlan::HostBytes() const { return BytesOfSlots(*this, &TierSlots::host); }
+int64_t TierPlan::HostBytes() const {
+  return overflow_bytes + BytesOfSlots(*this, &TierSlots::host);
+}
 int64_t TierPlan::DiskBytes() const { return BytesOfSlots(*this, &TierSlots::on_disk); }
 bool TierPlan::UsesDisk() const { return std::ranges::any_of(sizes, &TierSlots::disk); }
 
@@ -51,13 +75,13 @@ std::vector<int64_t> TierPlan::HostPieces(int64_t most_bytes) const {
       pieces.back() += slots.expert_bytes;
     }
   }
+  if (overflow_bytes > 0) pieces.insert(pieces.begin(), overflow_bytes);
   return pieces;
 }
 
 // Every size gets the same share of each tier.
 TierPlan PlanTiers(std::span<const StoredLayer> layers, const TierBudget& budget) {
   constexpr int kMostReserved = 16;
-  constexpr int kSlotsForArrivals = 2;
   TierPlan plan;
   for (const StoredLayer& layer : layers) {
     auto size = std::ranges::find(plan.sizes, layer.expert_bytes, &TierSlots::expert_bytes);
@@ -78,16 +102,15 @@ TierPlan PlanTiers(std::span<const StoredLayer> layers, const TierBudget& budget
   const int64_t for_all = plan.HostBytes();
   if (for_all <= budget.host_bytes || !budget.may_use_disk) return plan;
 
-  // An op must find room for every expert of its layer.
-  for (TierSlots& slots : plan.sizes) {
-    slots.host = std::min(slots.host, slots.layer_experts + kSlotsForArrivals);
-  }
+  SetLeastWithDisk(budget.host_bytes, plan);
   const int64_t least = plan.HostBytes();
   const double host_share = static_cast<double>(std::max<int64_t>(budget.host_bytes - least, 0)) /
-                            std::max<int64_t>(for_all - least, 1);
+                            std::max<int64_t>(for_all + plan.overflow_bytes - least, 1);
   for (TierSlots& slots : plan.sizes) {
     slots.host += static_cast<int>(host_share * (HostSlotsForAll(slots) - slots.host));
     slots.disk = slots.host < HostSlotsForAll(slots);
+    slots.loose = slots.layer_experts;
+    if (plan.overflow_bytes > 0) slots.loose = std::clamp(slots.host / 2, 1, slots.loose);
   }
   return plan;
 }

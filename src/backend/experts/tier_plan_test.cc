@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <numeric>
 #include <vector>
 
@@ -30,6 +31,26 @@ TEST(TierPlan, UsesTheDiskOnlyForWhatNeitherMemoryHolds) {
       EXPECT_NEAR(plan.DiskBytes(), std::max<int64_t>(all - device - host, 0), all / 200.0);
     }
   }
+}
+
+// Like a GGUF whose types were searched for layer by layer.
+TEST(TierPlan, ManySizesNeedRoomForOneLayerAndGetEqualShares) {
+  std::vector<StoredLayer> layers(43, {.experts = {.gate = {{.groups = 256}}}});
+  for (int i = 0; i < 43; ++i) layers[i].expert_bytes = (6 + std::max(i - 32, 0)) * kTierMib;
+  const int64_t largest_layer = 256 * layers.back().expert_bytes;
+  const TierPlan least = PlanTiers(layers, {});
+  EXPECT_LT(least.HostBytes(), largest_layer * 11 / 10);
+  for (const int64_t host : {2 * largest_layer, least.ExpertBytes() / 2}) {
+    const TierPlan plan = PlanTiers(layers, {.host_bytes = host});
+    EXPECT_LE(plan.HostBytes(), host);
+    EXPECT_EQ(plan.HostPieces(host).front(), largest_layer);
+    const double share = static_cast<double>(host - largest_layer) / plan.ExpertBytes();
+    for (const TierSlots& slots : plan.sizes) {
+      EXPECT_NEAR(1.0 * slots.host / slots.num_experts, share, 0.02);
+    }
+  }
+  EXPECT_EQ(PlanTiers(layers, {.host_bytes = least.ExpertBytes() / 20 * 19}).overflow_bytes, 0);
+  EXPECT_EQ(PlanTiers(std::span(layers).first(32), {}).overflow_bytes, 0);
 }
 
 TEST(TierPlan, PinsInPiecesOfWholeSlots) {

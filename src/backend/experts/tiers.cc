@@ -60,22 +60,37 @@ int Tiers::IndexOf(int layer, int group) const {
   return first_experts_[layer] + group - sizes_[size_of_layer_[layer]].first_expert;
 }
 
+void Tiers::Read(int layer, int group, int32_t place, bool urgent, std::function<void(bool)> done) {
+  disk_stats_.bytes_from_disk += layers_[layer].expert_bytes;
+  reader_->Read(layers_[layer].sources[group], ExpertAt(layer, AddressOf(place)), urgent,
+                [this, done = std::move(done)](const std::optional<std::string>& failure) {
+                  if (failure) LogLine(LogLevel::kError, *failure);
+                  const std::lock_guard lock(mutex_);
+                  if (failure) read_failure_ = *failure;
+                  done(!failure);
+                  read_.notify_all();
+                });
+}
+
 int Tiers::BringToHost(int layer, int group, bool urgent) {
   Directory& directory = DirectoryOf(layer);
   const int index = IndexOf(layer, group);
   if (const int host = directory.experts()[index].host; host != kNoSlot) return host;
   const int host = directory.BeginRead(index);
-  disk_stats_.bytes_from_disk += layers_[layer].expert_bytes;
-  reader_->Read(layers_[layer].sources[group],
-                ExpertAt(layer, AddressOf(directory.host_slots()[host].place)), urgent,
-                [this, &directory, host](const std::optional<std::string>& failure) {
-                  if (failure) LogLine(LogLevel::kError, *failure);
-                  const std::lock_guard lock(mutex_);
-                  if (failure) read_failure_ = *failure;
-                  directory.FinishRead(host, !failure);
-                  read_.notify_all();
-                });
+  Read(layer, group, directory.host_slots()[host].place, urgent,
+       [&directory, host](bool succeeded) { directory.FinishRead(host, succeeded); });
   return host;
+}
+
+int32_t Tiers::BringToOverflow(int layer, int group) {
+  const int64_t offset = group * layers_[layer].expert_bytes - std::ssize(memory_.host);
+  const auto place = static_cast<int32_t>(offset / static_cast<int64_t>(kBufferAlignment));
+  if (overflow_.try_emplace(group, Overflow::kReading).second) {
+    Read(layer, group, place, true, [this, group](bool succeeded) {
+      overflow_[group] = succeeded ? Overflow::kRead : Overflow::kFailed;
+    });
+  }
+  return place;
 }
 
 void Tiers::EndClaims() {
@@ -87,7 +102,12 @@ void Tiers::EndClaims() {
 // Those that are in memory are claimed first, so that the reads do not take their slots.
 void Tiers::Claim(int layer, std::span<Need> needs, bool may_use_device) {
   EndClaims();
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  read_.wait(lock, [&] {
+    return std::ranges::none_of(overflow_,
+                                [](auto one) { return one.second == Overflow::kReading; });
+  });
+  overflow_.clear();
   claimed_layer_ = layer;
   Directory& directory = DirectoryOf(layer);
   const std::vector<int> guessed = std::exchange(guessed_[layer], {});
@@ -101,6 +121,10 @@ void Tiers::Claim(int layer, std::span<Need> needs, bool may_use_device) {
       const Directory::Expert& entry = directory.experts()[IndexOf(layer, need.group)];
       if (may_use_device && entry.device != kNoSlot) {
         need.place = directory.device_slots()[entry.device].place;
+      } else if (from_disk && entry.host == kNoSlot && has_overflow_ && !directory.CanRead()) {
+        need.place = BringToOverflow(layer, need.group);
+        need.reading = true;
+        disk_stats_.disk_hits += need.rows;
       } else if (need.host == kNoSlot && (from_disk || entry.host != kNoSlot)) {
         need.host = claimed_.emplace_back(BringToHost(layer, need.group, true));
         directory.SetClaimed(need.host, true);
@@ -116,9 +140,15 @@ void Tiers::Claim(int layer, std::span<Need> needs, bool may_use_device) {
 bool Tiers::Await(int layer, const Need& need, uint32_t step, std::span<const int32_t> rows) {
   if (!need.reading) return true;
   std::unique_lock lock(mutex_);
-  const Directory::HostSlot& slot = DirectoryOf(layer).host_slots()[need.host];
-  read_.wait(lock, [&] { return !slot.reading; });
-  if (slot.expert != kNoSlot) return true;
+  if (need.host == kNoSlot) {
+    const Overflow& state = overflow_.at(need.group);
+    read_.wait(lock, [&] { return state != Overflow::kReading; });
+    if (state == Overflow::kRead) return true;
+  } else {
+    const Directory::HostSlot& slot = DirectoryOf(layer).host_slots()[need.host];
+    read_.wait(lock, [&] { return !slot.reading; });
+    if (slot.expert != kNoSlot) return true;
+  }
   // A wrong draft does no harm.
   if (!layers_[layer].drafter) {
     ReadFailure& failure = failures_[step];
@@ -150,7 +180,8 @@ void Tiers::Prefetch(int layer, std::span<const int32_t> experts) {
     const Directory::Expert& entry = directory.experts()[IndexOf(layer, group)];
     if (entry.device != kNoSlot || entry.host != kNoSlot) continue;
     if (std::ranges::count(guessed, group) == 0) guessed.push_back(group);
-    if (good_guesses_ >= kLeastGoodGuesses * guesses_ && directory.SpareLoose() > 0) {
+    if (good_guesses_ >= kLeastGoodGuesses * guesses_ && directory.SpareLoose() > 0 &&
+        directory.CanRead()) {
       BringToHost(layer, group, false);
       // So that the next read does not evict it.
       chances_[first_experts_[layer] + group] = 1;

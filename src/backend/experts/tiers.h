@@ -49,7 +49,7 @@ class Tiers {
     int rows = 0;
     // Claim fills in the rest.
     int32_t place = kUnlisted;
-    int host = kNoSlot;
+    int host = kNoSlot;    // Also for one in the overflow.
     bool reading = false;  // Then it must go through Await.
   };
 
@@ -117,6 +117,8 @@ class Tiers {
     int first_expert;
   };
 
+  enum class Overflow { kReading, kRead, kFailed };
+
   void MakeDirectories(const ExpertStoreSpec& spec);
   void LoadAll(const ExpertStoreSpec& spec);
   std::vector<int> StartingOrder(int size) const;
@@ -125,6 +127,9 @@ class Tiers {
   std::pair<int, int> LayerAndGroup(int expert) const;
   Directory& DirectoryOf(int layer) { return sizes_[size_of_layer_[layer]].directory; }
   int IndexOf(int layer, int group) const;
+  // Calls `done` under the lock.
+  void Read(int layer, int group, int32_t place, bool urgent, std::function<void(bool)> done);
+  int32_t BringToOverflow(int layer, int group);
   int BringToHost(int layer, int group, bool urgent);
   void ForEachLoan(MemoryRanges ranges,
                    const std::function<void(Directory&, int, std::span<std::byte>)>& visit);
@@ -132,6 +137,7 @@ class Tiers {
   std::vector<StoredLayer> layers_;
   TierMemory memory_;
   bool uses_disk_;
+  bool has_overflow_;
   std::byte* device_base_ = nullptr;
   std::vector<int> size_of_layer_;
   std::vector<int> first_experts_;  // Experts of one size are numbered together.
@@ -150,6 +156,7 @@ class Tiers {
   std::deque<Size> sizes_;
   int claimed_layer_ = 0;
   std::vector<int> claimed_;               // Host slots.
+  std::map<int, Overflow> overflow_;       // By group, for the claimed layer.
   std::vector<std::vector<int>> guessed_;  // For each layer: groups on the disk, until its next op.
   float good_guesses_ = 1, guesses_ = 1;   // Fading counts.
   std::string read_failure_;

@@ -57,6 +57,7 @@ Tiers::Tiers(const ExpertStoreSpec& spec, TierMemory memory)
     : layers_(spec.layers),
       memory_(std::move(memory)),
       uses_disk_(spec.tiers.UsesDisk()),
+      has_overflow_(spec.tiers.overflow_bytes > 0),
       size_of_layer_(SizesOfLayers(spec)),
       first_experts_(NumberExperts(spec, size_of_layer_)),
       popularity_(EvenPopularity(spec, first_experts_)),
@@ -100,8 +101,8 @@ void Tiers::MakeDirectories(const ExpertStoreSpec& spec) {
     return slots.num_experts * slots.expert_bytes;
   });
   std::byte* next_device = memory_.device.data();
-  int64_t host_left = std::ssize(memory_.host);
-  HADAL_CHECK(host_left < kPlaceBytes * INT32_MAX);
+  HADAL_CHECK(std::ssize(memory_.host) < kPlaceBytes * INT32_MAX);
+  int64_t host_left = std::ssize(memory_.host) - spec.tiers.overflow_bytes;
   int first = 0;
   for (const TierSlots& plan : spec.tiers.sizes) {
     std::vector<Directory::DeviceSlot> device;
@@ -154,7 +155,7 @@ void Tiers::LoadAll(const ExpertStoreSpec& spec) {
     const int on_device = plan.device - plan.reserve;
     const int end = std::min(plan.num_experts, on_device + plan.host);
     const int num_listed = !memory_.lists_host ? 0
-                           : plan.disk         ? plan.host - plan.layer_experts - 2 * plan.reserve
+                           : plan.disk         ? plan.host - plan.loose - 2 * plan.reserve
                                                : plan.host;
     for (int first = 0, count = 0; first < end; first += count) {
       const bool to_device = first < on_device;

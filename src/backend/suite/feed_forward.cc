@@ -48,6 +48,7 @@ struct FeedForwardCase {
   int num_on_host = 0;  // With any, or any on the disk, the subject has the experts in a store.
   int num_on_disk = 0;
   PlacementOptions placement = {.swap_interval = 0};
+  bool overflows = false;  // The host has too few slots for a layer.
 
   std::string Description() const {
     return fmt::format(
@@ -57,8 +58,9 @@ struct FeedForwardCase {
         TraitsOf(down_format).name, num_fused, Describe({shared_format, 1, shared_width, d}),
         static_cast<int>(router.score), router.top_k, router.topk_group, router.n_group,
         hash ? ", hash" : "", swiglu_limit, residual ? ", norm, in place" : "",
-        stored() ? fmt::format(", {} on the host, {} on the disk, workers {}", num_on_host,
-                               num_on_disk, static_cast<int>(placement.workers))
+        stored() ? fmt::format(", {} on the host, {} on the disk, workers {}{}", num_on_host,
+                               num_on_disk, static_cast<int>(placement.workers),
+                               overflows ? ", overflow" : "")
                  : "");
   }
 
@@ -110,6 +112,11 @@ struct FeedForwardCase {
                             .host_bytes = num_on_host * both_bytes,
                             .may_use_disk = num_on_disk > 0});
     spec.tiers.staging_bytes = kStagingSections * both_bytes;
+    if (overflows) {
+      spec.tiers.overflow_bytes = num_groups() * layer.expert_bytes;
+      spec.tiers.sizes.front().host = 6;
+      spec.tiers.sizes.front().loose = 2;
+    }
     return spec;
   }
 
@@ -327,6 +334,8 @@ void MovesExpertsBetweenOps(Checker& checker) {
       test.token_counts = {301, 7, 1, 301, 9, 40, 2, 301, 301, 1, 1, 8, 4, 35, 2, 16};
       test.placement = {.swap_interval = 1, .churn = true};
       checker.Check(test.Description(), test);
+      test.overflows = format == kMxfp4 && num_on_disk > 0;
+      if (test.overflows) checker.Check(test.Description(), test);
     }
   }
 }
