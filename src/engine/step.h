@@ -19,8 +19,9 @@ struct StepLimits {
   int max_prefill_tokens = 0;
   int max_decode_rows = 0;  // At least max_sequences.
   int max_drafts = 0;
-  bool skips_upper_layers = false;  // The model has ModelPlan::tail_tokens.
-  double slow_step_seconds = 0.25;  // As in EngineOptions.
+  bool verifies_all_drafts = false;  // Then nobody needs their confidences.
+  bool skips_upper_layers = false;   // The model has ModelPlan::tail_tokens.
+  double slow_step_seconds = 0.25;   // As in EngineOptions.
 
   // The most sequences that may draw samples in one step of this depth.
   int MaxSampling(int depth) const {

@@ -113,7 +113,9 @@ StepMemory::StepMemory(std::byte* base, const StepLimits& limits, int vocab_size
   Carver carver(base, kBufferAlignment);
   progress.lengths = carver.Take<int32_t>(num_slots);
   progress.pending = carver.TakeTensor(DType::kI32, num_slots, kMaxDecodeRows);
-  progress.confidences = carver.TakeTensor(DType::kF32, num_slots, kMaxDecodeRows);
+  if (!limits.verifies_all_drafts) {
+    progress.confidences = carver.TakeTensor(DType::kF32, num_slots, kMaxDecodeRows);
+  }
   settings = carver.Take<SlotSampling>(num_slots);
   tape_starts = carver.Take<int32_t>(num_slots);
   least_chance = carver.Take<float>(1);

@@ -110,6 +110,7 @@ StepLimits LimitsOf(const EngineOptions& options, const BackendInfo& backend,
           .max_decode_rows =
               always_drafts ? all_rows : std::clamp(kRowsWorthDrafting, max_sequences, all_rows),
           .max_drafts = max_drafts,
+          .verifies_all_drafts = always_drafts,
           .slow_step_seconds = options.slow_step_seconds};
 }
 

@@ -74,12 +74,16 @@ class Dspark final : public Drafter {
 
     // The whole block runs, as in training, but the head reads only the rows that are drafted.
     const int num_rows = count * args.num_drafts;
-    const Tensor drafted = RowPerSequence(scratch_, count, args.num_drafts);
-    backend.CopyRows(
-        {.x = RowPerSequence(stack_.hidden(), count, block_size_).Cols(0, drafted.cols),
-         .out = drafted,
-         .count = count});
-    vocabulary_.Logits(backend, scratch_.Rows(0, num_rows), args.logits.Rows(0, num_rows));
+    const bool has_gaps = count > 1 && args.num_drafts < block_size_;
+    if (has_gaps) {
+      const Tensor drafted = RowPerSequence(scratch_, count, args.num_drafts);
+      backend.CopyRows(
+          {.x = RowPerSequence(stack_.hidden(), count, block_size_).Cols(0, drafted.cols),
+           .out = drafted,
+           .count = count});
+    }
+    vocabulary_.Logits(backend, (has_gaps ? scratch_ : stack_.hidden()).Rows(0, num_rows),
+                       args.logits.Rows(0, num_rows));
 
     const bool rates = !state_confidence_.absent() && !args.progress.confidences.absent();
     const Tensor confidences = RowPerSequence(confidences_, count, block_size_);

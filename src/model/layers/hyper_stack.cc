@@ -127,7 +127,14 @@ int HyperStack::Reach(size_t index) const {
 }
 
 void HyperStack::StoreContext(const Pass& pass, const Tensor& x, const Norm& norm) const {
-  for (const Layer& layer : layers_) layer.attention.StoreContext(pass, x, norm);
+  for (size_t first = 0; first < layers_.size(); first += kMaxProjections) {
+    Projections of_context(pass);
+    for (size_t i = first; i < std::min(first + kMaxProjections, layers_.size()); ++i) {
+      layers_[i].attention.AddContextProjection(of_context);
+    }
+    of_context.Run(x, norm);
+  }
+  for (const Layer& layer : layers_) layer.attention.StoreContext(pass);
 }
 
 void HyperStack::HiddenBeforeNorm(const Pass& pass, const Tensor& out) const {

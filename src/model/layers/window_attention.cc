@@ -34,8 +34,9 @@ WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer,
   q_norm_ = builder.RmsNorm(prefix + "q_norm", rank);
   wq_b_ = {builder.AttentionLinear({prefix + "wq_b", heads_width, rank}, heads.Times(kLatentDim)),
            builder.Activation("q", heads.count * kLatentDim)};
+  // A drafter's layers project their context at once.
   wkv_ = {builder.AttentionLinear(prefix + "wkv", kLatentDim, d),
-          builder.Activation("kv", kLatentDim)};
+          builder.Activation(layer.drafter ? prefix + "kv" : "kv", kLatentDim)};
   kv_norm_ = builder.RmsNorm(prefix + "kv_norm", kLatentDim);
   sinks_ = builder.weights().Floats(
                {prefix + "attn_sink", {config.num_attention_heads}, {.deviation = 1}}) +
@@ -129,8 +130,7 @@ void WindowAttention::ClearWindow(Backend& backend, int slot) const {
                recent_->slot_bytes());
 }
 
-void WindowAttention::StoreContext(const Pass& pass, const Tensor& x, const Norm& norm) const {
-  Project(pass.backend, x, norm, {.weight = wkv_.weight, .out = pass.Rows(wkv_.out)});
+void WindowAttention::StoreContext(const Pass& pass) const {
   pass.backend.WindowAttention(pass.batch, StoreArguments(pass, WindowMode::kStoreOnly));
 }
 

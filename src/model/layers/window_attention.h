@@ -26,8 +26,9 @@ class WindowAttention {
   void StoreOnlyEntries(const Pass& pass, const Tensor& x) const;
   void ClearWindow(Backend& backend, int slot) const;
 
-  // Stores the window entries of norm(x), and attends to nothing.
-  void StoreContext(const Pass& pass, const Tensor& x, const Norm& norm) const;
+  // A drafter's layer stores window entries from this projection, and attends to nothing.
+  void AddContextProjection(Projections& of_context) const { of_context.Add(wkv_); }
+  void StoreContext(const Pass& pass) const;
 
  private:
   void DeclareEntries(Builder& builder, const LayerSpec& layer);
