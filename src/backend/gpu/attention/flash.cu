@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const auto count_tiles = [&](int unit) {
     return CeilDiv(LoadBatchValue(positions + unit * tokens) + tokens, kTileKeys);
   };
-  Piece piece(splits, count_tiles);
+  Piece piece(splits, Piece::OfBlock(), count_tiles);
   const int first = piece.unit() * tokens;
   const Segment sequence = {LoadBatchValue(slots + first), first, tokens,
                             LoadBatchValue(positions + first)};

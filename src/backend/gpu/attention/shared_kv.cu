@@ -5,6 +5,7 @@
 // registers of the one warp that uses them. Only the scores cross warps: each tile has one barrier
 // after the partial scores and one after the weights. Memory latency bounds small batches, and
 // bandwidth large ones.
+#include "backend/gpu/attention/own_entry.cuh"
 #include "backend/gpu/attention/shared_kv.cuh"
 #include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/splits.cuh"
@@ -77,7 +78,7 @@ template <bool kMla>
 struct Queries {
   __device__ static int RopeColumn() { return Slice::Column(WarpIndex() / kGroups); }
 
-  __device__ Queries(const SharedKvArgs& args, int row) {
+  __device__ void Load(const SharedKvArgs& args, int row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int head = min(blockIdx.x * kHeads + LaneIndex() / 4 + 8 * half, args.heads - 1);
@@ -302,18 +303,27 @@ __device__ void StoreOutput(const float (&out)[32], const Shared& shared) {
   }
 }
 
+// With `sets_own_apart` there is one row, and a piece for its own entry.
 template <typename Kind>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    SharedKvKernel(const __grid_constant__ SharedKvArgs args,
-                   const __grid_constant__ Splits splits) {
+    SharedKvKernel(const __grid_constant__ SharedKvArgs args, const __grid_constant__ Splits splits,
+                   bool sets_own_apart) {
   constexpr bool kMla = Kind::kMla;
   __shared__ Shared shared;
+  __shared__ OwnEntryMemory own_memory;
   AdmitNextKernel();
-  Piece piece(splits,
+  Piece piece(splits, Piece::OfBlock(),
               [&](int row) { return CeilDiv(EntryList<Kind>(args, row).size(), kTileEntries); });
   const int row = piece.unit();
-  const EntryList<Kind> list(args, row);
-  if (!piece.Claim(CeilDiv(list.size(), kTileEntries))) return;
+  EntryList<Kind> list(args, row);
+  const bool own_is_apart = sets_own_apart && list.EndsWithOwn();
+  if (own_is_apart) list.DropLast();
+  if (!piece.Claim(CeilDiv(list.size(), kTileEntries), own_is_apart ? 1 : 0)) return;
+  if (piece.is_spare()) {
+    constexpr int kWarpHeads = kHeads / kWarps;
+    return AttendToOwnEntry<kWarpHeads>(args, splits, piece, list,
+                                        blockIdx.x * kHeads + WarpIndex() * kWarpHeads, own_memory);
+  }
   const int begin = piece.first_tile() * kTileEntries;
   const int end = piece.end_tile() * kTileEntries;
   const bool is_selected = list.IsSelected(begin + LaneIndex());
@@ -323,7 +333,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     Tile<Kind>::PrefetchEntry(entry);
   }
   // Every block that may read this step's entries writes them first, all with the same bytes.
-  const bool block_stores = !args.fresh.kv.absent() && end + list.offset() >= list.size();
+  const bool block_stores =
+      !args.fresh.kv.absent() && !own_is_apart && end + list.offset() >= list.size();
   const bool warp_stores = block_stores && WarpIndex() <= list.offset();
   FreshEntry<Kind> fresh;
   if (const int back = WarpIndex(); warp_stores) {
@@ -340,15 +351,30 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (!kMla && begin == 0) softmax.StartWithSink(args.sinks[min(head, args.heads - 1)]);
   __syncthreads();
 
-  AwaitInputs();
-  Queries<kMla> q(args, row);
-  piece.Announce(splits);
+  // Entries of earlier steps are as old as the batch's arrays, so a first tile of those need not
+  // wait. The fence drops what L1 may hold of them.
+  const bool completes_entry =
+      !kMla && !args.paged.absent() && (list.position() + 1) % args.paged.ratio == 0;
+  const bool fetches_early = own_is_apart && !completes_entry && !list.IsSelected(begin);
+  Queries<kMla> q;
+  if (fetches_early) {
+    __threadfence();
+  } else {
+    AwaitInputs();
+    q.Load(args, row);
+  }
   if (is_selected) entry = list.Entry(args, begin + LaneIndex());
   if (warp_stores) fresh.Store(args);
   if (block_stores) __syncthreads();
   Tile<Kind> tile;
   tile.Fetch(entry);
+  tile.Dequantize();
+  if (fetches_early) {
+    AwaitInputs();
+    q.Load(args, row);
+  }
   q.Prepare(shared);
+  piece.Announce(splits);
   float scale = args.scale * kLog2E;
   float out[32] = {};
 #pragma unroll 1
@@ -358,7 +384,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       entry = list.Entry(args, first + kTileEntries + LaneIndex());
       tile.PrefetchEntry(entry);
     }
-    tile.Dequantize();
     tile.Score(q, shared);
     __syncthreads();
     if (!kMla && first == begin) scale *= QueryNormFactor(shared, args.q_eps);
@@ -371,6 +396,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     tile.Accumulate(shared, out);
     if (is_last) break;
     tile.Fetch(entry);
+    tile.Dequantize();
   }
   if (!kMla && HoldsRotaryTail()) UndoRotation(out, shared.turns[0]);
   StoreOutput(out, shared);
@@ -419,16 +445,18 @@ void AttendSharedKv(Stream& stream, const SharedKvArgs& args) {
   const int head_blocks = CeilDiv(args.heads, kHeads);
   // For one token, a second block on each SM costs more to merge than it saves.
   const int blocks_per_sm = args.rows.count == 1 ? 1 : kBlocksPerSm;
+  const bool has_own_piece = args.rows.count == 1 && !args.fresh.kv.absent();
+  const int max_tiles = CeilDiv(args.MaxEntries(), kTileEntries) + (has_own_piece ? 1 : 0);
   const Splits splits = PlanSplits(scratch, {.out = args.out,
                                              .heads = args.heads,
-                                             .max_tiles = CeilDiv(args.MaxEntries(), kTileEntries),
+                                             .max_tiles = max_tiles,
                                              .blocks_per_piece = head_blocks,
                                              .resident_blocks = blocks_per_sm * stream.num_sms()});
   WithEntryKind(args, [&]<typename Kind>(Kind) {
     stream.Launch(
         SharedKvKernel<Kind>,
         {.grid = splits.Grid(head_blocks), .block = kThreads, .stage = OpStage::kAttention}, args,
-        splits);
+        splits, has_own_piece && splits.even_pieces > 1);
   });
   MergeSplits(stream, splits);
 }

@@ -86,6 +86,10 @@ class EntryList {
   // Whether Entry() needs the selection, and so must follow AwaitInputs().
   __device__ bool IsSelected(int index) const { return selects_ && IsPaged(index); }
 
+  // Whether the list ends with the row's own entry, after some others.
+  __device__ bool EndsWithOwn() const { return size_ > 1 && !(Kind::kMla && selects_); }
+  __device__ void DropLast() { --size_; }
+
   // Finding an entry takes two loads, one after the other. These steps let other work pass between.
   struct Lookup {
     int index;
@@ -184,17 +188,20 @@ class FreshEntry {
     *turn_ = TurnOf(args.rope, position, LaneIndex());
   }
 
-  __device__ void Store(const SharedKvArgs& args) const {
+  __device__ std::byte* entry() const { return entry_; }
+
+  __device__ void Store(const SharedKvArgs& args) const { Store(args, entry_); }
+  __device__ void Store(const SharedKvArgs& args, std::byte* entry) const {
     WarpVector vector = WarpVector::Load(kv_);
     const uint32_t rope_pair =
         Kind::kMla ? reinterpret_cast<const uint32_t*>(kv_ + kLatentDim)[LaneIndex()] : 0;
     vector.Normalize(args.fresh.norm.eps);
     vector.Multiply(gain_);
     if constexpr (Kind::kMla) {
-      StoreLatent(vector, RotateBf16(rope_pair, *turn_), Kind::kFormat, entry_);
+      StoreLatent(vector, RotateBf16(rope_pair, *turn_), Kind::kFormat, entry);
     } else {
       vector.RotateTail(*turn_);
-      Kind::kMixed ? StoreWindowFp8(vector, entry_) : StoreEntry(vector, Kind::kFormat, entry_);
+      Kind::kMixed ? StoreWindowFp8(vector, entry) : StoreEntry(vector, Kind::kFormat, entry);
     }
   }
 

@@ -13,101 +13,121 @@ constexpr int kMaxEvenUnits = 4;
 constexpr int kUnsplitRounds = 4;
 
 constexpr int kMergeThreads = 256;
-constexpr int kMergeLoads = 8;
+constexpr int kMergeBlocksPerSm = 4;
+constexpr int kMergeLoads = 5;
 constexpr int kMaxMergeGroups = 16;
 
-// The weighted sum of eight columns over some pieces.
-struct Merged {
-  float values[8] = {};
-  float peak = kNoScore;
-  float sum = 0;
-};
+// A warp takes some runs of eight columns, and its groups of lanes divide the pieces. The time goes
+// to one load and to the instructions after it, so these are few and have no branches.
+class Merger {
+ public:
+  __device__ Merger(const Splits& splits, int block, int group_bits)
+      : runs_(kWarpSize >> group_bits), step_(1 << group_bits), group_(LaneIndex() / runs_) {
+    const int run = (block * kMergeThreads / kWarpSize + WarpIndex()) * runs_ + LaneIndex() % runs_;
+    column_ = run % (splits.width / 8) * 8;
+    row_ = run / (splits.width / 8);
+    out_ = OutputRow(splits, blockIdx.y, row_);
+    if (out_ == nullptr) row_ = 0;
+  }
 
-// Takes every `step`-th piece from `piece` on. With kEven, the first loads do not wait to learn
-// which pieces did work.
-template <bool kEven>
-__device__ Merged MergePieces(const Splits& splits, int2 range, int row, int column, int piece,
-                              int step) {
-  const int count = range.y;
-  const int first =
-      splits.FirstPlace(kEven ? blockIdx.y * splits.even_pieces : range.x, kEven ? 0 : count, row);
-  const int end = kEven ? splits.even_pieces : count;
-  Merged merged;
-  do {
-    float log_sums[kMergeLoads];
-    uint4 partials[kMergeLoads];
+  // From the `count` pieces from `first_piece` on. Loads reach as far as `end`, so that with a
+  // known number of pieces they need not wait to learn which did work.
+  __device__ void Load(const Splits& splits, int first_piece, int count, int end) {
+    const int first = splits.FirstPlace(first_piece, end, row_);
+    int piece = group_;
+    do {
+      float log_sums[kMergeLoads];
+      uint4 partials[kMergeLoads];
 #pragma unroll
-    for (int i = 0; i < kMergeLoads; ++i) {
-      if (piece + i * step >= end) continue;
-      const int at = first + piece + i * step;
-      log_sums[i] = splits.log_sums[at];
-      partials[i] = *reinterpret_cast<const uint4*>(splits.partials + (at * splits.width + column));
-    }
-    float raised = merged.peak;
+      for (int i = 0; i < kMergeLoads; ++i) {
+        const int at = first + min(piece + i * step_, end - 1);
+        log_sums[i] = splits.log_sums[at];
+        partials[i] =
+            *reinterpret_cast<const uint4*>(splits.partials + (at * splits.width + column_));
+      }
 #pragma unroll
-    for (int i = 0; i < kMergeLoads; ++i) {
-      if (piece + i * step < count) raised = fmaxf(raised, log_sums[i]);
-    }
-    const float decay = Exp2(merged.peak - raised);
-    merged.peak = raised;
-    merged.sum *= decay;
-    for (float& value : merged.values) value *= decay;
-#pragma unroll
-    for (int i = 0; i < kMergeLoads; ++i) {
-      if (piece + i * step >= count) break;
-      const float weight = Exp2(log_sums[i] - raised);
-      float values[8];
-      Unpack8(partials[i], values);
-      for (int j = 0; j < 8; ++j) merged.values[j] += values[j] * weight;
-      merged.sum += weight;
-    }
-    piece += kMergeLoads * step;
-  } while (piece < count);
-  return merged;
-}
+      for (int i = 0; i < kMergeLoads; ++i) {
+        if (piece + i * step_ >= count) log_sums[i] = -kInfinity, partials[i] = {};
+      }
+      Add(log_sums, partials);
+      piece += kMergeLoads * step_;
+    } while (piece < count);
+  }
 
-// A block takes some runs of eight columns of a unit, and its 2^group_bits groups of threads divide
-// the pieces. Bound by latency.
-template <bool kEven>
-__global__ void __launch_bounds__(kMergeThreads) MergeKernel(Splits splits, int group_bits) {
-  __shared__ float4 shared_values[kMergeThreads][2];
-  __shared__ float2 shared_weights[kMergeThreads];
-  const int runs = kMergeThreads >> group_bits;
-  const int own_run = threadIdx.x & (runs - 1);
-  const int group = threadIdx.x / runs;
-  const int row = (blockIdx.x * runs + own_run) / (splits.width / 8);
-  const int column = (blockIdx.x * runs + own_run) % (splits.width / 8) * 8;
-  Bf16* out = OutputRow(splits, blockIdx.y, row);
-  BeginKernel();
-  const int2 range = splits.ranges[blockIdx.y];
-  if (!kEven && range.y == 1) return;
-  Merged merged =
-      MergePieces<kEven>(splits, range, out != nullptr ? row : 0, column, group, 1 << group_bits);
-  if (range.y == 1) return;  // That piece has written `out` itself.
-  if (group_bits > 0) {
-    const float(&v)[8] = merged.values;
-    shared_values[threadIdx.x][0] = {v[0], v[1], v[2], v[3]};
-    shared_values[threadIdx.x][1] = {v[4], v[5], v[6], v[7]};
-    shared_weights[threadIdx.x] = {merged.peak, merged.sum};
-    __syncthreads();
-    if (group > 0) return;
-    merged = {};
-#pragma unroll 4
-    for (int other = own_run; other < kMergeThreads; other += runs) {
-      merged.peak = fmaxf(merged.peak, shared_weights[other].x);
+  // The whole warp calls this.
+  __device__ void Store() {
+    if (step_ > 1) {
+      float peak = peak_;
+#pragma unroll 1
+      for (int lane = runs_; lane < kWarpSize; lane *= 2) {
+        peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, lane));
+      }
+      Raise(peak);
+#pragma unroll 1
+      for (int lane = runs_; lane < kWarpSize; lane *= 2) {
+        for (float& value : values_) value += __shfl_xor_sync(kAllLanes, value, lane);
+        sum_ += __shfl_xor_sync(kAllLanes, sum_, lane);
+      }
     }
-#pragma unroll 4
-    for (int other = own_run; other < kMergeThreads; other += runs) {
-      const float weight = Exp2(shared_weights[other].x - merged.peak);
-      float values[8];
-      Load8(&shared_values[other][0].x, values);
-      for (int j = 0; j < 8; ++j) merged.values[j] += values[j] * weight;
-      merged.sum += shared_weights[other].y * weight;
+    const float normalizer = FastReciprocal(sum_);
+    for (float& value : values_) value *= normalizer;
+    if (out_ != nullptr && group_ == 0) Store8(out_ + column_, values_);
+  }
+
+ private:
+  __device__ void Raise(float peak) {
+    const float decay = Exp2(peak_ - peak);
+    peak_ = peak;
+    sum_ *= decay;
+    for (float& value : values_) value *= decay;
+  }
+
+  __device__ void Add(const float (&log_sums)[kMergeLoads], const uint4 (&partials)[kMergeLoads]) {
+    float peak = peak_;
+    for (const float log_sum : log_sums) peak = fmaxf(peak, log_sum);
+    Raise(peak);
+#pragma unroll
+    for (int i = 0; i < kMergeLoads; ++i) {
+      const float weight = Exp2(log_sums[i] - peak);
+      float partial[8];
+      Unpack8(partials[i], partial);
+      for (int j = 0; j < 8; ++j) values_[j] += partial[j] * weight;
+      sum_ += weight;
     }
   }
-  const float normalizer = __fdividef(1, merged.sum);
-  for (float& value : merged.values) value *= normalizer;
-  if (out != nullptr) Store8(out + column, merged.values);
+
+  int runs_;
+  int step_;
+  int group_;
+  int row_;
+  int column_;
+  Bf16* out_;
+  float values_[8] = {};
+  float peak_ = kNoScore;
+  float sum_ = 0;
+};
+
+// The grid is shares of a unit, and units.
+__global__ void __launch_bounds__(kMergeThreads) MergeEvenKernel(Splits splits, int group_bits) {
+  AdmitNextKernel();
+  Merger merger(splits, blockIdx.x, group_bits);
+  AwaitInputs();
+  const int count = splits.ranges[blockIdx.y].y;
+  merger.Load(splits, blockIdx.y * splits.even_pieces, count, splits.even_pieces);
+  if (count > 1) merger.Store();  // A lone piece has written `out` itself.
+}
+
+// In a large batch most units have a lone piece. So that finding that out takes a single round of
+// blocks, each has several of a unit's `shares`.
+__global__ void __launch_bounds__(kMergeThreads)
+    MergeDealtKernel(Splits splits, int group_bits, int shares) {
+  BeginKernel();
+  const int2 range = splits.ranges[blockIdx.y];
+  for (int share = blockIdx.x; range.y > 1 && share < shares; share += gridDim.x) {
+    Merger merger(splits, share, group_bits);
+    merger.Load(splits, range.x, range.y, range.y);
+    merger.Store();
+  }
 }
 
 }  // namespace
@@ -144,12 +164,12 @@ void MergeSplits(Stream& stream, const Splits& splits) {
   while (kMergeLoads << group_bits < typical_pieces && 1 << group_bits < kMaxMergeGroups) {
     ++group_bits;
   }
-  const int threads = splits.unit_rows() * (splits.width / 8) << group_bits;
-  stream.Launch(splits.even_pieces > 0 ? MergeKernel<true> : MergeKernel<false>,
-                {.grid = dim3(CeilDiv(threads, kMergeThreads), splits.units),
-                 .block = kMergeThreads,
-                 .stage = OpStage::kAttention},
-                splits, group_bits);
+  const int shares = CeilDiv(splits.unit_rows() * (splits.width / 8) << group_bits, kMergeThreads);
+  LaunchShape shape = {
+      .grid = dim3(shares, splits.units), .block = kMergeThreads, .stage = OpStage::kAttention};
+  if (splits.even_pieces > 0) return stream.Launch(MergeEvenKernel, shape, splits, group_bits);
+  shape.grid.x = std::min(shares, CeilDiv(kMergeBlocksPerSm * stream.num_sms(), splits.units));
+  stream.Launch(MergeDealtKernel, shape, splits, group_bits, shares);
 }
 
 }  // namespace hadal::gpu

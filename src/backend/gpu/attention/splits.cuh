@@ -14,13 +14,14 @@ __device__ inline Bf16* OutputRow(const Splits& splits, int unit, int row) {
   return splits.out.Row<Bf16>(token) + row % splits.heads * splits.width;
 }
 
-// That of a block in Splits::Grid().
 class Piece {
  public:
+  // That of a block in Splits::Grid().
+  __device__ static int OfBlock() { return blockIdx.z * gridDim.y + blockIdx.y; }
+
   // `count_tiles(unit)` is at least 1. Whole warps call this, and all get the same answer.
   template <typename CountTiles>
-  __device__ Piece(const Splits& splits, CountTiles count_tiles)
-      : id_(blockIdx.z * gridDim.y + blockIdx.y) {
+  __device__ Piece(const Splits& splits, int id, CountTiles count_tiles) : id_(id) {
     if (id_ >= splits.num_pieces) return;
     if (splits.even_pieces > 0) {
       unit_ = id_ / splits.even_pieces;
@@ -32,9 +33,10 @@ class Piece {
   }
 
   // Given the tiles of unit(), settles this piece's share. False if it has none.
-  __device__ bool Claim(int tiles) {
-    const int share = CeilDiv(tiles, count_);
-    count_ = CeilDiv(tiles, share);
+  // The `spare` pieces after those with tiles get none, and still count.
+  __device__ bool Claim(int tiles, int spare = 0) {
+    const int share = CeilDiv(tiles, count_ - spare);
+    count_ = CeilDiv(tiles, share) + spare;
     first_tile_ = index_ * share;
     end_tile_ = min(tiles, first_tile_ + share);
     return index_ < count_;
@@ -48,6 +50,7 @@ class Piece {
   }
 
   __device__ int unit() const { return unit_; }
+  __device__ bool is_spare() const { return first_tile_ >= end_tile_; }
   __device__ int first_tile() const { return first_tile_; }
   __device__ int end_tile() const { return end_tile_; }
 
@@ -68,11 +71,12 @@ class Piece {
     if (float* destination = LogSum(splits, row)) *destination = log_sum;
   }
 
- private:
+  // Of the row in Splits::partials and Splits::log_sums.
   __device__ int Place(const Splits& splits, int row) const {
     return splits.FirstPlace(id_ - index_, count_, row) + index_;
   }
 
+ private:
   template <typename CountTiles>
   __device__ void Deal(const Splits& splits, CountTiles count_tiles) {
     int total = 0;

@@ -19,6 +19,13 @@ inline constexpr int kEntryPanels = Kind::kDim / kPanelDim;
 template <typename Kind>
 using EntryTile = Panel<kTileEntries>[kEntryPanels<Kind>];
 
+// Each consumer multiplies by half of a tile's columns, and the halves are filled and freed apart.
+// MLA's rotary panel, which is no value, goes with the first.
+inline constexpr int kHalfDim = kLatentDim / kConsumers;
+inline constexpr int kHalfPanels = kHalfDim / kPanelDim;
+
+__device__ constexpr int HalfOf(int panel) { return panel / kHalfPanels % kConsumers; }
+
 inline constexpr int kGatherPasses = 4;
 
 __device__ inline int GatherRun() { return LaneIndex() % 8; }
@@ -35,24 +42,35 @@ __device__ inline void PrefetchEntry(const std::byte* entry) {
   PrefetchBulk(entry + reinterpret_cast<uintptr_t>(entry) % 16, Kind::kBytes / 16 * 16);
 }
 
+// How a launch meets its entries.
+enum class Reuse {
+  kNone,    // In order, and each by one block.
+  kLikely,  // In order, or where L2 still has them.
+  kRare,    // Scattered over memory. These are asked into L2 beforehand, as packed ones always are.
+};
+
 template <typename Kind>
 class Bf16Gather {
  public:
+  __device__ explicit Bf16Gather(Reuse reuse) : policy_(CachePolicy(reuse == Reuse::kNone)) {}
+
   __device__ void Fetch(const std::byte* own) { own_ = own; }
 
-  __device__ void Fill(EntryTile<Kind>& tile, Barrier& full) const {
+  __device__ void Fill(EntryTile<Kind>& tile, int half, Barrier& full) const {
 #pragma unroll
     for (int pass = 0; pass < kGatherPasses; ++pass) {
       const auto* runs = reinterpret_cast<const uint4*>(GatherSource(own_, pass)) + GatherRun();
 #pragma unroll
       for (int panel = 0; panel < kEntryPanels<Kind>; ++panel) {
-        CopyAsync16(&tile[panel].Run(GatherRow(pass), GatherRun()), runs + 8 * panel);
+        if (HalfOf(panel) != half) continue;
+        CopyAsync16With(policy_, &tile[panel].Run(GatherRow(pass), GatherRun()), runs + 8 * panel);
       }
     }
     full.ArriveAfterCopies();
   }
 
  private:
+  uint64_t policy_;
   const std::byte* own_;
 };
 
@@ -77,15 +95,18 @@ class PackedGather {
     }
   }
 
-  __device__ void Fill(EntryTile<Kind>& tile, Barrier& full) const {
+  __device__ void Fill(EntryTile<Kind>& tile, int half, Barrier& full) const {
 #pragma unroll
     for (int pass = 0; pass < kGatherPasses; ++pass) {
 #pragma unroll
       for (int panel = 0; panel < kQuantizedPanels; ++panel) {
+        if (HalfOf(panel) != half) continue;
         tile[panel].Run(GatherRow(pass), GatherRun()) =
             Dequantize8(bytes_[pass][panel], __shfl_sync(kAllLanes, scale_codes_[pass], panel, 8));
       }
-      tile[kQuantizedPanels].Run(GatherRow(pass), GatherRun()) = tails_[pass];
+      if (HalfOf(kQuantizedPanels) == half) {
+        tile[kQuantizedPanels].Run(GatherRow(pass), GatherRun()) = tails_[pass];
+      }
     }
     FenceAsyncProxy();
     full.Arrive();
@@ -115,13 +136,14 @@ class MixedGather {
     }
   }
 
-  __device__ void Fill(EntryTile<MixedKind>& tile, Barrier& full) const {
+  __device__ void Fill(EntryTile<MixedKind>& tile, int half, Barrier& full) const {
     const uint32_t fp4_entries = __ballot_sync(kAllLanes, own_is_fp4_);
 #pragma unroll
     for (int pass = 0; pass < kGatherPasses; ++pass) {
       const bool is_fp4 = (fp4_entries >> (4 * pass + LaneIndex() / 8) & 1) != 0;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
+        if (HalfOf(panel) != half) continue;
         const uint32_t scales = __shfl_sync(kAllLanes, scales_[pass], LaneIndex() / 8 * 8 + panel);
         tile[panel].Run(GatherRow(pass), GatherRun()) =
             MixedRuns::Widen(bytes_[pass][panel], scales, is_fp4, 8 * GatherRun());
@@ -139,36 +161,64 @@ class MixedGather {
   bool own_is_fp4_;
 };
 
-// With only two stages there is no time to wait for memory. So each tile is asked into L2 a tile
-// before it is fetched, and the two loads that find it come a tile before that, and two.
+// With only two stages there is little time to wait for memory. So the two loads that find an entry
+// come two and three tiles before it is fetched, and a prefetch may come one before.
 template <typename Kind>
-__device__ inline void GatherTiles(const SharedKvArgs& args, const EntryList<Kind>& list,
-                                   int first_tile, int num_tiles,
-                                   EntryTile<Kind> (&stages)[kStages], Pipeline& pipeline) {
-  const auto select = [&](int tile) {
-    return list.Select(args,
-                       (first_tile + tile) * kTileEntries + FirstWarpRow() + LaneIndex() % 16);
-  };
-  const auto first = select(0);
-  auto paged = select(1);
-  auto selected = select(2);
-  paged = list.FindPage(args, paged);
-  const std::byte* next = list.Entry(args, list.FindPage(args, first));
-  using Packed = std::conditional_t<Kind::kMixed, MixedGather, PackedGather<Kind>>;
-  std::conditional_t<Kind::kPacked, Packed, Bf16Gather<Kind>> gather;
-#pragma unroll 1
-  for (int tile = 0; tile < num_tiles; ++tile) {
-    const std::byte* own = next;
-    next = list.Entry(args, paged);
-    paged = list.FindPage(args, selected);
-    selected = select(tile + 3);
-    gather.Fetch(own);
-    if (tile + 1 < num_tiles && LaneIndex() < 16) PrefetchEntry<Kind>(next);
-    __syncwarp();
-    gather.Fill(stages[tile % kStages], pipeline.BeginFill(tile));
+class TileGatherer {
+ public:
+  __device__ TileGatherer(const SharedKvArgs& args, const EntryList<Kind>& list, Reuse reuse,
+                          int first_tile, int end_tile)
+      : args_(args), list_(list), reuse_(reuse), tile_(first_tile), end_tile_(end_tile) {
+    const auto first = Select(0);
+    paged_ = Select(1);
+    selected_ = Select(2);
+    paged_ = list.FindPage(args, paged_);
+    next_ = list.Entry(args, list.FindPage(args, first));
   }
-  CommitCopies();
-  AwaitCopies<0>();
-}
+
+  __device__ bool done() const { return tile_ == end_tile_; }
+
+  // `turn` counts the tiles that the block has gathered before.
+  __device__ void GatherNext(EntryTile<Kind> (&stages)[kStages], Pipeline (&halves)[kConsumers],
+                             int turn) {
+    auto gather = NewGather();
+    const std::byte* own = next_;
+    next_ = list_.Entry(args_, paged_);
+    paged_ = list_.FindPage(args_, selected_);
+    selected_ = Select(3);
+    gather.Fetch(own);
+    if (++tile_ < end_tile_ && LaneIndex() < 16 && (Kind::kPacked || reuse_ == Reuse::kRare))
+      PrefetchEntry<Kind>(next_);
+    __syncwarp();
+#pragma unroll
+    for (int half = 0; half < kConsumers; ++half) {
+      gather.Fill(stages[turn % kStages], half, halves[half].BeginFill(turn));
+    }
+  }
+
+ private:
+  using Lookup = typename EntryList<Kind>::Lookup;
+
+  __device__ auto NewGather() const {
+    if constexpr (Kind::kPacked) {
+      return std::conditional_t<Kind::kMixed, MixedGather, PackedGather<Kind>>();
+    } else {
+      return Bf16Gather<Kind>(reuse_);
+    }
+  }
+
+  __device__ Lookup Select(int ahead) const {
+    return list_.Select(args_, (tile_ + ahead) * kTileEntries + FirstWarpRow() + LaneIndex() % 16);
+  }
+
+  const SharedKvArgs& args_;
+  const EntryList<Kind>& list_;
+  Reuse reuse_;
+  int tile_;
+  int end_tile_;
+  const std::byte* next_;
+  Lookup paged_;
+  Lookup selected_;
+};
 
 }  // namespace hadal::gpu::sm90

@@ -34,10 +34,10 @@ __device__ inline int FirstWarpRow() { return 16 * (WarpIndex() % kWarpgroupWarp
 // Hands the stages of one operand from the producer to the consumers and back.
 class Pipeline {
  public:
-  __device__ void Init(int producer_arrivals) {
+  __device__ void Init(int producer_arrivals, int consumers = kConsumers) {
     for (int stage = 0; stage < kStages; ++stage) {
       full_[stage].Init(producer_arrivals);
-      empty_[stage].Init(kConsumers * kWarpgroupWarps);
+      empty_[stage].Init(consumers * kWarpgroupWarps);
     }
   }
 

@@ -3,7 +3,11 @@
 //
 // The 64 x 512 results take half of an SM's registers, so two warpgroups hold 256 columns each. The
 // leader also computes the scores and the softmax, and hands the weights to the follower thread by
-// thread. A third warpgroup gathers the entries (gather.cuh). Tensor cores bound the speed.
+// thread. Tensor cores bound the speed, so the follower holds its product back until the leader is
+// busy with the next softmax.
+//
+// A third warpgroup gathers the entries (gather.cuh). A block stays for one task after another, and
+// that warpgroup finds the next and loads its queries while the other two finish the last.
 #include <algorithm>
 
 #include "backend/gpu/attention/sm90/gather.cuh"
@@ -14,42 +18,57 @@ namespace hadal::gpu::sm90 {
 namespace {
 
 constexpr int kRows = kWarpgroupRows;
-constexpr int kHalfDim = kLatentDim / kConsumers;
-constexpr int kHalfPanels = kHalfDim / kPanelDim;
 constexpr int kWeightSteps = kTileEntries / 16;
+constexpr int kMaxDealtUnits = 640;
 
-// Named barriers among the consumers.
-constexpr int kQueriesReady = 1;
+// Named barriers: among the consumers,
+constexpr int kFirstQueriesReady = 1;
 constexpr int kWeightsReady = 2;
-constexpr int kWeightsTaken = 3;
-constexpr int kNormalizersReady = 4;  // Also: the queries are no longer needed.
+constexpr int kWeightsTaken = 3;      // Also: the next scores are on their way.
+constexpr int kNormalizersReady = 4;  // Also: the last tile is no longer needed.
+// and in the producer.
+constexpr int kTicketDrawn = 5;
 
-template <typename Kind>
-struct Shared {
-  Panel<kRows> q[kEntryPanels<Kind>];  // In the end, the results on their way out.
-  EntryTile<Kind> stages[kStages];
-  uint4 weights[kWeightSteps][kWarpgroupThreads];
-  float2 decays[kRows / 2];
-  float2 normalizers[kRows / 2];
-  float scales[kRows];
-  Pipeline pipeline;
+// Tasks are numbered by piece, and then by a unit's tiles of rows.
+struct Tasks {
+  int row_tiles;
+  int count;
+  Reuse reuse;
+  uint32_t* tickets;  // One of Stream::counters(). It deals those after each block's first.
 };
 
-struct BlockWork {
-  // The token of a row of the block, in args.rows. Rows past the end repeat the last.
+struct Task {
+  // The token of a row, in args.rows. Rows past the end repeat the last.
   __device__ int Token(const SharedKvArgs& args, int row) const {
-    return min(first_token + (blockIdx.x * kRows + row) / args.heads, last_token);
+    return min(first_token + (first_row + row) / args.heads, last_token);
   }
-  __device__ static int Head(const SharedKvArgs& args, int row) {
-    return (blockIdx.x * kRows + row) % args.heads;
+  __device__ int Head(const SharedKvArgs& args, int row) const {
+    return (first_row + row) % args.heads;
   }
-  __device__ int num_tiles() const { return piece.end_tile() - piece.first_tile(); }
 
   Piece piece;
+  int first_row;  // In the unit.
   int first_token;
   int last_token;
   int last_position;
   int num_entries;  // Of the last token.
+  int num_tiles;    // 0 after the block's last task.
+};
+
+template <typename Kind>
+struct Shared {
+  Panel<kRows> q[kEntryPanels<Kind>];
+  EntryTile<Kind> stages[kStages];  // A task's last also carries its results on their way out.
+  uint4 weights[kWeightSteps][kWarpgroupThreads];
+  float2 decays[kRows / 2];
+  float2 normalizers[2][kRows / 2];  // These pairs are for even and odd rounds.
+  Task tasks[2];
+  int tickets[2];
+  float scales[kRows];
+  uint16_t unit_tiles[kMaxDealtUnits];
+  Pipeline halves[kConsumers];
+  Barrier task_ready;  // With its queries, except in round 0.
+  Barrier queries_free;
 };
 
 __device__ int ConsumerThread() { return threadIdx.x % kWarpgroupThreads; }
@@ -63,93 +82,140 @@ __device__ float SumOfSquares(uint4 run) {
   return sum;
 }
 
-// Each consumer warp brings in eight heads of one token. V4's norm of a head is left as a factor on
-// its scores.
+// A warp brings in eight heads of one token. V4's norm of a head is left as a factor on its scores.
 template <typename Kind>
-__device__ void LoadQueries(Shared<Kind>& shared, const SharedKvArgs& args, const BlockWork& work) {
-  constexpr int kWarpRows = 8;
-  constexpr int kTailPanel = kEntryPanels<Kind> - 1;
-  const int first_row = (WarpIndex() - kWarpgroupWarps) * kWarpRows;
-  const int token = work.Token(args, first_row);
-  const int first_head = work.Head(args, first_row);
-  uint4 runs[kWarpRows][2];
-  uint32_t tails[kWarpRows];
+class QueryRows {
+ public:
+  static constexpr int kCount = 8;
+
+  __device__ QueryRows(const SharedKvArgs& args, const Task& task, int first_row)
+      : first_row_(first_row) {
+    const int token = task.Token(args, first_row);
+    const int first_head = task.Head(args, first_row);
 #pragma unroll
-  for (int i = 0; i < kWarpRows; ++i) {
-    const Bf16* q = args.q.Row<Bf16>(token) + (first_head + i) * kLatentDim;
-    const Bf16* tail = Kind::kMla
-                           ? args.q_rope.Row<Bf16>(token) + (first_head + i) * (kNopeDim + kRopeDim)
-                           : q + kLatentDim - kRopeDim;
-    runs[i][0] = reinterpret_cast<const uint4*>(q)[LaneIndex()];
-    runs[i][1] = reinterpret_cast<const uint4*>(q)[LaneIndex() + kWarpSize];
-    tails[i] = reinterpret_cast<const uint32_t*>(tail)[LaneIndex()];
-  }
-  const Turn turn = TurnOf(args.rope, work.last_position - work.last_token + token, LaneIndex());
-#pragma unroll
-  for (int i = 0; i < kWarpRows; ++i) {
-    const int row = first_row + i;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int panel = half * kHalfPanels + LaneIndex() / 8;
-      if (panel < kTailPanel) shared.q[panel].Run(row, LaneIndex() % 8) = runs[i][half];
+    for (int i = 0; i < kCount; ++i) {
+      const Bf16* q = args.q.Row<Bf16>(token) + (first_head + i) * kLatentDim;
+      const Bf16* tail =
+          Kind::kMla ? args.q_rope.Row<Bf16>(token) + (first_head + i) * (kNopeDim + kRopeDim)
+                     : q + kLatentDim - kRopeDim;
+      runs_[i][0] = reinterpret_cast<const uint4*>(q)[LaneIndex()];
+      runs_[i][1] = reinterpret_cast<const uint4*>(q)[LaneIndex() + kWarpSize];
+      tails_[i] = reinterpret_cast<const uint32_t*>(tail)[LaneIndex()];
     }
-    shared.q[kTailPanel].Pair(row, LaneIndex()) = RotateBf16(tails[i], turn);
+    turn_ = TurnOf(args.rope, task.last_position - task.last_token + token, LaneIndex());
+  }
+
+  __device__ void Store(Shared<Kind>& shared, const SharedKvArgs& args) const {
+    constexpr int kTailPanel = kEntryPanels<Kind> - 1;
+    float squares[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int row = first_row_ + i;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int panel = half * kHalfPanels + LaneIndex() / 8;
+        if (panel < kTailPanel) shared.q[panel].Run(row, LaneIndex() % 8) = runs_[i][half];
+      }
+      shared.q[kTailPanel].Pair(row, LaneIndex()) = RotateBf16(tails_[i], turn_);
+      squares[i] = SumOfSquares(runs_[i][0]) + SumOfSquares(runs_[i][1]);
+    }
     float scale = args.scale * kLog2E;
-    if constexpr (!Kind::kMla) {
-      const float squares = WarpSum(SumOfSquares(runs[i][0]) + SumOfSquares(runs[i][1]));
-      scale *= rsqrtf(squares / kLatentDim + args.q_eps);
-    }
-    if (LaneIndex() == 0) shared.scales[row] = scale;
+    if constexpr (!Kind::kMla) scale *= rsqrtf(SumEachRow(squares) / kLatentDim + args.q_eps);
+    if (LaneIndex() % 4 == 0) shared.scales[first_row_ + LaneIndex() / 4] = scale;
   }
-  FenceAsyncProxy();
-  SyncNamed(kQueriesReady, kConsumerThreads);
-}
+
+ private:
+  // Returns the warp's sum of values[i] in lanes 4i to 4i + 3.
+  __device__ static float SumEachRow(float (&values)[kCount]) {
+#pragma unroll
+    for (int half = kCount / 2; half > 0; half /= 2) {
+      const bool high = (LaneIndex() & 4 * half) != 0;
+#pragma unroll
+      for (int i = 0; i < half; ++i) {
+        values[i] = (high ? values[i + half] : values[i]) +
+                    __shfl_xor_sync(kAllLanes, high ? values[i] : values[i + half], 4 * half);
+      }
+    }
+    return WarpSum<4>(values[0]);
+  }
+
+  int first_row_;
+  uint4 runs_[kCount][2];
+  uint32_t tails_[kCount];
+  Turn turn_;
+};
 
 template <typename Kind>
-__device__ void AddValues(float (&out)[kHalfDim / 2], uint32_t (&weights)[kWeightSteps][4],
-                          const float (&decay)[2], Shared<Kind>& shared, int tile, int half) {
-  DecayRows(out, decay);
-  StartValues(out, weights, shared.stages[tile % kStages] + half * kHalfPanels);
-  AwaitWgmma<0>();
-  PinRegisters(out);
-  shared.pipeline.Release(tile);
+__device__ void AwaitHalf(Shared<Kind>& shared, int turn, int half) {
+  shared.halves[half].Await(turn);
+  if (!Kind::kPacked) FenceAsyncProxy();  // The copies could not.
+}
+
+// Starts the products of the queries with one half of a tile.
+template <typename Kind>
+__device__ void StartHalfScores(float (&scores)[kTileEntries / 2], Shared<Kind>& shared, int turn,
+                                int half) {
+  const uint64_t a = SwizzledOperand(shared.q);
+  const uint64_t b = SwizzledOperand(shared.stages[turn % kStages]);
+  BeginWgmma();
+#pragma unroll
+  for (int step = 0; step < 4 * kEntryPanels<Kind>; ++step) {
+    if (HalfOf(step / 4) != half) continue;
+    const int run = step / 4 * kRows * 8 + step % 4 * 2;  // Descriptors count in runs.
+    WgmmaBf16(scores, a + run, b + run, step > 0);
+  }
+  CommitWgmma();
 }
 
 template <typename Kind>
 __device__ void StoreHalf(const float (&out)[kHalfDim / 2], Shared<Kind>& shared,
-                          const Splits& splits, const BlockWork& work, int half) {
-  StoreRows(out, shared.q + half * kHalfPanels, FirstWarpRow(), [&](int row) {
-    Bf16* destination = work.piece.Destination(splits, blockIdx.x * kRows + row);
-    return destination == nullptr ? nullptr : destination + half * kHalfDim;
-  });
+                          const Splits& splits, const Task& task, int last_turn, int half) {
+  // Each lane finds the place of one of the warp's rows.
+  Bf16* const own =
+      task.piece.Destination(splits, task.first_row + FirstWarpRow() + LaneIndex() % 16);
+  StoreRows(out, shared.stages[last_turn % kStages] + half * kHalfPanels, FirstWarpRow(),
+            [&](int row) {
+              auto* destination = reinterpret_cast<Bf16*>(
+                  __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), row % 16));
+              return destination == nullptr ? nullptr : destination + half * kHalfDim;
+            });
+  __syncwarp();
+  shared.halves[half].Release(last_turn);
 }
 
+// These two take the tiles from `turn` to `end`, which count over all of the block's tasks.
 template <typename Kind>
 __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Splits& splits,
-                     const BlockWork& work) {
+                     int parity, int turn, int end) {
+  const Task& task = shared.tasks[parity];
   const int row = FirstWarpRow() + LaneIndex() / 4;
   const float scale[2] = {shared.scales[row], shared.scales[row + 8]};
   // A warp's rows are of one token.
-  int visible = work.num_entries - (work.last_token - work.Token(args, row)) -
-                work.piece.first_tile() * kTileEntries;
+  int visible = task.num_entries - (task.last_token - task.Token(args, row)) -
+                task.piece.first_tile() * kTileEntries;
   RunningSoftmax softmax;
-  if (!Kind::kMla && work.piece.first_tile() == 0) {
+  if (!Kind::kMla && task.piece.first_tile() == 0) {
+    const float* sinks = args.sinks + task.Head(args, row);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      softmax.peak[half] = fmaxf(args.sinks[work.Head(args, row + 8 * half)] * kLog2E, kNoScore);
+      softmax.peak[half] = fmaxf(sinks[8 * half] * kLog2E, kNoScore);
       softmax.sum[half] = LaneIndex() % 4 == 0 ? 1 : 0;
     }
   }
 
   float out[kHalfDim / 2] = {};
-  for (int tile = 0; tile < work.num_tiles(); ++tile, visible -= kTileEntries) {
+  // A tile that needs the fence is awaited behind the product before.
+  if (!Kind::kPacked) AwaitHalf(shared, turn, 0);
+  for (const int first = turn; turn < end; ++turn, visible -= kTileEntries) {
     float scores[kTileEntries / 2];
-    shared.pipeline.Await(tile);
-    if (!Kind::kPacked) FenceAsyncProxy();  // The copies could not.
-    StartScores(scores, shared.q, 0, shared.stages[tile % kStages]);
-    if (tile > 0) SyncNamed(kWeightsTaken, kConsumerThreads);
+    if (Kind::kPacked) AwaitHalf(shared, turn, 0);
+    StartHalfScores(scores, shared, turn, 0);
+    AwaitHalf(shared, turn, 1);
+    StartHalfScores(scores, shared, turn, 1);
+    if (turn > first) SyncNamed(kWeightsTaken, kConsumerThreads);
     AwaitWgmma<0>();
     PinRegisters(scores);
+    if (turn + 1 == end && LaneIndex() == 0) shared.queries_free.Arrive();
     if (visible < kTileEntries) MaskScores(scores, visible, visible);
     float decay[2];
     softmax.Advance(scores, scale, decay);
@@ -162,28 +228,35 @@ __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Split
     }
     if (LaneIndex() % 4 == 0) shared.decays[ConsumerThread() / 4] = {decay[0], decay[1]};
     ArriveNamed(kWeightsReady, kConsumerThreads);
-    AddValues(out, weights, decay, shared, tile, 0);
+    DecayRows(out, decay);
+    StartValues(out, weights, shared.stages[turn % kStages]);
+    if (!Kind::kPacked && turn + 1 < end) AwaitHalf(shared, turn + 1, 0);
+    AwaitWgmma<0>();
+    PinRegisters(out);
+    if (turn + 1 < end) shared.halves[0].Release(turn);
   }
 
   float normalizer[2];
   float log_sum[2];
   softmax.Finish(normalizer, log_sum);
   if (LaneIndex() % 4 == 0) {
-    shared.normalizers[ConsumerThread() / 4] = {normalizer[0], normalizer[1]};
-    work.piece.StoreLogSum(splits, blockIdx.x * kRows + row, log_sum[0]);
-    work.piece.StoreLogSum(splits, blockIdx.x * kRows + row + 8, log_sum[1]);
+    shared.normalizers[parity][ConsumerThread() / 4] = {normalizer[0], normalizer[1]};
+    task.piece.StoreLogSum(splits, task.first_row + row, log_sum[0]);
+    task.piece.StoreLogSum(splits, task.first_row + row + 8, log_sum[1]);
   }
   SyncNamed(kNormalizersReady, kConsumerThreads);
   ScaleRows(out, normalizer);
-  StoreHalf(out, shared, splits, work, 0);
+  StoreHalf(out, shared, splits, task, end - 1, 0);
 }
 
 template <typename Kind>
 __device__ void Follow(Shared<Kind>& shared, const SharedKvArgs& args, const Splits& splits,
-                       const BlockWork& work) {
-  const Turn own_turn = Kind::kMla ? Turn{} : TurnOf(args.rope, work.last_position, LaneIndex());
+                       int parity, int turn, int end) {
+  const Task& task = shared.tasks[parity];
+  if (LaneIndex() == 0) shared.queries_free.Arrive();  // And so is the task before this.
+  const Turn own_turn = Kind::kMla ? Turn{} : TurnOf(args.rope, task.last_position, LaneIndex());
   float out[kHalfDim / 2] = {};
-  for (int tile = 0; tile < work.num_tiles(); ++tile) {
+  for (; turn < end; ++turn) {
     SyncNamed(kWeightsReady, kConsumerThreads);  // The leader has also seen the tile arrive.
     uint32_t weights[kWeightSteps][4];
 #pragma unroll
@@ -191,8 +264,12 @@ __device__ void Follow(Shared<Kind>& shared, const SharedKvArgs& args, const Spl
       reinterpret_cast<uint4&>(weights[i]) = shared.weights[i][ConsumerThread()];
     }
     const float2 decay = shared.decays[ConsumerThread() / 4];
-    if (tile + 1 < work.num_tiles()) ArriveNamed(kWeightsTaken, kConsumerThreads);
-    AddValues(out, weights, {decay.x, decay.y}, shared, tile, 1);
+    DecayRows(out, {decay.x, decay.y});
+    if (turn + 1 < end) SyncNamed(kWeightsTaken, kConsumerThreads);
+    StartValues(out, weights, shared.stages[turn % kStages] + kHalfPanels);
+    AwaitWgmma<0>();
+    PinRegisters(out);
+    if (turn + 1 < end) shared.halves[1].Release(turn);
   }
 
   if constexpr (!Kind::kMla) {
@@ -205,68 +282,152 @@ __device__ void Follow(Shared<Kind>& shared, const SharedKvArgs& args, const Spl
     }
   }
   SyncNamed(kNormalizersReady, kConsumerThreads);
-  const float2 normalizer = shared.normalizers[ConsumerThread() / 4];
+  const float2 normalizer = shared.normalizers[parity][ConsumerThread() / 4];
   ScaleRows(out, {normalizer.x, normalizer.y});
-  StoreHalf(out, shared, splits, work, 1);
+  StoreHalf(out, shared, splits, task, end - 1, 1);
 }
 
-// Nothing overlaps the start of a block, so one that is about to end asks L2 for what a block of
-// the next round reads first. There a unit is one token.
+// Calls run(parity, first turn, end) for each task.
+template <typename Kind, typename Run>
+__device__ void Consume(Shared<Kind>& shared, const SharedKvArgs& args, Run run) {
+  AwaitInputs();
+  shared.task_ready.Wait(0);
+  if (Uniform(shared.tasks[0].num_tiles) == 0) return;
+  constexpr int kCount = QueryRows<Kind>::kCount;
+  QueryRows<Kind>(args, shared.tasks[0], (WarpIndex() - kWarpgroupWarps) * kCount)
+      .Store(shared, args);
+  FenceAsyncProxy();
+  SyncNamed(kFirstQueriesReady, kConsumerThreads);
+  for (int parity = 0, turn = 0;;) {
+    const int tiles = Uniform(shared.tasks[parity].num_tiles);
+    if (tiles == 0) return;
+    run(parity, turn, turn + tiles);
+    turn += tiles;
+    parity ^= 1;
+    shared.task_ready.Wait(parity);
+  }
+}
+
+__device__ int LastToken(const SharedKvArgs& args, const Splits& splits, int unit) {
+  return min((unit + 1) * splits.unit_tokens, args.rows.count) - 1;
+}
+
+// The producer warpgroup.
 template <typename Kind>
-__device__ void PrefetchLaterBlock(const SharedKvArgs& args, int token) {
-  if (token >= args.rows.count) return;
-  const int head = blockIdx.x * kRows + threadIdx.x;
-  if (threadIdx.x < kRows && head < args.heads) {
-    PrefetchBulk(args.q.Row<Bf16>(token) + head * kLatentDim, kLatentDim * sizeof(Bf16));
-    if (Kind::kMla) Prefetch(args.q_rope.Row<Bf16>(token) + head * (kNopeDim + kRopeDim));
-  }
-  if (const int index = (threadIdx.x - kRows) * 16; index >= 0 && index < args.selection.cols) {
-    Prefetch(args.selection.Row<int32_t>(token) + index);
-  }
-}
+class Producer {
+ public:
+  __device__ Producer(Shared<Kind>& shared, const SharedKvArgs& args, const Splits& splits,
+                      Reuse reuse)
+      : shared_(shared), args_(args), splits_(splits), reuse_(reuse) {}
 
-// The grid is a unit's tiles of rows, and pieces.
+  __device__ void Run(const Tasks& tasks) {
+    for (int index = blockIdx.x, draws = 0; index < tasks.count; ++draws) {
+      Take(index / tasks.row_tiles, index % tasks.row_tiles * kRows);
+      AwaitInputs();
+      if (tasks.count == gridDim.x) break;
+      int& ticket = shared_.tickets[draws % 2];
+      if (threadIdx.x == 0) ticket = atomicInc(tasks.tickets, tasks.count - 1);
+      SyncNamed(kTicketDrawn, kWarpgroupThreads);
+      index = gridDim.x + ticket;
+    }
+    AwaitRoom();
+    if (threadIdx.x == 0) shared_.tasks[round_ % 2].num_tiles = 0;
+    shared_.task_ready.Arrive();
+    CommitCopies();
+    AwaitCopies<0>();
+  }
+
+ private:
+  __device__ void AwaitRoom() { shared_.queries_free.Wait((round_ + 1) % 2); }
+
+  __device__ void Take(int piece_id, int first_row) {
+    Piece piece(splits_, piece_id, [&](int unit) -> int { return shared_.unit_tiles[unit]; });
+    const int last_token = LastToken(args_, splits_, piece.unit());
+    const EntryList<Kind> list(args_, last_token);
+    if (!piece.Claim(CeilDiv(list.size(), kTileEntries))) return;
+    const Task task = {.piece = piece,
+                       .first_row = first_row,
+                       .first_token = piece.unit() * splits_.unit_tokens,
+                       .last_token = last_token,
+                       .last_position = list.position(),
+                       .num_entries = list.size(),
+                       .num_tiles = piece.end_tile() - piece.first_tile()};
+    if (round_ == 0) {
+      Publish(task);
+      if (const int index = piece.first_tile() * kTileEntries + threadIdx.x;
+          index < piece.end_tile() * kTileEntries && !list.IsSelected(index)) {
+        PrefetchEntry<Kind>(list.Entry(args_, index));
+      }
+      AwaitInputs();
+    } else if (threadIdx.x < kRows) {
+      const int token = task.Token(args_, threadIdx.x);
+      const int head = task.Head(args_, threadIdx.x);
+      PrefetchBulk(args_.q.Row<Bf16>(token) + head * kLatentDim, kLatentDim * sizeof(Bf16));
+      if (Kind::kMla) Prefetch(args_.q_rope.Row<Bf16>(token) + head * (kNopeDim + kRopeDim));
+    }
+    piece.Announce(splits_);
+    TileGatherer<Kind> gatherer(args_, list, reuse_, piece.first_tile(), piece.end_tile());
+#pragma unroll 1
+    for (bool needs_queries = round_ > 0; !gatherer.done(); needs_queries = false) {
+      gatherer.GatherNext(shared_.stages, shared_.halves, turn_++);
+      if (needs_queries) LoadQueries(task);
+    }
+    ++round_;
+  }
+
+  __device__ void LoadQueries(const Task& task) {
+#pragma unroll 1
+    for (int row = 0; row < 16; row += QueryRows<Kind>::kCount) {
+      const QueryRows<Kind> rows(args_, task, FirstWarpRow() + row);
+      AwaitRoom();
+      rows.Store(shared_, args_);
+    }
+    FenceAsyncProxy();
+    Publish(task);
+  }
+
+  __device__ void Publish(const Task& task) {
+    if (threadIdx.x == 0) shared_.tasks[round_ % 2] = task;
+    shared_.task_ready.Arrive();
+  }
+
+  Shared<Kind>& shared_;
+  const SharedKvArgs& args_;
+  const Splits& splits_;
+  Reuse reuse_;
+  int round_ = 0;  // The tasks and the tiles so far.
+  int turn_ = 0;
+};
+
 template <typename Kind>
 __global__ void __launch_bounds__(kThreads, 1)
     WideKernel(const __grid_constant__ SharedKvArgs args, const __grid_constant__ Splits splits,
-               int lookahead) {
+               const __grid_constant__ Tasks tasks) {
   extern __shared__ Panel<kRows> memory[];
   auto& shared = reinterpret_cast<Shared<Kind>&>(memory);
-  if (threadIdx.x == 0) shared.pipeline.Init(kWarpgroupThreads);
-  __syncthreads();
   AdmitNextKernel();
-  const auto last_token = [&](int unit) {
-    return min((unit + 1) * splits.unit_tokens, args.rows.count) - 1;
-  };
-  Piece piece(splits, [&](int unit) {
-    return CeilDiv(EntryList<Kind>(args, last_token(unit)).size(), kTileEntries);
-  });
-  const EntryList<Kind> list(args, last_token(piece.unit()));
-  if (!piece.Claim(CeilDiv(list.size(), kTileEntries))) return;
-  if (const int index = piece.first_tile() * kTileEntries + threadIdx.x;
-      threadIdx.x < kStages * kTileEntries && index < piece.end_tile() * kTileEntries &&
-      !list.IsSelected(index)) {
-    PrefetchEntry<Kind>(list.Entry(args, index));
+  if (threadIdx.x < kConsumers) shared.halves[threadIdx.x].Init(kWarpgroupThreads, 1);
+  if (threadIdx.x == kWarpSize) {
+    shared.task_ready.Init(kWarpgroupThreads);
+    shared.queries_free.Init(kConsumerThreads / kWarpSize);
   }
-  AwaitInputs();
-  piece.Announce(splits);
-  const BlockWork work = {.piece = piece,
-                          .first_token = piece.unit() * splits.unit_tokens,
-                          .last_token = last_token(piece.unit()),
-                          .last_position = list.position(),
-                          .num_entries = list.size()};
+  for (int unit = threadIdx.x; splits.even_pieces == 0 && unit < splits.units; unit += kThreads) {
+    const int entries = EntryList<Kind>(args, LastToken(args, splits, unit)).size();
+    shared.unit_tiles[unit] = min(CeilDiv(entries, kTileEntries), UINT16_MAX);
+  }
+  __syncthreads();
   if (const int warpgroup = WarpgroupIndex(); warpgroup == 0) {
     ShrinkRegisters<128>();
-    GatherTiles(args, list, piece.first_tile(), work.num_tiles(), shared.stages, shared.pipeline);
-    if (lookahead > 0) PrefetchLaterBlock<Kind>(args, piece.unit() + lookahead);
+    Producer<Kind>(shared, args, splits, tasks.reuse).Run(tasks);
   } else if (warpgroup == 1) {
     GrowRegisters<200>();
-    LoadQueries(shared, args, work);
-    Lead(shared, args, splits, work);
+    Consume(shared, args,
+            [&](int parity, int turn, int end) { Lead(shared, args, splits, parity, turn, end); });
   } else {
     GrowRegisters<176>();
-    LoadQueries(shared, args, work);
-    Follow(shared, args, splits, work);
+    Consume(shared, args, [&](int parity, int turn, int end) {
+      Follow(shared, args, splits, parity, turn, end);
+    });
   }
 }
 
@@ -277,12 +438,23 @@ int UnitTokens(const SharedKvArgs& args) {
   return one_sequence ? std::min(args.rows.count, kRows / args.heads) : args.rows_per_sequence;
 }
 
+Reuse ReuseOf(const SharedKvArgs& args, int row_tiles) {
+  if (args.unpacked) return Reuse::kLikely;
+  if (!args.selection.absent()) return Reuse::kRare;
+  const bool has_one_reader =
+      args.is_mla() && row_tiles == 1 && UnitTokens(args) == args.rows_per_sequence;
+  return has_one_reader ? Reuse::kNone : Reuse::kLikely;
+}
+
 }  // namespace
 
 bool PrefersWideTiles(const Stream& stream, const SharedKvArgs& args) {
   // Below this many products of a row and an entry for each SM, starting sooner counts for more.
   constexpr int64_t kMinPairsPerSm = 2048;
-  if (args.heads % 16 != 0 || UnitTokens(args) * args.heads < kRows / 2) return false;
+  // Where memory bounds a batch, most of a tile's rows may be empty.
+  const bool streams = args.is_mla() && args.format == CacheFormat::kBf16 && args.rows.count > 4;
+  const int least_rows = streams ? kRows / 4 : kRows / 2;
+  if (args.heads % 16 != 0 || UnitTokens(args) * args.heads < least_rows) return false;
   return int64_t{args.rows.count} * args.heads * args.MaxEntries() >
          kMinPairsPerSm * stream.num_sms();
 }
@@ -297,15 +469,21 @@ void AttendWide(Stream& stream, const SharedKvArgs& args) {
                                              .max_tiles = CeilDiv(args.MaxEntries(), kTileEntries),
                                              .blocks_per_piece = row_tiles,
                                              .resident_blocks = stream.num_sms()});
-  const bool whole_tokens = unit_tokens == 1 && splits.even_pieces == 1;
-  const int lookahead = whole_tokens ? stream.num_sms() / row_tiles : 0;
+  HADAL_CHECK(splits.even_pieces > 0 || splits.units <= kMaxDealtUnits);
+  // Chained products watch the first counters before they wait.
+  const Tasks tasks = {
+      .row_tiles = row_tiles,
+      .count = splits.num_pieces * row_tiles,
+      .reuse = ReuseOf(args, row_tiles),
+      .tickets = reinterpret_cast<uint32_t*>(stream.counters()) + Stream::kNumCounters - 1};
   WithEntryKind(args, [&]<typename Kind>(Kind) {
+    static_assert(sizeof(Shared<Kind>) <= 227 << 10);
     stream.Launch(WideKernel<Kind>,
-                  {.grid = splits.Grid(row_tiles),
+                  {.grid = std::min(tasks.count, stream.num_sms()),
                    .block = kThreads,
                    .shared_bytes = sizeof(Shared<Kind>),
                    .stage = OpStage::kAttention},
-                  args, splits, lookahead);
+                  args, splits, tasks);
   });
   MergeSplits(stream, splits);
 }
