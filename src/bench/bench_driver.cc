@@ -75,11 +75,10 @@ BatchTiming BenchDriver::TimeBatch(const BatchWorkload& workload) {
          "or --max-total-tokens");
   }
   const ModelPlan& plan = driver_.rank().model().plan();
-  timing.bytes_per_step =
-      timing.routed_bytes_per_step +
-      static_cast<double>(plan.step_weight_bytes +
-                          workload.batch_size *
-                              plan.CacheBytesRead(static_cast<int64_t>(timing.context)));
+  const auto context = static_cast<int64_t>(timing.context);
+  timing.bytes_per_step = timing.routed_bytes_per_step +
+                          static_cast<double>(plan.WeightBytesRead(context) +
+                                              workload.batch_size * plan.CacheBytesRead(context));
   CancelAll();
   driver_.FlushCache();
   return timing;

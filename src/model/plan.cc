@@ -52,6 +52,14 @@ int64_t ModelPlan::SlotBytes() const {
   return bytes;
 }
 
+int64_t ModelPlan::WeightBytesRead(int64_t context) const {
+  int64_t bytes = step_weight_bytes;
+  for (const LayerPlan& layer : layers) {
+    if (!layer.drafter && context <= layer.unselected_tokens) bytes -= layer.indexer_bytes;
+  }
+  return bytes;
+}
+
 int64_t ModelPlan::CacheBytesRead(int64_t context) const {
   int64_t bytes = 0;
   for (const PoolPlan& pool : pools) {

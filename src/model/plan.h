@@ -80,6 +80,9 @@ struct LayerPlan {
   int64_t expert_bytes = 0;  // Of one routed expert, or of this rank's slice.
   bool fused = false;        // The shared experts run among the routed ones.
   std::string unfused_reason;
+  // A step reads the indexer's query weights only in a context of over `unselected_tokens`.
+  int64_t indexer_bytes = 0;
+  int64_t unselected_tokens = 0;
 };
 
 struct ModelPlan {
@@ -105,6 +108,8 @@ struct ModelPlan {
   int64_t SlotBytes() const;  // Over all rings.
   // The cache that one decoded token reads when it sees `context` positions, without the drafter's.
   int64_t CacheBytesRead(int64_t context) const;
+  // step_weight_bytes, less the indexers that have nothing to choose in this context.
+  int64_t WeightBytesRead(int64_t context) const;
 };
 
 }  // namespace hadal

@@ -66,6 +66,8 @@ TEST_F(Shared, PlansMatchThePublishedSizes) {
   }
   const ModelPlan packed = Plan("DeepSeek-V3.2.json", KvCacheDtype::kFp8E4m3);
   EXPECT_EQ(packed.CacheBytesRead(10000), 61 * (132 * 10000 + 656 * 2048));
+  EXPECT_EQ(packed.WeightBytesRead(2049), packed.step_weight_bytes);
+  EXPECT_GE(packed.step_weight_bytes - packed.WeightBytesRead(2048), int64_t{61} * 64 * 128 * 1536);
   const ModelPlan v41 = Plan("DeepSeek-V4.1-Flash.json", KvCacheDtype::kFp8E4m3);
   EXPECT_EQ(v41.PageBytes() / kPageTokens, 890);
   EXPECT_NEAR(v41.disk_table_bytes / 1e9, 202.76, 0.005);

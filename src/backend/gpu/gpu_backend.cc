@@ -16,9 +16,11 @@
 #include "backend/gpu/ops.h"
 #include "backend/gpu/rows/vision.h"
 #include "backend/packed_layout.h"
+#include "backend/side_queue.h"
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/machine.h"
+#include "base/scoped_flag.h"
 
 namespace hadal {
 namespace {
@@ -27,12 +29,7 @@ using gpu::CheckCuda;
 
 const gpu::ChipKernels& ChooseKernels(const cudaDeviceProp& device, KernelSet wanted) {
   if (wanted == KernelSet::kPortable) return gpu::kPortableKernels;
-  if (wanted == KernelSet::kFp8) return gpu::KernelsForChip(89);
-  if (wanted == KernelSet::kAuto) return gpu::KernelsForChip(10 * device.major + device.minor);
-  const gpu::ChipKernels& kernels = gpu::KernelsForChip(120);
-  if ((device.major != 9 && device.major != 12) || kernels.nvfp4_tiles == nullptr)
-    Fail(ErrorCode::kUnavailable, "--kernels sm120 needs an sm_120, sm_121 or Hopper GPU");
-  return kernels;
+  return gpu::KernelsForChip(wanted == KernelSet::kFp8 ? 89 : 10 * device.major + device.minor);
 }
 
 // The NUMA node that the GPU hangs on, if the system says.
@@ -82,7 +79,7 @@ class GpuGraph : public Graph {
   cudaGraphExec_t graph_ = nullptr;
 };
 
-class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
+class GpuBackend : public Backend, public KernelProbe, public SideQueue, public StreamOwner {
  public:
   GpuBackend(const cudaDeviceProp& device, KernelSet kernels)
       : stream_(device, ChooseKernels(device, kernels)),
@@ -165,8 +162,14 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
     return std::make_unique<GpuEvent>(stream_.handle());
   }
   std::unique_ptr<Graph> Capture(std::function<void()> step) override {
+    std::optional<ScopedFlag> forking;
+    if (stream_.chip().forks_graphs) forking.emplace(forks_);
     return std::make_unique<GpuGraph>(stream_.handle(), step);
   }
+
+  // Only in a graph, where the host pays nothing for it.
+  void Fork(const std::function<void()>& ops) override { forks_ ? stream_.Fork(ops) : ops(); }
+  void Join() override { stream_.Join(); }
 
   void RunStage(OpStage stage, const std::function<void()>& ops) override {
     stream_.set_only_stage(stage);
@@ -248,6 +251,7 @@ class GpuBackend : public Backend, public KernelProbe, public StreamOwner {
   BackendInfo info_;
   std::optional<int> node_;
   Buffer transit_;
+  bool forks_ = false;
   std::optional<gpu::RowService> rows_;
 };
 

@@ -206,10 +206,6 @@ double Rig::InputError(WeightFormat format, int num_tokens) const {
   const bool mxfp4 = format == WeightFormat::kMxfp4 || format == WeightFormat::kMxfp4Blocks;
   if (mxfp4 && num_tokens > kMaxTokensInBf16 && info.description.ends_with("FP8 kernels"))
     return kE4m3Error;
-  // Two terms of E2M1 leave under half of what E4M3 does.
-  const bool nvfp4 = format == WeightFormat::kNvfp4 || format == WeightFormat::kNvfp4Blocks;
-  if (nvfp4 && num_tokens > kMaxTokensInBf16 && info.description.ends_with("scaled FP8 kernels"))
-    return kE4m3Error / 2;
   // A GPU rounds a sub-block's scale. Where there is a minimum it rounds that too, and then the two
   // terms are each twice as large as their sum.
   if (IsBlockFormat(format)) return Roundings(blocks::TypeOf(format).has_minimums() ? 8 : 1);

@@ -11,8 +11,9 @@ namespace hadal {
 
 class Indexer {
  public:
-  Indexer(Builder& builder, const std::string& module, const Rope& rope, IndexRope rope_kind,
-          CandidateUse candidate_use = CandidateUse::kNone);
+  // An entry stands for `ratio` tokens.
+  Indexer(Builder& builder, const std::string& module, int ratio, const Rope& rope,
+          IndexRope rope_kind, CandidateUse candidate_use = CandidateUse::kNone);
 
   // The attention layer runs these with its own: the first on its input, the second on its
   // normalised query latent.
@@ -22,8 +23,15 @@ class Indexer {
   // [max_tokens, index_topk]. It holds until the next indexer runs.
   const Tensor& selection() const { return selection_; }
 
-  // After both projections. Returns the selection, [T, index_topk].
-  Tensor Select(const Pass& pass, const PagedCache& keys) const;
+  // Whether a token of the pass may see more entries than it can select. If not, it attends to all
+  // of them, and neither the projections nor Select() need run.
+  static bool MustChoose(const Pass& pass, const PagedCache& entries, const Tensor& selection) {
+    return !selection.absent() &&
+           entries.VisibleEntries(pass.batch.position_limit - 1) > selection.cols;
+  }
+
+  // After both projections.
+  void Select(const Pass& pass, const PagedCache& keys) const;
 
  private:
   Rope rope_;
@@ -33,5 +41,10 @@ class Indexer {
   Tensor selection_;
   Tensor candidates_;  // All indexers share them.
 };
+
+// Projects norm(latent) to the attention's `queries` and, given an indexer, lets it select among
+// `keys`. Joins what was forked before, which may be storing those keys.
+void ProjectQueries(const Pass& pass, const Tensor& latent, const Norm& norm,
+                    const LinearLayer& queries, const Indexer* indexer, const PagedCache* keys);
 
 }  // namespace hadal

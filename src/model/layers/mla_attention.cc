@@ -5,6 +5,8 @@
 #include <cmath>
 #include <string>
 
+#include "backend/side_queue.h"
+
 namespace hadal {
 namespace {
 
@@ -69,7 +71,7 @@ MlaAttention::MlaAttention(Builder& builder, const LayerSpec& layer)
 
 void MlaAttention::DeclareIndexer(Builder& builder, const LayerSpec& layer) {
   const std::string module = layer.name + ".self_attn.indexer";
-  indexer_.emplace(builder, module, rope_, IndexRope::kHalfSplitFirst);
+  indexer_.emplace(builder, module, 1, rope_, IndexRope::kHalfSplitFirst);
   index_keys_ = {
       .wk = {builder.AttentionLinear(module + ".wk", kIndexDim, builder.config().hidden_size),
              builder.Activation("index k", kIndexDim)},
@@ -83,7 +85,12 @@ void MlaAttention::DeclareIndexer(Builder& builder, const LayerSpec& layer) {
 
 void MlaAttention::AddTo(const Pass& pass, const Tensor& x, const Norm& norm) const {
   ProjectInput(pass, x, norm);
-  const Tensor selection = indexer_ ? Select(pass) : Tensor{};
+  if (!q_a_.weight.absent()) {
+    if (indexer_) Fork(pass.backend, [&] { StoreIndexKeys(pass); });
+    ProjectQueries(pass, pass.Rows(q_a_.out), q_norm_, q_, Selects(pass) ? &*indexer_ : nullptr,
+                   index_keys_.cache);
+  }
+  const Tensor selection = Selects(pass) ? pass.Rows(indexer_->selection()) : Tensor{};
   const Tensor heads = pass.Rows(heads_);
   pass.backend.MlaAttention(pass.batch, {.q = pass.Rows(q_.out),
                                          .kv = pass.Rows(kv_a_.out),
@@ -102,27 +109,22 @@ void MlaAttention::ProjectInput(const Pass& pass, const Tensor& x, const Norm& n
   Projections of_input(pass);
   of_input.Add(low_rank ? q_a_ : q_);
   of_input.Add(kv_a_);
-  if (indexer_) {
-    of_input.Add(index_keys_.wk);
-    of_input.Add(indexer_->weights_proj());
-  }
+  if (indexer_) of_input.Add(index_keys_.wk);
+  if (Selects(pass)) of_input.Add(indexer_->weights_proj());
   of_input.Run(x, norm);
-  if (!low_rank) return;
-
-  Projections of_latent(pass);
-  of_latent.Add(q_);
-  if (indexer_) of_latent.Add(indexer_->wq_b());
-  of_latent.Run(pass.Rows(q_a_.out), q_norm_);
 }
 
-Tensor MlaAttention::Select(const Pass& pass) const {
+void MlaAttention::StoreIndexKeys(const Pass& pass) const {
   pass.backend.StoreIndexKeys(pass.batch, {.k = pass.Rows(index_keys_.wk.out),
                                            .gain = index_keys_.gain,
                                            .bias = index_keys_.bias,
                                            .eps = kIndexNormEps,
                                            .rope = rope_,
                                            .cache = *index_keys_.cache});
-  return indexer_->Select(pass, *index_keys_.cache);
+}
+
+bool MlaAttention::Selects(const Pass& pass) const {
+  return indexer_ && Indexer::MustChoose(pass, *cache_, indexer_->selection());
 }
 
 }  // namespace hadal

@@ -26,7 +26,8 @@ class MlaAttention {
 
   void DeclareIndexer(Builder& builder, const LayerSpec& layer);
   void ProjectInput(const Pass& pass, const Tensor& x, const Norm& norm) const;
-  Tensor Select(const Pass& pass) const;
+  void StoreIndexKeys(const Pass& pass) const;
+  bool Selects(const Pass& pass) const;
 
   const Exchange* exchange_;
   HeadCut cut_;

@@ -4,6 +4,8 @@
 
 #include <string>
 
+#include "backend/side_queue.h"
+
 namespace hadal {
 
 WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer,
@@ -93,23 +95,25 @@ void WindowAttention::DeclareSelection(Builder& builder, const LayerSpec& layer)
   const CandidateUse use = chooser < 0 || layer.index < chooser ? CandidateUse::kNone
                            : layer.index == chooser             ? CandidateUse::kChoose
                                                                 : CandidateUse::kKeepTo;
-  indexer_.emplace(builder, layer.name + ".attn.indexer", rope_, IndexRope::kInterleavedLast, use);
+  indexer_.emplace(builder, layer.name + ".attn.indexer", entries_->ratio, rope_,
+                   IndexRope::kInterleavedLast, use);
   selection_ = indexer_->selection();
 }
 
 void WindowAttention::Apply(const Pass& pass, const Tensor& x, WindowMode mode,
                             Entries entries) const {
   ProjectInput(pass, x, entries);
+  if (compressor_ && entries == Entries::kStore) Fork(pass.backend, [&] { StoreEntries(pass); });
+  ProjectQueries(pass, pass.Rows(wq_a_.out), q_norm_, wq_b_,
+                 indexer_ && Selects(pass) ? &*indexer_ : nullptr, keys_);
   WindowAttentionArgs args = StoreArguments(pass, mode);
   args.q = pass.Rows(wq_b_.out);
   args.sinks = sinks_;
   args.out = pass.Rows(heads_);
   args.normalizes_queries = normalizes_queries_;
   args.rounds_output = rounds_output_;
-  if (compressor_ && entries == Entries::kStore) StoreEntries(pass);
-  if (indexer_) indexer_->Select(pass, *keys_);
   if (entries_ != nullptr) args.compressed = *entries_;
-  if (!selection_.absent()) args.selection = pass.Rows(selection_);
+  if (Selects(pass)) args.selection = pass.Rows(selection_);
   pass.backend.WindowAttention(pass.batch, args);
 
   const Tensor groups = pass.Rows(wo_a_.out);
@@ -145,19 +149,17 @@ void WindowAttention::AddEntryProjections(Projections& of_input) const {
   if (index_compressor_) index_compressor_->AddProjections(of_input);
 }
 
+bool WindowAttention::Selects(const Pass& pass) const {
+  return entries_ != nullptr && Indexer::MustChoose(pass, *entries_, selection_);
+}
+
 void WindowAttention::ProjectInput(const Pass& pass, const Tensor& x, Entries entries) const {
   Projections of_input(pass);
-  Projections of_latent(pass);
   of_input.Add(wq_a_);
   of_input.Add(wkv_);
-  of_latent.Add(wq_b_);
   if (entries == Entries::kStore) AddEntryProjections(of_input);
-  if (indexer_) {
-    of_input.Add(indexer_->weights_proj());
-    of_latent.Add(indexer_->wq_b());
-  }
+  if (indexer_ && Selects(pass)) of_input.Add(indexer_->weights_proj());
   of_input.Run(x);
-  of_latent.Run(pass.Rows(wq_a_.out), q_norm_);
 }
 
 WindowAttentionArgs WindowAttention::StoreArguments(const Pass& pass, WindowMode mode) const {

@@ -36,6 +36,7 @@ class WindowAttention {
   void StoreEntries(const Pass& pass) const;
   void AddEntryProjections(Projections& of_input) const;
   void ProjectInput(const Pass& pass, const Tensor& x, Entries entries) const;
+  bool Selects(const Pass& pass) const;
   WindowAttentionArgs StoreArguments(const Pass& pass, WindowMode mode) const;
 
   const Exchange* exchange_;

@@ -86,13 +86,13 @@ __device__ inline void AddToBin(uint64_t& bin, uint32_t weight) {
 //
 // visit(add) calls add(key, weight) for this thread's share of the keys, and may skip those that
 // cannot matter. target_of(total weight) is between 1 and that total. `bins` is shared memory, and
-// the block's size is a power of two.
-template <typename T, typename Visit, typename Target>
+// the block's size is a power of two. It is faster if kThreads says which.
+template <int kThreads = 0, typename T, typename Visit, typename Target>
 __device__ inline Cut<T> FindCut(T (&bins)[kRadixBins], Visit visit, Target target_of) {
   __shared__ T warp_totals[kWarpSize];
   __shared__ Cut<T> found;
   __shared__ bool takes_whole_bin;
-  const int bins_per_thread = kRadixBins / blockDim.x;
+  const int bins_per_thread = kRadixBins / (kThreads > 0 ? kThreads : blockDim.x);
   T* own_bins = bins + kRadixBins - (threadIdx.x + 1) * bins_per_thread;  // Highest first.
   Cut<T> cut = {0, 0};
   uint32_t known_bits = 0;

@@ -7,8 +7,9 @@
 #include <string_view>
 
 namespace hadal {
+struct Batch;
 struct SelectEntriesArgs;
-}
+}  // namespace hadal
 
 namespace hadal::gpu {
 
@@ -32,13 +33,10 @@ using TileKernel = void (*)(Stream& stream, const Gemm& gemm);
 struct ChipKernels {
   std::string_view name = "portable";
   bool checks_itself = false;  // At start-up, since it has never run on its own chip.
-  // The shared memory of a block on that chip, so that another plans its tiles alike.
-  int max_tile_bytes = 1 << 30;
 
   // In place of the portable tiles, for weights whose input may be rounded to E4M3.
   TileKernel fp8_tiles = nullptr;
   TileKernel mxfp4_tiles = nullptr;
-  TileKernel nvfp4_tiles = nullptr;
 
   // Products, in place of both portable kernels. A chip has both or neither, and then also takes
   // routed tiles of kTileTokens. `beside_routed`: it could share a launch with streamed experts.
@@ -59,6 +57,12 @@ struct ChipKernels {
   void (*score_prompt)(Stream& stream, const int32_t* pages, int first_position,
                        const SelectEntriesArgs& args, const GatheredKeys& keys,
                        RoundedQuery* queries, const Scores& scores) = nullptr;
+
+  // ScorePagedKeys for keys in a packed format.
+  void (*score_packed_keys)(Stream& stream, const Batch& batch, const SelectEntriesArgs& args,
+                            RoundedQuery* queries, const Scores& scores) = nullptr;
+
+  bool forks_graphs = false;  // Where Stream::Fork() is known to pay.
 };
 
 inline constexpr ChipKernels kPortableKernels;
@@ -67,11 +71,7 @@ inline constexpr ChipKernels kPortableKernels;
 const ChipKernels& KernelsForChip(int capability);
 
 namespace sm89 {
-extern const ChipKernels kKernels;
-}
-
-namespace sm120 {
-extern const ChipKernels kKernels;
+extern const ChipKernels kKernels;  // Also for sm_120.
 }
 
 namespace sm90 {

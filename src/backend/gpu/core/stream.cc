@@ -1,6 +1,7 @@
 #include "backend/gpu/core/stream.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backend/matrix.h"
 #include "base/error.h"
@@ -25,15 +26,53 @@ Stream::Stream(const cudaDeviceProp& device, const ChipKernels& chip)
 
 void Stream::Open() {
   CheckCuda(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking));
-  CheckCuda(cudaMalloc(&counters_, kNumCounters * sizeof(int32_t)));
-  CheckCuda(cudaMemsetAsync(counters_, 0, kNumCounters * sizeof(int32_t), handle_));
+  CheckCuda(cudaStreamCreateWithFlags(&other_handle_, cudaStreamNonBlocking));
+  CheckCuda(cudaEventCreateWithFlags(&crossing_, cudaEventDisableTiming));
+  CheckCuda(cudaMalloc(&counters_, 2 * kNumCounters * sizeof(int32_t)));
+  CheckCuda(cudaMemsetAsync(counters_, 0, 2 * kNumCounters * sizeof(int32_t), handle_));
 }
 
 Stream::~Stream() {
   if (handle_ == nullptr) return;
   cudaFree(scratch_);
   cudaFree(counters_);
+  cudaEventDestroy(crossing_);
+  cudaStreamDestroy(other_handle_);
   cudaStreamDestroy(handle_);
+}
+
+void Stream::AwaitOtherQueue() {
+  CheckCuda(cudaEventRecord(crossing_, other_handle_));
+  CheckCuda(cudaStreamWaitEvent(handle_, crossing_, 0));
+}
+
+// A branch's first kernel must not start early. If it does, the driver moves the main queue's next
+// kernel off that queue, and the one after Join() starts only when both branches have ended.
+void Stream::Fork(const std::function<void()>& launches) {
+  if (!scratch_before_fork_) scratch_before_fork_ = scratch_used_;
+  scratch_peak_ = scratch_used_;
+  const ScopedFlag opening(opens_fork_);
+  const auto change_queues = [this](int counters_shift) {
+    std::swap(handle_, other_handle_);
+    counters_ += counters_shift;
+  };
+  change_queues(kNumCounters);
+  try {
+    AwaitOtherQueue();
+    launches();
+  } catch (...) {
+    change_queues(-kNumCounters);
+    throw;
+  }
+  change_queues(-kNumCounters);
+  scratch_used_ = scratch_peak_;
+}
+
+void Stream::Join() {
+  if (!scratch_before_fork_) return;
+  scratch_used_ = *scratch_before_fork_;
+  scratch_before_fork_.reset();
+  AwaitOtherQueue();
 }
 
 size_t Stream::MeasureScratch(const std::function<void()>& step) {
@@ -66,7 +105,8 @@ void Stream::LaunchKernel(const void* kernel, const LaunchShape& shape, void** p
                                    static_cast<int>(shape.shared_bytes)));
     limit = shape.shared_bytes;
   }
-  const cudaError_t status = EnqueueKernel(kernel, shape, params, handle_, early_launch_);
+  const bool early = !std::exchange(opens_fork_, false) && early_launch_;
+  const cudaError_t status = EnqueueKernel(kernel, shape, params, handle_, early);
   if (status == cudaSuccess) return;
   Fail(ErrorCode::kInternal, "{}: {} when launching {} with {}x{}x{} blocks and {} shared bytes",
        kRuntimeName, cudaGetErrorString(status), KernelName(kernel), shape.grid.x, shape.grid.y,

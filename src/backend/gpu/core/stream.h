@@ -65,6 +65,10 @@ class Stream {
     LaunchKernel(reinterpret_cast<const void*>(kernel), shape, pointers);
   }
 
+  // As in SideQueue. Forked kernels have their own counters, and keep their scratch until Join().
+  void Fork(const std::function<void()>& launches);
+  void Join();
+
   // kNumCounters integers that are 0 between kernels, to find the last block of a group.
   int32_t* counters() const { return counters_; }
 
@@ -78,9 +82,14 @@ class Stream {
  private:
   friend class Scratch;
 
+  void AwaitOtherQueue();
   void LaunchKernel(const void* kernel, const LaunchShape& shape, void** params);
 
   cudaStream_t handle_ = nullptr;
+  cudaStream_t other_handle_ = nullptr;  // The side queue or, inside Fork(), the main one.
+  cudaEvent_t crossing_ = nullptr;       // From one of the two to the other.
+  bool opens_fork_ = false;              // The next launch does.
+  std::optional<size_t> scratch_before_fork_;
   int num_sms_;
   size_t max_shared_bytes_;
   bool early_launch_;

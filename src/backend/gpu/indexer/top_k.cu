@@ -22,72 +22,80 @@ HADAL_HOST_DEVICE bool UsesPeaks(int groups, int k) {
   return ShouldNarrow(groups, k) && groups <= kMaxPeaks * kScoreGroup;
 }
 
-// Calls emit(rank, index) for the k best of `count` keys, ranked by ascending index.
-// group_at(i) points at keys i * kScoreGroup onwards.
-template <typename GroupAt, typename Emit>
+// A thread's consecutive keys. Those past the end read as 0, and so lose to all others.
+template <int kGroups>
+struct KeyRun {
+  static constexpr int kSize = kGroups * kScoreGroup;
+
+  // group_at(i) points at keys i * kScoreGroup onwards.
+  template <typename GroupAt>
+  __device__ void Load(int first, int count, GroupAt group_at) {
+#pragma unroll
+    for (int i = 0; i < kSize; i += 4) {
+      uint4 four = {};
+      if (first + i < count) {
+        four = *reinterpret_cast<const uint4*>(group_at(first / kScoreGroup + i / kScoreGroup) +
+                                               i % kScoreGroup);
+      }
+      keys[i] = four.x, keys[i + 1] = four.y, keys[i + 2] = four.z, keys[i + 3] = four.w;
+    }
+    if (first + kSize <= count) return;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) keys[i] = first + i < count ? keys[i] : 0;
+  }
+
+  // A bit for each key that passes the test.
+  template <typename Test>
+  __device__ uint32_t Mask(Test test) const {
+    uint32_t mask = 0;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) mask |= test(keys[i]) ? 1U << i : 0;
+    return mask;
+  }
+
+  uint32_t keys[kSize];
+};
+
+// Calls emit(rank, index) for the k best of `count` keys, ranked by ascending index. Keys that the
+// block's registers can hold are loaded only once.
+template <int kThreads, int kGroups, typename GroupAt, typename Emit>
 __device__ void SelectBest(uint32_t (&bins)[kRadixBins], int count, int k, GroupAt group_at,
                            Emit emit) {
-  constexpr int kRun = 4;
-  // Keys past the end read as 0, and so lose to all others.
-  const auto load = [&](int first, uint32_t(&keys)[kRun]) {
-    uint4 run = {};
-    if (first < count) {
-      run = *reinterpret_cast<const uint4*>(group_at(first / kScoreGroup) + first % kScoreGroup);
+  using Run = KeyRun<kGroups>;
+  constexpr int kChunk = kThreads * Run::kSize;
+  const int own = threadIdx.x * Run::kSize;
+  Run run;
+  const auto each_chunk = [&](auto use) {
+#pragma unroll 1
+    for (int first = 0; first < count; first += kChunk) {
+      if (count > kChunk) run.Load(first + own, count, group_at);
+      use(first + own);
     }
-    keys[0] = run.x, keys[1] = run.y, keys[2] = run.z, keys[3] = run.w;
-    for (int i = 1; i < kRun; ++i) keys[i] = first + i < count ? keys[i] : 0;
   };
+  if (count <= kChunk) run.Load(own, count, group_at);
   const auto visit = [&](auto add) {
-    for (int first = kRun * threadIdx.x; first < count; first += 2 * kRun * blockDim.x) {
-      uint32_t keys[2][kRun];
-      load(first, keys[0]);
-      load(first + kRun * blockDim.x, keys[1]);
-      for (const uint32_t key : keys[0]) add(key, 1);
-      if (first + kRun * blockDim.x >= count) break;
-      for (const uint32_t key : keys[1]) add(key, 1);
-    }
-  };
-  const Cut<uint32_t> cut = FindCut(bins, visit, [&](uint32_t) { return k; });
-
-  // Each warp takes consecutive keys. The upper half of a tally counts ties with the cut.
-  constexpr int kStep = kRun * kWarpSize;
-  const int span = kStep * CeilDiv(count, kRun * blockDim.x);
-  const int begin = WarpIndex() * span + kRun * LaneIndex();
-  const auto tally_of = [&](const uint32_t(&keys)[kRun]) {
-    uint32_t tally = 0;
-    for (const uint32_t key : keys) tally += key > cut.key ? 1 : key == cut.key ? 1 << 16 : 0;
-    return tally;
-  };
-  const auto widen = [](uint32_t tally) { return uint64_t{tally >> 16} << 32 | (tally & 0xffff); };
-  uint64_t own = 0;
-#pragma unroll 4
-  for (int first = begin; first < begin + span; first += kStep) {
-    uint32_t keys[kRun];
-    load(first, keys);
-    own += widen(WarpTotal(tally_of(keys)));
-  }
-  __shared__ uint2 warp_tallies[kWarpSize];
-  if (LaneIndex() == 0) warp_tallies[WarpIndex()] = {uint32_t(own), uint32_t(own >> 32)};
-  __syncthreads();
-  if (own == 0) return;
-  const uint2 earlier = LaneIndex() < WarpIndex() ? warp_tallies[LaneIndex()] : uint2{};
-  uint64_t passed = uint64_t{WarpTotal(earlier.y)} << 32 | WarpTotal(earlier.x);
-#pragma unroll 2
-  for (int first = begin; first < begin + span; first += kStep) {
-    uint32_t keys[kRun];
-    load(first, keys);
-    const uint32_t tally = tally_of(keys);
-    const uint32_t through = WarpPrefixSum(tally);
-    const uint64_t before = passed + widen(through - tally);
-    passed += widen(__shfl_sync(kAllLanes, through, kWarpSize - 1));
-    if (tally == 0) continue;
-    uint32_t ties = before >> 32;
-    uint32_t rank = static_cast<uint32_t>(before) + min(ties, cut.quota);
+    each_chunk([&](int first) {
+      if (first >= count) return;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      if (keys[i] > cut.key || (keys[i] == cut.key && ties++ < cut.quota)) emit(rank++, first + i);
-    }
-  }
+      for (const uint32_t key : run.keys) add(key, 1);
+    });
+  };
+  const Cut<uint32_t> cut = FindCut<kThreads>(bins, visit, [&](uint32_t) { return k; });
+
+  uint32_t better = 0;  // In earlier chunks.
+  uint32_t tied = 0;
+  each_chunk([&](int first) {
+    uint32_t chosen = run.Mask([&](uint32_t key) { return key > cut.key; });
+    uint32_t ties = run.Mask([&](uint32_t key) { return key == cut.key; });
+    static_assert(kChunk < 1 << 16);
+    const Scan<uint32_t> scan = BlockScan<uint32_t>(__popc(chosen) | __popc(ties) << 16);
+    uint32_t earlier_ties = tied + (scan.before >> 16);
+    uint32_t rank = better + (scan.before & 0xffff) + min(earlier_ties, cut.quota);
+    for (; ties != 0 && earlier_ties++ < cut.quota; ties &= ties - 1) chosen |= ties & -ties;
+    for (; chosen != 0; chosen &= chosen - 1) emit(rank++, first + __ffs(chosen) - 1);
+    better += scan.total & 0xffff;
+    tied += scan.total >> 16;
+  });
 }
 
 // The largest of each kScoreGroup keys.
@@ -106,9 +114,10 @@ __device__ void FindPeaks(const uint32_t* keys, int count, uint32_t* peaks) {
   __syncthreads();
 }
 
-__global__ void __launch_bounds__(kMaxBlockThreads)
+template <int kThreads, int kGroups>
+__global__ void __launch_bounds__(kThreads)
     TopKKernel(const int32_t* positions, PagedCache keys, Scores scores, Tensor selection) {
-  __shared__ uint32_t bins[kRadixBins];
+  __shared__ __align__(16) uint32_t bins[kRadixBins];
   int32_t* const lists = DynamicShared<int32_t>();  // [k] chosen groups; for peaks, [k] and theirs.
   AdmitNextKernel();
   const int k = selection.cols;
@@ -136,7 +145,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     }
     int32_t* best = level == 0 ? out : lists + (level - 1) * k;
     const auto first_key = [&](int i) { return (chosen != nullptr ? chosen[i] : i) * kScoreGroup; };
-    SelectBest(
+    SelectBest<kThreads, kGroups>(
         bins, count, k, [&](int i) { return source + first_key(i); },
         [&](int rank, int i) { best[rank] = first_key(i / kScoreGroup) + i % kScoreGroup; });
     __syncthreads();
@@ -156,7 +165,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   int32_t* out = candidates.Row<int32_t>(blockIdx.x);
   if (threadIdx.x == 0) out[count - 1] = groups - 1;
   const uint32_t* maxima = scores.maxima + blockIdx.x * (scores.stride / kScoreGroup);
-  SelectBest(
+  SelectBest<kMaxBlockThreads, 2>(
       bins, groups - 1, count - 1, [&](int i) { return maxima + i * kScoreGroup; },
       [&](int rank, int group) { out[rank] = group; });
 }
@@ -206,8 +215,13 @@ void SelectBestScores(Stream& stream, const Batch& batch, const SelectEntriesArg
   const int k = args.selection.cols;
   const int groups = CeilDiv(args.keys.VisibleEntries(batch.position_limit - 1), kScoreGroup);
   const bool peaks = UsesPeaks(std::min(groups, kMaxPeaks * kScoreGroup), k);
-  const int threads = batch.num_tokens <= 2 * stream.num_sms() ? kMaxBlockThreads : kBulkThreads;
-  stream.Launch(TopKKernel,
+  const bool few_rows = batch.num_tokens <= 2 * stream.num_sms();
+  const int threads = few_rows ? kMaxBlockThreads : kBulkThreads;
+  // A level has up to 2k groups, and it pays to hold them all in registers.
+  const auto kernel = !few_rows                  ? TopKKernel<kBulkThreads, 2>
+                      : 2 * k > kMaxBlockThreads ? TopKKernel<kMaxBlockThreads, 2>
+                                                 : TopKKernel<kMaxBlockThreads, 1>;
+  stream.Launch(kernel,
                 {.grid = dim3(batch.num_tokens),
                  .block = dim3(threads),
                  .shared_bytes = sizeof(int32_t) * (peaks ? RoundUp(2 * k, 4) + kMaxPeaks : k),

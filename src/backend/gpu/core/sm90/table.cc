@@ -3,7 +3,7 @@
 #include "backend/gpu/core/chip_kernels.h"
 #include "backend/gpu/gemm/sm90/fp8.h"
 #include "backend/gpu/gemm/sm90/tiled.h"
-#include "backend/gpu/indexer/sm90/prefill_scores.h"
+#include "backend/gpu/indexer/sm90/kernels.h"
 
 namespace hadal::gpu::sm90 {
 namespace {
@@ -44,6 +44,8 @@ const ChipKernels kKernels = {.name = "Hopper",
                               .prefers_wide_tiles = PrefersWideTiles,
                               .attend_wide = AttendWide,
                               .take_gathered_keys = TakeGatheredKeys,
-                              .score_prompt = ScorePrompt};
+                              .score_prompt = ScorePrompt,
+                              .score_packed_keys = ScorePackedKeys,
+                              .forks_graphs = true};
 
 }  // namespace hadal::gpu::sm90

@@ -7,12 +7,16 @@
 //
 // In the third, each warpgroup holds two queries as the B operand, and one more warp streams tiles
 // of keys past all of them. While one warpgroup sums over its heads, the others multiply.
+//
+// Twice the ReLU is x + |x|. Summed over the heads, the first part is one product with the weighted
+// sum of the heads, which rides along as a few more columns. That leaves one instruction for a
+// head.
 #include <algorithm>
 
 #include "backend/gpu/core/sm90.cuh"
 #include "backend/gpu/indexer/index_vector.cuh"
 #include "backend/gpu/indexer/scores.cuh"
-#include "backend/gpu/indexer/sm90/prefill_scores.h"
+#include "backend/gpu/indexer/sm90/kernels.h"
 
 namespace hadal::gpu::sm90 {
 namespace {
@@ -23,16 +27,22 @@ constexpr int kWarpgroups = 3;
 constexpr int kBlockQueries = 2 * kWarpgroups;
 constexpr int kMathThreads = kWarpgroups * kWarpgroupThreads;
 constexpr int kGatherThreads = 256;
+constexpr int kSumTerms = 4;  // The sum of the heads in E4M3, and three times what is left of it.
+constexpr int kDots = kMaxIndexHeads + kSumTerms;  // In each thread.
+// With fewer heads, scores that are exactly 0 are common, and must tie.
+constexpr int kMinHeadsToSum = 32;
 
-// 64 vectors of E4M3 as a SwizzledOperand.
-struct VectorTile {
-  // All kIndexLanes lanes of a vector bring their part.
-  __device__ void Store(int vector, uint2 bytes) {
-    parts[vector][IndexLane() ^ (vector % 8 * 2)] = bytes;
+// Vectors of E4M3 in a SwizzledOperand.
+template <int kCount>
+struct Vectors {
+  // All kIndexLanes lanes of a vector bring their part. These start at the operand's `first_row`.
+  __device__ void Store(int vector, uint2 bytes, int first_row = 0) {
+    parts[vector][IndexLane() ^ ((first_row + vector) % 8 * 2)] = bytes;
   }
 
-  uint2 parts[64][kIndexLanes];
+  uint2 parts[kCount][kIndexLanes];
 };
+using VectorTile = Vectors<64>;
 
 __global__ void __launch_bounds__(kGatherThreads)
     GatherKeysKernel(PagedCache cache, const int32_t* pages, int count, VectorTile* tiles,
@@ -58,9 +68,40 @@ __global__ void __launch_bounds__(kGatherThreads)
 
 struct Query {
   VectorTile heads;
-  float weights[kMaxIndexHeads];
+  Vectors<kSumTerms> sum;
+  float weights[kMaxIndexHeads + kSumTerms];
 };
 static_assert(sizeof(Query) <= sizeof(RoundedQuery));
+
+__device__ void AddFp8(IndexVector& sum, uint2 bytes, float factor) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = UnpackE4m3((i < 2 ? bytes.x : bytes.y) >> i % 2 * 16);
+    sum.values[2 * i] += factor * pair.x;
+    sum.values[2 * i + 1] += factor * pair.y;
+  }
+}
+
+// Both warps of the block bring the sums of their lanes' heads.
+__device__ void StoreSum(IndexVector sum, int row, Query& query) {
+  __shared__ IndexVector others[kIndexLanes];
+  for (float& value : sum.values) value += __shfl_xor_sync(kAllLanes, value, kIndexLanes);
+  if (threadIdx.x >= 2 * kWarpSize - kIndexLanes) others[IndexLane()] = sum;
+  __syncthreads();
+  if (WarpIndex() > 0) return;
+  for (int i = 0; i < 8; ++i) sum.values[i] += others[IndexLane()].values[i];
+  // Keeps what is left above the least scale of PackFp8().
+  const uint32_t code = max(__float_as_uint(WarpMax<kIndexLanes>(sum.Peak())) >> 23, 32U) - 16;
+  sum.Scale(PowerOfTwo(254 - code));
+#pragma unroll 1
+  for (int term = 0; term < kSumTerms; ++term) {
+    float scale;
+    const uint2 bytes = sum.PackFp8(scale);
+    AddFp8(sum, bytes, -scale);
+    if (LaneIndex() < kIndexLanes) query.sum.Store(term, bytes, row % 2 * kSumTerms);
+    if (LaneIndex() == 0) query.weights[kMaxIndexHeads + term] = scale * PowerOfTwo(code);
+  }
+}
 
 // Two warps round one query, each 32 of its heads. Heads past the last are zero.
 template <bool kKeyFp4>
@@ -71,6 +112,7 @@ __global__ void __launch_bounds__(2 * kWarpSize)
   const IndexRotation rotation(args.rope_kind,
                                TurnOf(args.rope, first_position + row, LaneIndex()));
   BeginKernel();
+  IndexVector sum = {};
 #pragma unroll 1
   for (int first = threadIdx.x / kIndexLanes; first < kMaxIndexHeads; first += 4 * kInFlight) {
     uint4 raw[kInFlight] = {};
@@ -92,10 +134,13 @@ __global__ void __launch_bounds__(2 * kWarpSize)
       if (kKeyFp4 || args.keys.format == CacheFormat::kIndexFp4)
         q.Scale(PowerOfTwo(q.RoundToFp4()));
       float scale;
-      queries[row].heads.Store(first + 4 * i, q.PackFp8(scale));
+      const uint2 bytes = q.PackFp8(scale);
+      queries[row].heads.Store(first + 4 * i, bytes);
       if (IndexLane() == 0) queries[row].weights[first + 4 * i] = raw_weights[i] * scale;
+      AddFp8(sum, bytes, raw_weights[i] * scale);
     }
   }
+  StoreSum(sum, row, queries[row]);
 }
 
 struct ScoreParams {
@@ -107,11 +152,24 @@ struct ScoreParams {
   Scores scores;
 };
 
+// A warpgroup's B operand.
+struct QueryPair {
+  VectorTile heads[2];
+  Vectors<kSumTerms> sums[2];
+};
+
+__device__ void StartDots(float (&d)[kDots], uint64_t keys, uint64_t queries, bool accumulate) {
+  asm volatile(HADAL_WGMMA("m64n136k32.f32.e4m3.e4m3", "%68",
+                           HADAL_FIRST60 ",%60,%61,%62,%63,%64,%65,%66,%67", "%69, %70, p, 1, 1")
+               : HADAL_D32(0), HADAL_D32(32), "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67])
+               : "r"(int{accumulate}), "l"(keys), "l"(queries));
+}
+
 struct SharedState {
-  VectorTile queries[kBlockQueries];
+  QueryPair queries[kWarpgroups];
   VectorTile keys[kStages];
   float key_scales[kStages][kTileKeys];
-  float weights[kBlockQueries][kMaxIndexHeads];
+  float weights[kBlockQueries][kMaxIndexHeads + kSumTerms];
   Barrier full[kStages];
   Barrier empty[kStages];
   Barrier has_queries;
@@ -123,7 +181,9 @@ __device__ void FetchQueries(const ScoreParams& params, SharedState& shared, int
   shared.has_queries.ArriveExpecting(kBlockQueries * sizeof(Query));
   for (int i = 0; i < kBlockQueries; ++i) {
     const Query& query = params.queries[min(first_row + i, last_row)];
-    CopyBulk(&shared.queries[i], &query.heads, sizeof(query.heads), shared.has_queries);
+    QueryPair& pair = shared.queries[i / 2];
+    CopyBulk(&pair.heads[i % 2], &query.heads, sizeof(query.heads), shared.has_queries);
+    CopyBulk(&pair.sums[i % 2], &query.sum, sizeof(query.sum), shared.has_queries);
     CopyBulk(shared.weights[i], query.weights, sizeof(query.weights), shared.has_queries);
   }
 }
@@ -143,6 +203,7 @@ __device__ void StreamKeys(const ScoreParams& params, SharedState& shared, int f
 
 // A warpgroup scores its two queries. Lane 4g + t ends up with query t / 2 and key g + 8 * (t % 2)
 // of its warp's 16.
+template <bool kUsesSum>
 __device__ void ScoreTiles(const ScoreParams& params, SharedState& shared, int first_row,
                            int first_tile, int num_tiles) {
   const int num_rows = params.args.q.rows;
@@ -156,13 +217,16 @@ __device__ void ScoreTiles(const ScoreParams& params, SharedState& shared, int f
     weights[j / 8][j % 8] =
         reinterpret_cast<const float2*>(shared.weights[2 * warpgroup + j / 8])[j % 8 * 4 + t];
   }
+  // The lane's last columns are terms of the sum of query t / 2.
+  const float2 term_weights = reinterpret_cast<const float2*>(
+      shared.weights[2 * warpgroup + t / 2] + kMaxIndexHeads)[t % 2];
   const int row = first_row + 2 * warpgroup + t / 2;
   const int visible =
       row < num_rows ? params.args.keys.VisibleEntries(params.first_position + row) : 0;
   const int key = WarpIndex() % 4 * 16 + t % 2 * 8 + LaneIndex() / 4;
-  const uint64_t queries = SwizzledOperand(&shared.queries[2 * warpgroup]);
+  const uint64_t queries = SwizzledOperand(&shared.queries[warpgroup]);
 
-  float dots[64] = {};
+  float dots[kDots] = {};
   float sums[4] = {};
   float scale = 0;
   const auto store = [&](int tile, int limit) {
@@ -175,7 +239,7 @@ __device__ void ScoreTiles(const ScoreParams& params, SharedState& shared, int f
     PinRegisters(dots);
     BeginWgmma();
 #pragma unroll
-    for (int k = 0; k < 4; ++k) WgmmaE4m3(dots, keys + 2 * k, queries + 2 * k, k > 0);
+    for (int k = 0; k < 4; ++k) StartDots(dots, keys + 2 * k, queries + 2 * k, k > 0);
     CommitWgmma();
     // The previous tile's shuffles and stores hide behind this one's products.
     store(first_tile + max(i - 1, 0), i > 0 ? visible : 0);
@@ -186,13 +250,15 @@ __device__ void ScoreTiles(const ScoreParams& params, SharedState& shared, int f
     if (LaneIndex() == 0) shared.empty[stage].Arrive();
 #pragma unroll
     for (int value = 0; value < 4; ++value) {
-      sums[value] = 0;
+      const float* terms = &dots[kMaxIndexHeads + value % 2 * 2];
+      const float linear = term_weights.x * terms[0] + term_weights.y * terms[1];
+      sums[value] = kUsesSum && value / 2 == t / 2 ? linear : 0;
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
-        // x + |x| is twice the ReLU, and issues at twice the rate of a maximum.
         const float* pair = &dots[value / 2 * 32 + 4 * j + value % 2 * 2];
-        sums[value] += weights[value / 2][j].x * (pair[0] + fabsf(pair[0]));
-        sums[value] += weights[value / 2][j].y * (pair[1] + fabsf(pair[1]));
+        const auto rectify = [](float x) { return kUsesSum ? fabsf(x) : x + fabsf(x); };
+        sums[value] += weights[value / 2][j].x * rectify(pair[0]);
+        sums[value] += weights[value / 2][j].y * rectify(pair[1]);
       }
     }
   }
@@ -200,6 +266,7 @@ __device__ void ScoreTiles(const ScoreParams& params, SharedState& shared, int f
 }
 
 // Blocks are [queries, share of their keys], the queries that see most first.
+template <bool kUsesSum>
 __global__ void __launch_bounds__(kMathThreads + kWarpSize, 1)
     PrefillScoresKernel(ScoreParams params) {
   extern __shared__ std::byte shared_bytes[];
@@ -221,7 +288,7 @@ __global__ void __launch_bounds__(kMathThreads + kWarpSize, 1)
   const int num_tiles = tiles * (blockIdx.y + 1) / gridDim.y - first_tile;
   if (num_tiles == 0) return;
   if (threadIdx.x < kMathThreads) {
-    ScoreTiles(params, shared, first_row, first_tile, num_tiles);
+    ScoreTiles<kUsesSum>(params, shared, first_row, first_tile, num_tiles);
   } else if (threadIdx.x == kMathThreads) {
     FetchQueries(params, shared, first_row, last_row);
     StreamKeys(params, shared, first_tile, num_tiles);
@@ -256,12 +323,13 @@ void ScorePrompt(Stream& stream, const int32_t* pages, int first_position,
   const int shares =
       std::max({std::min(stream.num_sms() / query_blocks, tiles / 8),
                 std::min(CeilDiv(8 * stream.num_sms(), query_blocks), tiles / 256), 1});
-  stream.Launch(PrefillScoresKernel,
-                {.grid = dim3(query_blocks, shares),
-                 .block = kMathThreads + kWarpSize,
-                 .shared_bytes = sizeof(SharedState) + 1024,
-                 .stage = OpStage::kScores},
-                {args, first_position, rounded, key_tiles, keys.scales, scores});
+  stream.Launch(
+      args.weights.cols >= kMinHeadsToSum ? PrefillScoresKernel<true> : PrefillScoresKernel<false>,
+      {.grid = dim3(query_blocks, shares),
+       .block = kMathThreads + kWarpSize,
+       .shared_bytes = sizeof(SharedState) + 1024,
+       .stage = OpStage::kScores},
+      {args, first_position, rounded, key_tiles, keys.scales, scores});
 }
 
 }  // namespace hadal::gpu::sm90
