@@ -40,6 +40,7 @@ bool RegisterOpTests() {
       {"cuda", {.device = Device::kCuda}},
       {"cuda_portable", {.device = Device::kCuda, .kernels = KernelSet::kPortable}},
       {"cuda_fp8", {.device = Device::kCuda, .kernels = KernelSet::kFp8}},
+      {"cuda_sm120", {.device = Device::kCuda, .kernels = KernelSet::kSm120}},
       {"hip", {.device = Device::kHip}}};
   for (const OpCheck& check : AllOpChecks()) {
     for (const auto& [name, options] : subjects) {

@@ -6,7 +6,7 @@
 namespace hadal {
 
 enum class Device { kAuto, kCuda, kHip, kCpu, kReference };
-enum class KernelSet { kAuto, kPortable, kFp8 };
+enum class KernelSet { kAuto, kPortable, kFp8, kSm120 };
 
 struct BackendOptions {
   Device device = Device::kAuto;

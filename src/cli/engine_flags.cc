@@ -137,9 +137,13 @@ void AddBackendFlags(CLI::App& app, BackendOptions& backend) {
                {"cpu", Device::kCpu},
                {"reference", Device::kReference}});
   flags.OneOf(
-      "--kernels", "portable: none that are tuned for one chip; fp8: those of RTX 40 and 50",
+      "--kernels",
+      "portable: none that are tuned for one chip; fp8: those of RTX 40; sm120: those of RTX 50",
       backend.kernels,
-      {{"auto", KernelSet::kAuto}, {"portable", KernelSet::kPortable}, {"fp8", KernelSet::kFp8}});
+      {{"auto", KernelSet::kAuto},
+       {"portable", KernelSet::kPortable},
+       {"fp8", KernelSet::kFp8},
+       {"sm120", KernelSet::kSm120}});
   flags.Count("--threads", "Of the CPU (default: one per core)", backend.num_threads);
 }
 

@@ -20,7 +20,9 @@ struct LoadingLane : OneLane {
 RandomUnits RandomUnits::Of(WeightFormat format, float deviation) {
   const int bytes = TypeOf(format).head_bytes();
   const uint32_t copies = bytes == 1 ? 0x01010101 : bytes == 2 ? 0x00010001 : 1;
-  return {LayoutOf(format).head_offset, HeadOfRandomBlocks(format, deviation) * copies};
+  const UnitLayout layout = LayoutOf(format);
+  return {TypeOf(format).head == Head::kTensor ? layout.side_offset : layout.head_offset,
+          layout.head_offset, HeadOfRandomBlocks(format, deviation) * copies};
 }
 
 void PackStrip(const StoredMatrix& stored, int64_t first_row, std::byte* units) {

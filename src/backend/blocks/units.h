@@ -137,9 +137,13 @@ struct RandomUnits {
   static RandomUnits Of(WeightFormat format, float deviation);
 
   HADAL_HOST_DEVICE uint32_t WordAt(int offset, uint32_t bits) const {
-    return offset < head_offset ? bits : heads;
+    if (offset >= head_offset) return heads;
+    // E4M3's two codes that are no number become their neighbours.
+    const uint32_t no_numbers = ((bits & 0x7f7f7f7fU) + 0x01010101U) >> 7 & 0x01010101U;
+    return offset >= e4m3_offset ? bits ^ no_numbers : bits;
   }
 
+  int e4m3_offset;  // Where NVFP4's scales start. In other formats it is `head_offset`.
   int head_offset;
   uint32_t heads;
 };

@@ -29,7 +29,12 @@ using gpu::CheckCuda;
 
 const gpu::ChipKernels& ChooseKernels(const cudaDeviceProp& device, KernelSet wanted) {
   if (wanted == KernelSet::kPortable) return gpu::kPortableKernels;
-  return gpu::KernelsForChip(wanted == KernelSet::kFp8 ? 89 : 10 * device.major + device.minor);
+  if (wanted == KernelSet::kFp8) return gpu::KernelsForChip(89);
+  if (wanted == KernelSet::kAuto) return gpu::KernelsForChip(10 * device.major + device.minor);
+  const gpu::ChipKernels& kernels = gpu::KernelsForChip(120);
+  if ((device.major != 9 && device.major != 12) || kernels.mxfp4_tiles == nullptr)
+    Fail(ErrorCode::kUnavailable, "--kernels sm120 needs an sm_120, sm_121 or Hopper GPU");
+  return kernels;
 }
 
 // The NUMA node that the GPU hangs on, if the system says.

@@ -255,6 +255,15 @@ void RunsExpertsInEveryFormat(Checker& checker) {
   }
 }
 
+// Experts get from a few tokens to more than a tile's, and the rings of copies go round.
+void FillsTilesOfEveryHeight(Checker& checker) {
+  for (const WeightFormat format : {kBf16, kFp8Block, kMxfp4, kNvfp4}) {
+    const FeedForwardCase test = {
+        .d = 672, .format = format, .width = 160, .token_counts = {50, 100, 200, 500}};
+    checker.Check(test.Description(), test);
+  }
+}
+
 void AddsSharedExpertsFusedOrNot(Checker& checker) {
   for (const FeedForwardCase& test : std::vector<FeedForwardCase>{
            {.num_fused = 2, .residual = true},
@@ -457,6 +466,7 @@ std::vector<OpCheck> FeedForwardChecks() {
       {"FeedForward", "RunsADenseLayerInEveryFormat", RunsADenseLayerInEveryFormat},
       {"FeedForward", "RunsExpertsInEveryFormat", RunsExpertsInEveryFormat},
       {"FeedForward", "RunsExpertsInBlockFormats", RunsExpertsInBlockFormats},
+      {"FeedForward", "FillsTilesOfEveryHeight", FillsTilesOfEveryHeight},
       {"FeedForward", "AddsSharedExpertsFusedOrNot", AddsSharedExpertsFusedOrNot},
       {"FeedForward", "LeavesOutExpertsThatAreElsewhere", LeavesOutExpertsThatAreElsewhere},
       {"FeedForward", "FollowsEveryRoutingRule", FollowsEveryRoutingRule},

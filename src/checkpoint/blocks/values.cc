@@ -110,6 +110,14 @@ RandomBlocks::RandomBlocks(WeightFormat format, int64_t rows, int64_t cols, uint
     const uint64_t bits = MixBits(counter++);
     std::memcpy(&bytes_[at], &bits, sizeof(bits));
   }
+  // NVFP4's scales must be numbers. GGUF's reader takes 0x7f for zero.
+  const bool in_blocks = format == WeightFormat::kNvfp4Blocks;
+  for (int64_t at = in_blocks ? 0 : rows * row_bytes; at < rows * (row_bytes + row_scales); ++at) {
+    const bool scale = !in_blocks || at % TypeOf(format).block_bytes < 4;
+    if (scale &&
+        (bytes_[at] | std::byte{in_blocks ? uint8_t{0} : uint8_t{0x80}}) == std::byte{0xff})
+      bytes_[at] ^= std::byte{1};
+  }
   std::array<uint32_t, 16> heads;
   for (int i = 0; i < std::ssize(heads); ++i) {
     heads[i] = HeadOfRandomBlocks(format, deviation * std::pow(spread, (i - 7.5F) / 7.5F));

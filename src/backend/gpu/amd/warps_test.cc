@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "backend/gpu/amd/numbers.h"
+#include "backend/gpu/amd/waves.h"
 #include "base/numeric.h"
 #include "base/portable.h"
 
@@ -55,8 +56,9 @@ struct ModelChip {
     return value;
   }
 
-  // V_MFMA_F32_16X16X16_BF16. With k = 4 * (lane / 16) + i, value i of a lane is a[lane % 16][k],
-  // b[k][lane % 16] and c[k][lane % 16].
+  // V_MFMA_F32_16X16X16_BF16, as AMD's matrix instruction calculator gives it for CDNA 2 and 3.
+  // With k = 4 * (lane / 16) + i, value i of a lane is a[lane % 16][k], b[k][lane % 16] and
+  // c[k][lane % 16].
   template <MatrixType kType>
   static std::array<float, 4> Mfma(Pairs a, Pairs b, std::array<float, 4> c) {
     const std::array all_a = {Gather(a[0]), Gather(a[1])};
@@ -137,6 +139,37 @@ TEST(AmdWarps, MmaTakesNvidiasFragmentsAndKeepsANanInItsRow) {
       EXPECT_TRUE(std::isnan(expected) ? std::isnan(d[i]) : d[i] == expected) << g << t << i;
     }
   });
+}
+
+TEST(AmdWaves, EveryLaneBringsItsOwnWeightsAndGetsItsOwnSums) {
+  using Wave = Waves<ModelChip>;
+  // Small integers, so that the sums are exact.
+  const auto value = [](int seed) { return static_cast<float>(MixBits(seed) % 15) - 7; };
+  const auto weight = [&](int row, int col) { return value(128 * row + col); };
+  const auto input = [&](int token, int col) { return value(5000 + 128 * token + col); };
+  std::array<std::array<float, kWaveRows>, kWaveRows> products = {};
+  RunWarp([&](int, int) {
+    uint32_t weights[kQuarterPairs];
+    uint32_t inputs[kQuarterPairs];
+    for (int i = 0; i < kQuarterPairs; ++i) {
+      const auto pair = [col = 32 * Wave::Quarter() + 2 * i](const auto& matrix) {
+        return Pair(FloatToBf16(matrix(Wave::Row(), col)),
+                    FloatToBf16(matrix(Wave::Row(), col + 1)));
+      };
+      weights[i] = pair(weight);
+      inputs[i] = pair(input);
+    }
+    float sums[4] = {0.5F, 0.5F, 0.5F, 0.5F};
+    Wave::Multiply<MatrixType::kBf16>(sums, weights, inputs);
+    for (int i = 0; i < 4; ++i) products.at(Wave::FirstSumRow() + i).at(Wave::Row()) = sums[i];
+  });
+  for (int row = 0; row < kWaveRows; ++row) {
+    for (int token = 0; token < kWaveRows; ++token) {
+      float expected = 0.5F;
+      for (int col = 0; col < 128; ++col) expected += weight(row, col) * input(token, col);
+      EXPECT_EQ(products[row][token], expected) << row << ", " << token;
+    }
+  }
 }
 
 TEST(AmdWarps, LoadsAndTransposesMatrices) {

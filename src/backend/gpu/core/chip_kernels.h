@@ -33,6 +33,8 @@ using TileKernel = void (*)(Stream& stream, const Gemm& gemm);
 struct ChipKernels {
   std::string_view name = "portable";
   bool checks_itself = false;  // At start-up, since it has never run on its own chip.
+  // The shared memory of a block on that chip, so that another plans its tiles alike.
+  int max_tile_bytes = 1 << 30;
 
   // In place of the portable tiles, for weights whose input may be rounded to E4M3.
   TileKernel fp8_tiles = nullptr;
@@ -71,7 +73,11 @@ inline constexpr ChipKernels kPortableKernels;
 const ChipKernels& KernelsForChip(int capability);
 
 namespace sm89 {
-extern const ChipKernels kKernels;  // Also for sm_120.
+extern const ChipKernels kKernels;
+}
+
+namespace sm120 {
+extern const ChipKernels kKernels;
 }
 
 namespace sm90 {

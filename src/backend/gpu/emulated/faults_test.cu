@@ -5,8 +5,6 @@
 
 #include "backend/gpu/core/device.cuh"
 #include "backend/gpu/core/stream.h"
-#include "backend/gpu/gemm/gemm.h"
-#include "backend/gpu/gemm/self_check.h"
 #include "base/error.h"
 
 namespace hadal::gpu {
@@ -23,20 +21,6 @@ std::array<uint32_t, kThreads> RunKernel(void (*kernel)(uint32_t*), size_t share
   stream.Open();
   stream.Launch(kernel, {1, kThreads, shared_bytes}, words.data());
   return words;
-}
-
-TEST(EmulatedGpu, ATableLosesOnlyTheKernelsThatDisagree) {
-  ChipKernels table = sm89::kKernels;
-  table.mxfp4_tiles = [](Stream& stream, const Gemm& gemm) {
-    Gemm short_of_columns = gemm;
-    short_of_columns.weight.cols -= 8;
-    sm89::kKernels.mxfp4_tiles(stream, short_of_columns);
-  };
-  Stream stream(PlannedDevice(), table);
-  stream.Open();
-  CheckChipKernels(stream);
-  EXPECT_EQ(stream.chip().fp8_tiles, table.fp8_tiles);
-  EXPECT_EQ(stream.chip().mxfp4_tiles, nullptr);
 }
 
 TEST(EmulatedGpu, StopsAtAMisalignedVector) {

@@ -59,14 +59,16 @@ int TileCapacity(const Stream& stream, const FeedForwardArgs& args, bool must_st
       static_cast<double>(args.x.rows) * args.router.top_k / args.router.gate.shape.rows;
   const auto tiles = [&](const Matrix& matrix) {
     if (stream.chip().run_gemms != nullptr) return matrix.shape.format != WeightFormat::kF32;
-    return load > kMaxStreamedTokens && CanTile(stream, matrix.shape.format);
+    return CanTile(stream, matrix.shape.format);
   };
   const bool can_tile = !must_stream && args.x.rows > kMaxStreamedTokens &&
                         tiles(args.experts.gate) && tiles(args.experts.up) &&
                         tiles(args.experts.down);
   if (load <= 4) return 8;
   if (load <= 8 || args.x.rows <= 16) return 16;
-  return can_tile ? kTileTokens : kMaxStreamedTokens;
+  if (!can_tile) return kMaxStreamedTokens;
+  if (stream.chip().run_gemms != nullptr) return kTileTokens;
+  return RoutedTileTokens(stream, args.experts.gate.shape.format, load);
 }
 
 // Leaves the normalised input in `x`.

@@ -1,239 +1,202 @@
-// The frame of the kernels for many tokens on mma.sync, which differ in their Arithmetic.
+// The frame of the kernels for many tokens on mma.sync, which differ in their Arithmetic and in how
+// they copy.
 //
-// Work split: a block takes 128 tokens by 128 rows, in steps of 128 bytes of each. A warp
-// multiplies two strips, which in a gated product are the same one of the gate and of `up`, by
-// every other run of 16 tokens. Weights that the instruction cannot take are first widened in
-// shared memory, each strip by one warp.
+// Work split: a block takes up to 128 tokens by up to 256 rows, in steps of one unit's columns. A
+// warp multiplies two strips, which in a gated product are the same one of the gate and of `up`, by
+// all of the tokens. So each weight is decoded once, in the registers of the lane that uses it.
 //
-// Speed: bound by the tensor cores. A block fits the 99 KB of a workstation's card.
+// Speed: bound by memory up to about 48 tokens, and then by the tensor cores. The copies run as far
+// ahead as shared memory allows, which for a full tile on a workstation's card is one step.
 #pragma once
 
+#include <type_traits>
+
 #include "backend/gpu/gemm/epilogue.cuh"
-#include "backend/gpu/gemm/sub_blocks.cuh"
-#include "backend/gpu/gemm/tile_order.cuh"
+#include "backend/gpu/gemm/tile_copies.cuh"
 
 namespace hadal::gpu::tiles {
 
-inline constexpr int kStrips = 8;
-inline constexpr int kRows = kStrips * kStripRows;
-inline constexpr int kThreads = kStrips * kWarpSize;
-inline constexpr int kStages = 3;
-inline constexpr int kStripBytes = kStripRows * kRowBytes;
-inline constexpr int kSlotBytes = blocks::kLargestUnitBytes;
-inline constexpr int kWarpRuns = kTileTokens / 2 / 8;  // Of eight tokens.
+// Lets the compiler keep what follows from `value` in the registers that a warp shares.
+__device__ inline int SameInWarp(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-struct Params {
-  Gemm gemm;
-  // The input as the instruction takes it. It is read as zero from `group_bytes` of a group on.
-  const std::byte* x;
-  int64_t row_bytes;
-  int group_stride_bytes;
-  int group_bytes;
-  const float* x_scales;  // With Arithmetic::kScaled: [rows, steps].
-  int token_tiles;
-  int row_tiles;
-  BookRange book;
+template <int kRuns>
+using Sums = float[2][kRuns][4];
+
+// An Arithmetic has these, or its own in their place, and
+//   Copies                               like AsyncCopies
+//   Load(params, slots, sums)            takes a step's two units into registers
+//   Multiply<runs>(inputs, part, sums)   adds their products, a part at a time
+template <Element kStored>
+struct ArithmeticOf {
+  static constexpr Element kElement = kStored;
+  static constexpr int kSlotBytes = SlotBytes(kElement, hadal::UnitBytes(kElement));
+  static constexpr int kMaxRuns = kTileTokens / kRunTokens;  // With half, two blocks share an SM.
+  static constexpr bool kFewLoops = false;                   // See RunsFor().
+
+  __device__ static int UnitBytes(const Params& /*params*/) { return hadal::UnitBytes(kElement); }
+  // The whole block calls this first. What it copies is there by the first Load().
+  __device__ static void Begin(const Params& /*params*/, std::byte* /*book*/) {}
+  // Half way through a step. Only with AsyncCopies are the units still there.
+  __device__ static void LoadRest(const std::byte* /*slots*/) {}
+  // What the sums lack at the end, besides that of FinishSums.
+  __device__ static float Factor(int /*strip*/) { return 1; }
 };
 
-// Rows of 128 bytes with their pieces shuffled, like those of a unit.
-using Panel = std::byte[kRows * kRowBytes];
-
-template <typename Arithmetic>
-struct Shared {
-  Panel inputs[kStages];
-  // A panel for each stage. Or those of one widened unit, and then each strip's next unit.
-  std::byte weights[Arithmetic::kWidenedSteps == 0
-                        ? kStages * sizeof(Panel)
-                        : Arithmetic::kWidenedSteps * sizeof(Panel) + kStrips * kSlotBytes];
-  float scales[kStages]
-              [Arithmetic::kScaled ? kTileTokens + kRows : 1];  // The tokens', then the rows'.
-};
-
-// An Arithmetic has
-//   kScaled         each step's products are multiplied by a scale of their row and of their token
-//   kWidenedSteps   the panels that Widen makes of a unit; 0 if a unit is a panel as it is
-//   Widen(params, unit, its strip in the first panel, its rows' scales)
-//                   a whole warp calls it. A unit of kE4m3 has its scale after it
-//   Mma             like MmaBf16
 template <typename Arithmetic>
 class Block {
  public:
   __device__ Block(const Params& params, const Tile& tile)
-      : params_(params),
-        gemm_(params.gemm),
-        tile_(tile),
-        shared_(*DynamicShared<Shared<Arithmetic>>()),
-        steps_(gemm_.weight.units_per_strip * (kWidens ? Arithmetic::kWidenedSteps : 1)) {
-    const PackedMatrix& matrix = gemm_.gated() && WarpIndex() % 2 == 1 ? gemm_.up : gemm_.weight;
-    units_ = matrix.Units(tile.group, StripOf(WarpIndex()));
-    block_scales_ = matrix.BlockScales(tile.group, StripOf(WarpIndex()));
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int token = pass * kThreads / 8 + threadIdx.x / 8;
-      const int row = tile.first_token + token;
-      x_rows_[pass] = token >= tile.tokens              ? -1
-                      : gemm_.routing.x_rows != nullptr ? gemm_.routing.x_rows[row]
-                                                        : row;
-    }
-  }
+      : params_(params), gemm_(params.gemm), tile_(tile), warp_(SameInWarp(WarpIndex())) {}
 
   __device__ HADAL_INLINE void Run() {
-    float sums[2][kWarpRuns][4] = {};
-    if constexpr (kWidens) FetchUnit(0, NextUnit());
-    for (int step = 0; step < kStages - 1; ++step) FetchStep(step);
-#pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
-      AwaitCopies<kStages - 2>();
-      __syncthreads();  // This step is here, and every warp has left the last.
-      const std::byte* weights =
-          shared_.weights + step % (kWidens ? Arithmetic::kWidenedSteps : kStages) * sizeof(Panel);
-      const bool widens = kWidens && weights == shared_.weights;
-      if constexpr (kWidens) {
-        if (widens) WidenUnit(step / Arithmetic::kWidenedSteps, step);
-      }
-      FetchStep(step + kStages - 1);
-      if (widens) __syncthreads();
-      Multiply(weights, step % kStages, sums);
+    Strips strips;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const PackedMatrix& matrix = i == 1 && gemm_.gated() ? gemm_.up : gemm_.weight;
+      strips.units[i] = matrix.Units(tile_.group, StripOf(i));
+      strips.scales[i] = matrix.BlockScales(tile_.group, StripOf(i));
     }
-    Store(sums);
+    Copies copies(params_, tile_, strips);
+    Arithmetic arithmetic;
+    arithmetic.Begin(params_, DynamicShared<std::byte>() + params_.plan.ring_bytes);
+    Sums<kMaxRuns> sums = {};
+    const bool multiplies = warp_ < params_.plan.warps && StripOf(0) < gemm_.weight.strips();
+    RunSteps(multiplies, copies, arithmetic, sums);
+    AwaitCopies<0>();
+    __syncthreads();  // The sums take the place of the rings.
+    if (multiplies) Store(sums, arithmetic.Factor(0), arithmetic.Factor(1));
   }
 
  private:
-  static constexpr bool kWidens = Arithmetic::kWidenedSteps > 0;
-  static constexpr int kPasses = kTileTokens * 8 / kThreads;
+  using Copies = typename Arithmetic::Copies;
+  static constexpr int kMaxRuns = Arithmetic::kMaxRuns;
 
-  __device__ int StripOf(int place) const {
-    return gemm_.gated() ? tile_.row_tile * kStrips / 2 + place / 2
-                         : tile_.row_tile * kStrips + place;
-  }
-  __device__ int FirstToken(int run) const {
-    return run / 2 * 32 + WarpIndex() / 4 * 16 + run % 2 * 8;
-  }
-  __device__ std::byte* NextUnit() const {
-    return shared_.weights + Arithmetic::kWidenedSteps * sizeof(Panel) + WarpIndex() * kSlotBytes;
-  }
-  __device__ float* RowScales(int step) const {
-    return Arithmetic::kScaled
-               ? shared_.scales[step % kStages] + kTileTokens + WarpIndex() * kStripRows
-               : nullptr;
+  __device__ int StripOf(int which) const {
+    const int pair = tile_.row_tile * params_.plan.warps + warp_;
+    return gemm_.gated() ? pair : 2 * pair + which;
   }
 
-  __device__ void FetchUnit(int index, std::byte* target) const {
-    const int bytes = kWidens ? gemm_.weight.unit_bytes : kStripBytes;
-#pragma unroll
-    for (int first = 0; first < kSlotBytes; first += 16 * kWarpSize) {
-      const int at = first + 16 * LaneIndex();
-      if (at < bytes) CopyAsync16(target + at, units_ + index * bytes + at);
+  // Each count of runs has its own loop, so that a step has no branches.
+  template <int kRuns = RunsFor(1, Arithmetic::kFewLoops)>
+  __device__ HADAL_INLINE void RunSteps(bool multiplies, Copies& copies, Arithmetic& arithmetic,
+                                        Sums<kMaxRuns>& sums) const {
+    if constexpr (kRuns < kMaxRuns) {
+      constexpr int kNext = RunsFor(kRuns * kRunTokens + 1, Arithmetic::kFewLoops);
+      if (tile_.tokens > kRuns * kRunTokens)
+        return RunSteps<kNext>(multiplies, copies, arithmetic, sums);
     }
-    if (kWidens && gemm_.weight.element == Element::kE4m3 && LaneIndex() == 0) {
-      CopyAsync4(target + kStripBytes, block_scales_ + index);
-    }
+    if (multiplies) return Loop<kRuns, true>(copies, arithmetic, sums);
+    Loop<kRuns, false>(copies, arithmetic, sums);
   }
 
-  // Commits one group of copies, empty past the end.
-  __device__ void FetchStep(int step) const {
-    if (step < steps_) {
-      const int stage = step % kStages;
-      const int at = step * kRowBytes + threadIdx.x % 8 * 16;
-      const std::byte* x = params_.x + tile_.io_group * params_.group_stride_bytes;
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        if (x_rows_[pass] < 0) continue;  // Stale rows reach only outputs that are not stored.
-        const int token = pass * kThreads / 8 + threadIdx.x / 8;
-        const bool inside = at < params_.group_bytes;
-        CopyAsync16(shared_.inputs[stage] + PieceOffset(token, threadIdx.x % 8),
-                    x + x_rows_[pass] * params_.row_bytes + (inside ? at : 0), inside);
-        if constexpr (Arithmetic::kScaled) {
-          if (threadIdx.x % 8 == 0)
-            CopyAsync4(&shared_.scales[stage][token],
-                       params_.x_scales + int64_t{x_rows_[pass]} * steps_ + step);
-        }
-      }
-      if constexpr (!kWidens) {
-        FetchUnit(step, shared_.weights + stage * sizeof(Panel) + WarpIndex() * kStripBytes);
-        if (Arithmetic::kScaled && LaneIndex() < kStripRows)
-          CopyAsync4(RowScales(step) + LaneIndex(), block_scales_ + step);
-      }
-    }
-    CommitCopies();
-  }
-
-  // The next unit gets a group of copies of its own, so that it is here by the next step.
-  __device__ HADAL_INLINE void WidenUnit(int index, int step) const {
-    Arithmetic::Widen(params_, NextUnit(), shared_.weights + WarpIndex() * kStripBytes,
-                      RowScales(step));
-    __syncwarp();
-    if (index + 1 < gemm_.weight.units_per_strip) FetchUnit(index + 1, NextUnit());
-    CommitCopies();
-  }
-
-  __device__ HADAL_INLINE void Multiply(const std::byte* weights, int stage,
-                                        float (&sums)[2][kWarpRuns][4]) const {
-    const int first_row = WarpIndex() % 4 * 2 * kStripRows;
-    uint32_t a[2][4][4];
-    float row_scales[2][2];
-#pragma unroll
-    for (int strip = 0; strip < 2; ++strip) {
-      const int row = first_row + strip * kStripRows;
-#pragma unroll
-      for (int k = 0; k < 4; ++k)
-        LoadMatrices(a[strip][k],
-                     weights + PieceOffset(row + LaneIndex() % 16, 2 * k + LaneIndex() / 16));
-      if constexpr (Arithmetic::kScaled) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-          row_scales[strip][half] =
-              shared_.scales[stage][kTileTokens + row + half * 8 + LaneIndex() / 4];
-      }
-    }
-#pragma unroll
-    for (int run = 0; run < kWarpRuns; ++run) {
-      if (run % 2 == 0 && FirstToken(run) >= tile_.tokens) break;
-      uint32_t b[2][4];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        LoadMatrices(b[half], shared_.inputs[stage] + PieceOffset(FirstToken(run) + LaneIndex() % 8,
-                                                                  4 * half + LaneIndex() / 8));
-      }
-      float unscaled[2][4] = {};
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
-#pragma unroll
-        for (int strip = 0; strip < 2; ++strip) {
-          Arithmetic::Mma(Arithmetic::kScaled ? unscaled[strip] : sums[strip][run], a[strip][k],
-                          b[k / 2][k % 2 * 2], b[k / 2][k % 2 * 2 + 1]);
-        }
-      }
-      if constexpr (Arithmetic::kScaled) {
-        const float2 token_scales = *reinterpret_cast<const float2*>(
-            &shared_.scales[stage][FirstToken(run) + LaneIndex() % 4 * 2]);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          sums[i / 4][run][i % 4] +=
-              unscaled[i / 4][i % 4] *
-              (row_scales[i / 4][i / 2 % 2] * (i % 2 == 0 ? token_scales.x : token_scales.y));
-        }
-      }
-    }
-  }
-
-  __device__ HADAL_INLINE void Store(const float (&sums)[2][kWarpRuns][4]) const {
-    const int rows[2] = {StripOf(WarpIndex() % 4 * 2) * kStripRows + QuadRow(),
-                         StripOf(WarpIndex() % 4 * 2 + 1) * kStripRows + QuadRow()};
-#pragma unroll
-    for (int run = 0; run < kWarpRuns; ++run) {
-      const float4 quads[2] = {GatherQuad(sums[0][run]), GatherQuad(sums[1][run])};
-      const int token = FirstToken(run) + QuadToken();
+  // Weights leave their slot within a step and inputs at its end, so these have one stage more.
+  template <int kRuns, bool kMultiplies>
+  __device__ HADAL_INLINE void Loop(Copies& copies, Arithmetic& arithmetic,
+                                    Sums<kMaxRuns>& sums) const {
+    constexpr int kStageBytes = kRuns * kRunTokens * Copies::kInputBytes;
+    const int warp_bytes = 2 * SlotBytes(Arithmetic::kElement, Arithmetic::UnitBytes(params_));
+    const int weight_bytes = params_.plan.warps * warp_bytes;
+    const int depth = DepthFor(params_.plan.ring_bytes, kStageBytes, weight_bytes);
+    std::byte* inputs = DynamicShared<std::byte>();
+    Target target = {0, 0, inputs, inputs + (depth + 1) * kStageBytes + warp_ * warp_bytes};
 #pragma unroll 1
-      for (int strip = 0; strip < (gemm_.gated() ? 1 : 2); ++strip) {
-        const int row = strip == 0 ? rows[0] : rows[1];
-        if (token >= tile_.tokens || row >= gemm_.weight.rows) break;
-        float4 values =
-            FinishSums(gemm_.weight, tile_.group, row, strip == 0 ? quads[0] : quads[1]);
-        if (gemm_.gated())
-          values =
-              SwiGlu(values, FinishSums(gemm_.up, tile_.group, row, quads[1]), gemm_.swiglu_limit);
-        StoreOutputs(gemm_, tile_.first_token + token, tile_.io_group, row, values);
+    for (; target.step < depth; ++target.step, ++target.stage) {
+#pragma unroll
+      for (int part = 0; part < kParts; ++part)
+        copies.template Fetch<Arithmetic, kRuns, kMultiplies>(params_, target, part);
+      target.inputs += kStageBytes;
+      target.slots += weight_bytes;
+    }
+    target.slots -= depth * weight_bytes;
+    const int end = gemm_.weight.units_per_strip + depth;
+#pragma unroll 1
+    for (int stage = 0, slot = 0; target.step < end; ++target.step) {
+      copies.Await(depth, stage);
+      if constexpr (kMultiplies) arithmetic.Load(params_, target.slots, sums);
+      __syncthreads();  // This step's inputs are here, and every warp has left the last's.
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        if (kMultiplies && part == kParts / 2) arithmetic.LoadRest(target.slots);
+        copies.template Fetch<Arithmetic, kRuns, kMultiplies>(params_, target, part);
+        if constexpr (kMultiplies) arithmetic.template Multiply<kRuns>(inputs, part, sums);
+      }
+      target.inputs = inputs;
+      target.stage = stage;
+      inputs += stage == depth ? -depth * kStageBytes : kStageBytes;
+      stage = stage == depth ? 0 : stage + 1;
+      slot = slot + 1 == depth ? 0 : slot + 1;
+      target.slots += slot == 0 ? (1 - depth) * weight_bytes : weight_bytes;
+    }
+  }
+
+  // The sums pass through shared memory, after which a lane has the same four rows of every token.
+  __device__ HADAL_INLINE void Store(const Sums<kMaxRuns>& sums, float first_factor,
+                                     float second_factor) const {
+    constexpr int kRuns = kStoredTokens / kRunTokens;
+    float* const staged = DynamicShared<float>() + warp_ * kStoredTokens * kStoredStride;
+    float* const own = staged + LaneIndex() % 4 * 2 * kStoredStride + LogicalRow(LaneIndex() / 4);
+    const int quad_bits = gemm_.gated() ? 2 : 3;
+    const int quad = LaneIndex() & ((1 << quad_bits) - 1);
+    const int row = StripOf(0) * kStripRows + 4 * quad;
+    const bool inside = row < gemm_.weight.rows;
+    const auto factors = [&](const PackedMatrix& matrix, float factor) {
+      return FinishSums(matrix, tile_.group, inside ? row : 0, {factor, factor, factor, factor});
+    };
+    const float4 scales = factors(gemm_.weight, quad < 4 ? first_factor : second_factor);
+    const float4 up_scales = factors(gemm_.up, second_factor);
+    const int stride = kWarpSize >> quad_bits;
+    Bf16* const out =
+        gemm_.out.Row<Bf16>(tile_.first_token) + tile_.io_group * gemm_.out_group_stride + row;
+    const bool plain = gemm_.out.dtype == DType::kBf16 && gemm_.bias == nullptr &&
+                       row + 4 <= gemm_.weight.rows && gemm_.out.stride % 4 == 0 &&
+                       reinterpret_cast<uintptr_t>(out) % 8 == 0;
+#pragma unroll 1
+    for (int first = 0; first < tile_.tokens; first += kStoredTokens) {
+      __syncwarp();
+#pragma unroll
+      for (int from = 0; from < kMaxRuns; from += kRuns) {
+        if (from * kRunTokens != first) continue;
+#pragma unroll
+        for (int i = 0; i < 8 * kRuns; ++i) {
+          own[(i / 8 * kRunTokens + i % 2) * kStoredStride + i / 4 % 2 * kStripRows +
+              LogicalRow(i / 2 % 2 * 8)] = sums[i / 4 % 2][from + i / 8][i % 4];
+        }
+      }
+      __syncwarp();
+      const int end = inside ? min(first + kStoredTokens, tile_.tokens) : 0;
+      const int start = first + (LaneIndex() >> quad_bits);
+      const auto scaled = [&](int token, int at, float4 by) {
+        const float4 v =
+            reinterpret_cast<const float4*>(staged + (token - first) * kStoredStride)[at];
+        return float4{v.x * by.x, v.y * by.y, v.z * by.z, v.w * by.w};
+      };
+      const auto gated = [&](int token) {
+        return SwiGlu(scaled(token, quad, scales), scaled(token, quad + 4, up_scales),
+                      gemm_.swiglu_limit);
+      };
+      // With one block on an SM nothing hides the end, so the usual outputs have quick loops.
+      const auto store_plain = [&](auto steps, const auto& values_of) {
+        constexpr int kSteps = decltype(steps)::value;
+        float4 values[kSteps];
+#pragma unroll
+        for (int i = 0; i < kSteps; ++i) values[i] = values_of(start + i * stride);
+#pragma unroll
+        for (int i = 0; i < kSteps; ++i) {
+          const int token = start + i * stride;
+          if (token < end) StoreBf16x4(out + token * gemm_.out.stride, values[i], gemm_.accumulate);
+        }
+      };
+      if (plain && gemm_.gated()) {
+        store_plain(std::integral_constant<int, kStoredTokens / 8>(), gated);
+      } else if (plain) {
+        store_plain(std::integral_constant<int, kStoredTokens / 4>(),
+                    [&](int token) { return scaled(token, quad, scales); });
+      } else {
+#pragma unroll 1
+        for (int token = start; token < end; token += stride) {
+          StoreOutputs(gemm_, tile_.first_token + token, tile_.io_group, row,
+                       gemm_.gated() ? gated(token) : scaled(token, quad, scales));
+        }
       }
     }
   }
@@ -241,35 +204,42 @@ class Block {
   const Params& params_;
   const Gemm& gemm_;
   const Tile tile_;
-  Shared<Arithmetic>& shared_;
-  const int steps_;
-  const std::byte* units_;  // These two are of the strip that this warp fetches.
-  const float* block_scales_;
-  int x_rows_[kPasses];
+  const int warp_;
 };
 
+// For a routed product this must follow AwaitInputs().
+__device__ inline Tile TileOfBlock(const Gemm& gemm, const Plan& plan) {
+  const int2 place = PlaceInBands(blockIdx.x, plan.token_tiles, plan.row_tiles);
+  if (gemm.routed()) return TileAt(gemm, place.x, place.y);
+  const int tokens = gemm.x.rows;
+  const int group = place.x / CeilDiv(tokens, plan.tokens);
+  const int first = place.x % CeilDiv(tokens, plan.tokens) * plan.tokens;
+  return {group, group, first, min(plan.tokens, tokens - first), place.y};
+}
+
 template <typename Arithmetic>
-__global__ void __launch_bounds__(kThreads, Arithmetic::kScaled ? 1 : 2)
+__global__ void __launch_bounds__(kThreads, kTileTokens / kRunTokens / Arithmetic::kMaxRuns)
     MmaTilesKernel(const __grid_constant__ Params params) {
   BeginKernel();
-  const int2 place = PlaceInBands(blockIdx.x, params.token_tiles, params.row_tiles);
-  const Tile tile = TileAt(params.gemm, place.x, place.y);
+  Tile tile = TileOfBlock(params.gemm, params.plan);
+  tile.group = SameInWarp(tile.group);
+  tile.tokens = SameInWarp(tile.tokens);
   if (tile.tokens > 0) Block<Arithmetic>(params, tile).Run();
 }
 
-// `params` needs only the product and its input.
+// Adds the plan to `params`.
 template <typename Arithmetic>
 void Launch(Stream& stream, Params params) {
-  static_assert(sizeof(Shared<Arithmetic>) <= 99 << 10);
-  params.token_tiles = TokenTiles(params.gemm);
-  params.row_tiles = RowTiles(params.gemm, kRows);
-  params.book = BookRange::Of(params.gemm.weight);
-  stream.Launch(MmaTilesKernel<Arithmetic>,
-                {.grid = dim3(params.token_tiles * params.row_tiles),
-                 .block = kThreads,
-                 .shared_bytes = sizeof(Shared<Arithmetic>),
-                 .stage = params.gemm.stage()},
-                params);
+  params.plan =
+      PlanTiles(CardOf(stream), params.gemm,
+                {Arithmetic::Copies::kInputBytes, Arithmetic::kMaxRuns, Arithmetic::kFewLoops});
+  stream.Launch(
+      MmaTilesKernel<Arithmetic>,
+      {.grid = dim3(params.plan.token_tiles * params.plan.row_tiles),
+       .block = kThreads,
+       .shared_bytes = static_cast<size_t>(params.plan.ring_bytes + params.plan.book_bytes),
+       .stage = params.gemm.stage()},
+      params);
 }
 
 }  // namespace hadal::gpu::tiles

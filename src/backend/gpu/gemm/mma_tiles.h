@@ -8,7 +8,11 @@ namespace hadal::gpu {
 // Whether it takes this format, on this chip.
 bool CanTile(const Stream& stream, WeightFormat format);
 
-// Whether it is faster than the streaming kernel. Routed products must have tiles of kTileTokens.
+// The capacity of the tiles of experts that have this many tokens on average, above 8. It is
+// kMaxStreamedTokens where streaming is faster.
+int RoutedTileTokens(const Stream& stream, WeightFormat format, double mean_tokens);
+
+// Whether it is faster than the streaming kernel. For routed products their capacity decides.
 bool PrefersTiles(const Stream& stream, const Gemm& gemm);
 
 // With the chip's own arithmetic where it has one.
