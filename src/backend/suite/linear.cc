@@ -178,6 +178,10 @@ void LinearRealShapes(Checker& checker) {
                              .token_counts = {5, 31, 1100},
                              .distinct_rows = kDistinctRowsAtRealShape};
     checker.Check(test.Description(), test);
+    const LinearCase groups = {.projections = {{.shape = {format, 7, 960, 256}}},
+                               .token_counts = {1100},
+                               .distinct_rows = kDistinctRowsAtRealShape};
+    checker.Check(groups.Description(), groups);
   }
 }
 

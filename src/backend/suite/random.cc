@@ -108,7 +108,12 @@ RandomWeights::RandomWeights(const MatrixShape& shape, float deviation, Random& 
   if (shape.format == WeightFormat::kMxfp4 || shape.format == WeightFormat::kFp8SmallBlock ||
       random.Below(3) == 0) {
     stored.scale_dtype = DType::kE8m0;
-    scales_ = UnalignedElements(count, random, [&] { return CeilToE8m0(0.7F * any_scale()); });
+    // In MXFP4 a few blocks are far smaller than their neighbours.
+    int index = 0;
+    scales_ = UnalignedElements(count, random, [&] {
+      const bool small = shape.format == WeightFormat::kMxfp4 && ++index % 29 == 0;
+      return CeilToE8m0(std::ldexp(0.7F * any_scale(), small ? -(index % 40) : 0));
+    });
   } else {
     scales_ = UnalignedElements(count, random, any_scale);
   }

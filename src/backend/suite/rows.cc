@@ -69,9 +69,18 @@ void TakesAwkwardSizes(Checker& checker) {
   }
 }
 
+void TakesManyTokens(Checker& checker) {
+  checker.Check("d 264, 777 tokens", [](Rig& rig) { RunHyperConnections(rig, 264, 777); });
+}
+
 void HyperConnectRealShapes(Checker& checker) {
-  for (const auto& [d, tokens] :
-       {std::pair{4096, 1}, {4096, 17}, {4096, 301}, {5120, 6}, {7168, 1}, {7168, 40}}) {
+  for (const auto& [d, tokens] : {std::pair{4096, 1},
+                                  {4096, 17},
+                                  {4096, 801},
+                                  {5120, 6},
+                                  {5120, 776},
+                                  {7168, 1},
+                                  {7168, 40}}) {
     checker.Check(fmt::format("d {}, {} tokens", d, tokens),
                   [d = d, tokens = tokens](Rig& rig) { RunHyperConnections(rig, d, tokens); });
   }
@@ -180,6 +189,7 @@ void AGraphRunsOnlyWhenLaunchedAndSeesNewData(Checker& checker) {
 std::vector<OpCheck> RowChecks() {
   return {
       {"HyperConnect", "TakesAwkwardSizes", TakesAwkwardSizes},
+      {"HyperConnect", "TakesManyTokens", TakesManyTokens},
       {"HyperConnect", "RealShapes", HyperConnectRealShapes},
       {"Rows", "EmbedCopiesEachTokensRow", EmbedCopiesEachTokensRow},
       {"Rows", "RmsNormWorksInPlaceOrNot", RmsNormWorksInPlaceOrNot},

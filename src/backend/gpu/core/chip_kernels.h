@@ -8,6 +8,7 @@
 
 namespace hadal {
 struct Batch;
+struct HyperConnectArgs;
 struct SelectEntriesArgs;
 }  // namespace hadal
 
@@ -44,6 +45,9 @@ struct ChipKernels {
   // routed tiles of kTileTokens. `beside_routed`: it could share a launch with streamed experts.
   bool (*takes_gemm)(const Gemm& gemm, bool beside_routed) = nullptr;
   void (*run_gemms)(Stream& stream, std::span<const Gemm> gemms) = nullptr;
+
+  // HyperConnect for many tokens, or returns false.
+  bool (*connect_many)(Stream& stream, const HyperConnectArgs& args) = nullptr;
 
   // FlashPrefill for expanded MLA.
   void (*mla_prefill)(Stream& stream, const FlashArgs& args, const SegmentTable& table) = nullptr;

@@ -81,7 +81,8 @@ void Linear(Stream& stream, const LinearArgs& args) {
                      .out_group_stride = shape.rows,
                      .bias = projection.bias,
                      .accumulate = projection.accumulate,
-                     .allow_fp8_input = shape.groups == 1});
+                     .allow_fp8_input = shape.groups == 1,
+                     .allow_fp8_groups = true});
   }
   RunGemms(stream, gemms, {.norm = args.norm});
 }

@@ -55,6 +55,7 @@ struct Gemm {
   int parts = 1;
   // Large batches may round x to E4M3, as DeepSeek's own code does. For one group, or routed.
   bool allow_fp8_input = false;
+  bool allow_fp8_groups = false;  // Likewise for several groups, where a chip's kernels can.
 
   HADAL_HOST_DEVICE bool gated() const { return !up.absent(); }
   HADAL_HOST_DEVICE bool routed() const { return routing.count > 0; }

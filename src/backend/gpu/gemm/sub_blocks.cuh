@@ -12,7 +12,6 @@
 namespace hadal::gpu {
 
 inline constexpr int kSubBlockPairs = blocks::kSubBlockCols / 2;
-inline constexpr int kMaxBookBytes = 4 * blocks::BookSize(blocks::Book::kIq1);
 
 // Each source that includes this has a copy.
 static __device__ const blocks::Codebooks kDeviceCodebooks = blocks::SpreadCodebooks();
@@ -164,17 +163,6 @@ struct SubBlockWeights<WeightFormat::kFp8SmallBlock> {
   uint4 pieces[2];
   float scale;
 };
-
-// Into two panels with rows of 128 bytes, whose pieces are shuffled like a unit's.
-__device__ inline void StoreSubBlock(const uint32_t (&pairs)[kSubBlockPairs], int row, int index,
-                                     std::byte* panels, int panel_bytes) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    *reinterpret_cast<uint4*>(panels + index / 2 * panel_bytes +
-                              PieceOffset(row, index % 2 * 4 + i)) = {
-        pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
-  }
-}
 
 // blocks::Visit, for the formats that a GPU holds as kBlocks. The two of NVFP4 share a layout.
 template <typename Visitor>

@@ -5,12 +5,12 @@
 
 #include "backend/gpu/core/block.cuh"
 #include "backend/gpu/ops.h"
+#include "backend/gpu/rows/hyper_connect.cuh"
 #include "base/error.h"
 
 namespace hadal::gpu {
 namespace {
 
-constexpr int kFnRows = kStreams + kHyperMixWidth;
 // What a slice contributes to a token: its projections, its sum of squares, and padding.
 constexpr int kSquares = kFnRows;
 constexpr int kSumsWidth = kFnRows + 4;
@@ -22,77 +22,6 @@ constexpr int kTileTokens = 8;
 constexpr int kMixesPerBlock = 4;
 constexpr int kMaxWidth = 8192;
 constexpr int kRuns = kMaxWidth / 8 / kMaxBlockThreads;
-
-// A warp's 32 columns of `fn` in each stream, as A operands. Each value is split into two BF16,
-// which keeps 16 bits of it: rows g and g + 8 of an operand are the two parts of one row.
-class FnSlice {
- public:
-  static constexpr int kTiles = kFnRows / 8;
-
-  // `column` is the first of this lane's eight.
-  __device__ FnSlice(const HyperConnectArgs& args, int width, int column) {
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const int row = 8 * tile + LaneIndex() / 4;
-#pragma unroll
-      for (int stream = 0; stream < kStreams; ++stream) {
-        float values[8] = {};
-        if (row < args.fn_rows && column < width) {
-          Load8(args.fn + (row * kStreams + stream) * width + column, values);
-        }
-#pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-          uint32_t* parts = &operands_[tile][stream][pair / 2][pair % 2 * 2];
-          parts[0] = PackBf16(values[2 * pair], values[2 * pair + 1]);
-          const float2 high = UnpackBf16(parts[0]);
-          parts[1] = PackBf16(values[2 * pair] - high.x, values[2 * pair + 1] - high.y);
-        }
-      }
-    }
-  }
-
-  // Lane 4g + t brings token g. Writes the projections of all tokens to sums[token].
-  __device__ void Project(const uint4 (&x)[kStreams], float (*sums)[kSumsWidth]) const {
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      float d[4] = {};
-#pragma unroll
-      for (int stream = 0; stream < kStreams; ++stream) {
-        MmaBf16(d, operands_[tile][stream][0], x[stream].x, x[stream].y);
-        MmaBf16(d, operands_[tile][stream][1], x[stream].z, x[stream].w);
-      }
-      const int row = 8 * tile + LaneIndex() / 4;
-      const int token = LaneIndex() % 4 * 2;
-      sums[token][row] = d[0] + d[2];
-      sums[token + 1][row] = d[1] + d[3];
-    }
-  }
-
- private:
-  uint32_t operands_[kTiles][kStreams][2][4];
-};
-
-// hc_post on eight columns of a token's streams.
-__device__ void MixStreams(const float* mix, const Bf16* sublayer_out, uint4 (&x)[kStreams]) {
-  float weights[1 + kStreams][kStreams];
-  float sources[1 + kStreams][8];
-  Load8(sublayer_out, sources[0]);
-#pragma unroll
-  for (int i = 0; i <= kStreams; ++i) {
-    const float4 row = reinterpret_cast<const float4*>(mix)[i];
-    weights[i][0] = row.x, weights[i][1] = row.y, weights[i][2] = row.z, weights[i][3] = row.w;
-    if (i > 0) Unpack8(x[i - 1], sources[i]);
-  }
-#pragma unroll
-  for (int j = 0; j < kStreams; ++j) {
-    float mixed[8] = {};
-#pragma unroll
-    for (int i = 0; i <= kStreams; ++i) {
-      for (int c = 0; c < 8; ++c) mixed[c] += weights[i][j] * sources[i][c];
-    }
-    x[j] = Pack8(mixed);
-  }
-}
 
 __device__ float SumOfSquares(const uint4 (&x)[kStreams]) {
   float squares[kStreams] = {};
@@ -198,56 +127,13 @@ class Logits {
   float scales_[kCount / 4];
 };
 
-__device__ float Sigmoid(float x) { return FastReciprocal(1 + __expf(-x)); }
-
-// Sinkhorn's iteration on m = diag(row_scale) * m0 * diag(column_scale). Only the two vectors
-// change, which halves the chain of dependent instructions that a decode step waits for. Dividing
-// a row by (its sum + eps) turns 1 / row_scale into (m0 * column_scale) + eps / row_scale.
-__device__ void Sinkhorn(float (&m)[kStreams][kStreams], float eps, int iterations) {
-  float row_scale[kStreams] = {1, 1, 1, 1};
-  float row_divisor[kStreams] = {1, 1, 1, 1};
-  float column_scale[kStreams];
-  float column_divisor[kStreams] = {1, 1, 1, 1};
-  for (int iteration = 1;; ++iteration) {
-    for (int j = 0; j < kStreams; ++j) {
-      column_divisor[j] *= eps;
-      for (int i = 0; i < kStreams; ++i) column_divisor[j] += m[i][j] * row_scale[i];
-      column_scale[j] = FastReciprocal(column_divisor[j]);
-    }
-    if (iteration >= iterations) break;
-    for (int i = 0; i < kStreams; ++i) {
-      row_divisor[i] *= eps;
-      for (int j = 0; j < kStreams; ++j) row_divisor[i] += m[i][j] * column_scale[j];
-      row_scale[i] = FastReciprocal(row_divisor[i]);
-    }
-  }
-  for (int i = 0; i < kStreams; ++i) {
-    for (int j = 0; j < kStreams; ++j) m[i][j] *= row_scale[i] * column_scale[j];
-  }
-}
-
 // One warp writes a token's row of `mix`. Its lanes all compute the same values.
 __device__ void WriteMix(const HyperConnectArgs& args, const float* slice_sums, int slices,
                          int64_t token) {
   Logits<kStreams, kHyperMixWidth> logits(args);
   AwaitInputs();
   logits.Add(args, slice_sums + token * slices * kSumsWidth, slices);
-  float m[kStreams][kStreams];
-#pragma unroll
-  for (int i = 0; i < kStreams; ++i) {
-    float peak = -kInfinity;
-    float sum = 0;
-    for (int j = 0; j < kStreams; ++j) peak = fmaxf(peak, m[i][j] = logits[kStreams * (i + 1) + j]);
-    for (float& value : m[i]) sum += value = __expf(value - peak);
-    for (float& value : m[i]) value = value * FastReciprocal(sum) + args.hc_eps;
-  }
-  auto* out = reinterpret_cast<float4*>(args.mix.Row<float>(token));
-  const float4 post = {2 * Sigmoid(logits[0]), 2 * Sigmoid(logits[1]), 2 * Sigmoid(logits[2]),
-                       2 * Sigmoid(logits[3])};
-  Sinkhorn(m, args.hc_eps, args.sinkhorn_iters);
-  if (LaneIndex() != 0) return;
-  out[0] = post;
-  for (int i = 0; i < kStreams; ++i) out[1 + i] = {m[i][0], m[i][1], m[i][2], m[i][3]};
+  FinishMix(args, logits, token, LaneIndex() == 0);
 }
 
 // The weights with which a block collapses a token's streams, in PreWeights::kOwn.
@@ -367,6 +253,8 @@ void HyperConnect(Stream& stream, const HyperConnectArgs& args) {
     Fail(ErrorCode::kUnsupported, "mHC on the GPU takes a hidden size of at most {}, not {}",
          kMaxWidth, width);
   }
+  if (const auto tuned = stream.chip().connect_many; tuned != nullptr && tuned(stream, args))
+    return;
   const int slices = CeilDiv(width, kSliceColumns);
   Scratch scratch(stream);
   float* slice_sums = scratch.Take<float>(int64_t{num_tokens} * slices * kSumsWidth);

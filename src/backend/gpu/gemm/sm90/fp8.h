@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/gpu/gemm/gemm.h"
+#include "backend/gpu/gemm/sm90/overlap.h"
 
 namespace hadal::gpu::sm90 {
 
@@ -24,7 +25,8 @@ struct Fp8Input {
 
 // Whether the kernels here take the product.
 inline bool TakesFp8(const Gemm& gemm) {
-  return gemm.allow_fp8_input && gemm.weight.element == Element::kE4m3 &&
+  const bool groups = gemm.allow_fp8_groups && gemm.x.rows > kMaxStreamedTokens;
+  return (gemm.allow_fp8_input || groups) && gemm.weight.element == Element::kE4m3 &&
          gemm.weight.row_scales == nullptr;
 }
 
@@ -34,6 +36,6 @@ Fp8Input ConvertToFp8(Stream& stream, Scratch& scratch, const Gemm& gemm);
 // For two terms.
 void SkinnyGemm(Stream& stream, const Gemm& gemm, const Fp8Input& input);
 // For one.
-void ScaledGemm(Stream& stream, const Gemm& gemm, const Fp8Input& input);
+void ScaledGemm(Stream& stream, const Gemm& gemm, const Fp8Input& input, const Overlap& overlap);
 
 }  // namespace hadal::gpu::sm90

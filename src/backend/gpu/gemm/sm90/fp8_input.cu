@@ -40,6 +40,7 @@ __global__ void __launch_bounds__(kThreads)
   if (token >= tile.tokens) return;
   int row = tile.first_token + token;
   if (gemm.routing.x_rows != nullptr) row = gemm.routing.x_rows[row];
+  const Bf16* x = gemm.x.Row<Bf16>(row) + tile.io_group * gemm.x_group_stride;
   const int piece = blockIdx.x * kThreads + threadIdx.x;
 
   float values[2][8] = {};
@@ -47,7 +48,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int col = piece * kThreadValues + half * 8;
-    if (col < gemm.weight.cols) Load8(gemm.x.Row<Bf16>(row) + col, values[half]);
+    if (col < gemm.weight.cols) Load8(x + col, values[half]);
     for (const float value : values[half]) largest = fmaxf(largest, fabsf(value));
   }
   largest = WarpMax<kUnitLanes>(largest);

@@ -1,186 +1,126 @@
-// Many tokens times MXFP4 weights.
+// Many tokens in E4M3 times MXFP4 weights, on the FP8 tensor cores.
 //
-// Work split: only the 64-row operand of wgmma can come from registers, so here that is the
-// weights, widened to BF16 on the way, and the tokens are the columns. A consumer warp has one
-// strip in each half of a tile of 256 rows, and widens the next few columns while the last are
-// multiplied.
+// E2M1 is exact in E5M2, with 26 powers of two to spare. So a row's four scales in a unit become
+// one, the largest, and the values take the rest. A unit's products are summed apart and then
+// scaled, which also keeps the tensor cores' short sums from losing precision.
 //
-// Speed: bound by the tensor cores, whose work follows the tile's tokens in steps of 32.
+// Speed: bound by the consumers, which decode and scale, even where a tile has few tokens.
 
-#include "backend/gpu/gemm/sm90/tiled.cuh"
-#include "backend/gpu/gemm/sm90/tiled.h"
+#include "backend/gpu/gemm/sm90/decoding.cuh"
+#include "backend/gpu/gemm/sm90/decoding_outputs.cuh"
 
 namespace hadal::gpu::sm90 {
 namespace {
 
-using Config = TiledConfig<Element::kE2m1, 256>;
+// A lane's 32 weights of a row.
+struct LaneRow {
+  __device__ LaneRow(const std::byte* unit, int half) {
+    constexpr int kDeepest = 26;  // Smaller scales count as this: 2^-26 is below a float's notice.
+    constexpr int kTopExponent = 13;
+    const int piece = half * kWarpSize + LaneIndex();
+    words = reinterpret_cast<const uint4*>(unit)[piece];
+    const uint32_t all = reinterpret_cast<const uint32_t*>(unit + kE2m1ScalesOffset)[piece / 4];
+    const int largest = max(max(all, all << 8), max(all << 16, all << 24)) >> 24;
+    const int own = static_cast<int>(unit[kE2m1ScalesOffset + piece]);
+    const uint32_t depth = min(largest - own, kDeepest);
+    magnitudes = {0x72706c00U - depth * 0x04040400U, 0x7a787674U - depth * 0x04040404U};
+    factor = __uint_as_float(max(largest - kE2m1ScaleShift - kTopExponent, 0) << 23);
+  }
 
-constexpr int kUnitCols = UnitCols(Element::kE2m1);
-constexpr int kUnitBytes = UnitBytes(Element::kE2m1);
-constexpr int kHalfStrips = Config::kStrips / 2;
-constexpr int kPanelSteps = 4;
-
-// A lane widens 32 adjacent weights of a row, where wgmma expects it to hold every fourth pair. So
-// the input's pairs are put in the same order: those of a unit, as 4 x 16, are transposed.
-// `out` has `units` for each group, padded with zeros. The grid is [tokens, groups].
-__global__ void ReorderInputKernel(const __grid_constant__ Gemm gemm, int units, uint4* out) {
-  constexpr int kLanePairs = kMxfp4GroupSize / 2;
-  BeginKernel();
-  const auto* pairs = reinterpret_cast<const uint32_t*>(gemm.x.Row<Bf16>(blockIdx.x) +
-                                                        blockIdx.y * gemm.x_group_stride);
-  out += (int64_t{blockIdx.x} * gridDim.y + blockIdx.y) * units * kLanePairs;
-  for (int piece = threadIdx.x; piece < units * kLanePairs; piece += blockDim.x) {
-    const auto pair = [&](int lane) {
-      const int index = piece / kLanePairs * kUnitCols / 2 + lane * kLanePairs + piece % kLanePairs;
-      return 2 * index < gemm.weight.cols ? pairs[index] : 0;
+  // Columns 4, 2, 0 and 6 of a word (InterleaveE2m1), and the four after those. Multiplications do
+  // what shifts could, since they have a pipeline of their own.
+  __device__ void DecodeWord(int index, uint32_t& even, uint32_t& odd) const {
+    constexpr uint32_t kSpreadSigns = 1U << 6 | 1U << 11 | 1U << 16 | 1U << 25;
+    const uint32_t word = index == 0   ? words.x
+                          : index == 1 ? words.y
+                          : index == 2 ? words.z
+                                       : words.w;
+    const uint32_t signs = word & 0xd200d200U;
+    uint32_t codes;  // Their magnitudes as nibbles: one moves up by a bit, and two by two.
+    asm("{ .reg .b32 t; sub.u32 t, %1, %2; add.u32 t, t, %3; mad.lo.u32 %0, %4, 3, t; }"
+        : "=r"(codes)
+        : "r"(word), "r"(signs), "r"(word & 0x20382038U), "r"(word & 0x0dc00dc0U));
+    const auto decode = [&](uint32_t selector, uint32_t sign_byte) {
+      return PickBytes(magnitudes.x, magnitudes.y, selector) |
+             (__dp4a(signs, sign_byte, 0U) * kSpreadSigns & 0x80808080U);
     };
-    out[piece] = {pair(0), pair(1), pair(2), pair(3)};
+    even = decode(codes, 1U << 8);
+    odd = decode(__dp2a_lo(codes, 1U << 8, 0U), 1U << 24);
+  }
+
+  uint4 words;
+  uint2 magnitudes;  // The eight of E2M1, scaled, as E5M2.
+  float factor;
+};
+
+// Each of the four products starts as soon as its operand is decoded.
+template <int kColumns>
+__device__ HADAL_INLINE void MultiplyUnit(const std::byte* unit, uint64_t inputs,
+                                          const Turns& turns, HalfSums& sums) {
+  const LaneRow rows[2] = {{unit, 0}, {unit, 1}};
+  uint32_t operands[4][4];
+  HalfSums unscaled;
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    rows[0].DecodeWord(step, operands[step][0], operands[step][2]);
+    rows[1].DecodeWord(step, operands[step][1], operands[step][3]);
+    PinOperand(operands[step]);
+    if (step == 0) turns.Await();
+    BeginWgmma();
+    NarrowWgmma<kColumns>::E5m2ByE4m3(unscaled, operands[step], inputs + 2 * step, step > 0);
+  }
+  CommitWgmma();
+  turns.Pass();
+  AwaitWgmma<0>();
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) {
+    asm volatile("" : "+f"(unscaled[i])::"memory");
+    sums[i] += unscaled[i] * rows[i / 2 % 2].factor;
+    asm volatile("" : "+f"(sums[i])::"memory");
   }
 }
 
-// A lane's share of a unit: 32 weights of each of its two rows.
-struct LaneWeights {
-  __device__ explicit LaneWeights(const std::byte* unit) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int piece = row * kWarpSize + LaneIndex();
-      words[row] = reinterpret_cast<const uint4*>(unit)[piece];
-      scales[row] = static_cast<uint32_t>(unit[kE2m1ScalesOffset + piece]);
-    }
-  }
-
-  // The operands that meet one panel of the input.
-  __device__ void Widen(int panel, uint32_t (&operands)[kPanelSteps][4]) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = i % 2;
-      const uint4& all = words[row];
-      const int word = 2 * panel + i / 2;
-      uint32_t pairs[4];
-      WidenE2m1(word == 0   ? all.x
-                : word == 1 ? all.y
-                : word == 2 ? all.z
-                            : all.w,
-                scales[row], pairs);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) operands[i / 2 * 2 + j / 2][j % 2 * 2 + row] = pairs[j];
-    }
-  }
-
-  uint4 words[2];
-  uint32_t scales[2];
-};
-
-template <typename C>
-class Consumer {
- public:
-  __device__ Consumer(const TiledParams& params, typename C::Shared& shared)
-      : params_(params), gemm_(params.gemm), shared_(shared) {}
-
-  __device__ void Run() {
-    for (int work = blockIdx.x; work < params_.token_tiles * params_.row_tiles; work += gridDim.x) {
-      const Tile tile = FindTile(params_, work);
-      const int tokens = Uniform(tile.tokens);
-      if (tokens > 96) {
-        Multiply<128>(tile);
-      } else if (tokens > 64) {
-        Multiply<96>(tile);
-      } else if (tokens > 32) {
-        Multiply<64>(tile);
-      } else if (tokens > 0) {
-        Multiply<32>(tile);
-      }
-      __syncwarp();
-    }
-  }
-
- private:
-  template <int kTokens>
-  __device__ void Multiply(const Tile& tile) {
-    float sums[2][kTokens / 2] = {};
-    uint32_t operands[2][kPanelSteps][4];
-    PinRegisters(sums[0]);
-    PinRegisters(sums[1]);
+// Leaves the last stage to be released.
+template <int kColumns>
+__device__ HADAL_INLINE void MultiplyUnits(DecodingRing& ring, int units, const Turns& turns,
+                                           HalfSums (&sums)[2]) {
 #pragma unroll 1
-    for (int unit = 0; unit < gemm_.weight.units_per_strip; ++unit, cursor_.Advance()) {
-      shared_.full[cursor_.stage].Wait(cursor_.parity);
-      const std::byte* first = shared_.weights(cursor_.stage) + WarpIndex() * kUnitBytes;
-      const LaneWeights weights[2] = {LaneWeights(first),
-                                      LaneWeights(first + kHalfStrips * kUnitBytes)};
-      const uint64_t inputs = SwizzledOperand(shared_.inputs[cursor_.stage]);
+  for (;; ring.Release()) {
+    ring.AwaitFull();
+    const uint64_t inputs = SwizzledOperand(ring.inputs());
 #pragma unroll
-      for (int turn = 0; turn < 4; ++turn) {
-        const int half = turn % 2;
-        const int panel = turn / 2;
-        weights[half].Widen(panel, operands[half]);
-#pragma unroll
-        for (int i = 0; i < 16; ++i)
-          asm volatile("" : "+r"(operands[half][i / 4][i % 4])::"memory");
-        BeginWgmma();
-#pragma unroll
-        for (int step = 0; step < kPanelSteps; ++step) {
-          WgmmaBf16(sums[half], operands[half][step],
-                    inputs + (panel * kTileTokens * kRowBytes + step * 32) / 16, true);
-        }
-        CommitWgmma();
-        if (turn < 3) AwaitWgmma<1>();  // The other half's operands are free.
-      }
-      // With products in flight from one unit to the next, the assembler would serialise them all.
-      AwaitWgmma<0>();
-      __syncwarp();
-      if (LaneIndex() == 0) shared_.empty[cursor_.stage].Arrive();
+    for (int half = 0; half < 2; ++half) {
+      // There are always two. Without the branch the assembler overlaps them, and spills.
+      if (half == ring.halves()) break;
+      MultiplyUnit<kColumns>(ring.unit(half, WarpIndex()), inputs, turns, sums[half]);
     }
-    PinRegisters(sums[0]);
-    PinRegisters(sums[1]);
-    Store(tile, sums);
+    if (--units == 0) break;
   }
+}
 
-  __device__ static float4 FinishQuad(const float* d) {
-    const float4 quad = GatherQuad(d);
-    return {quad.x * kE2m1SumFactor, quad.y * kE2m1SumFactor, quad.z * kE2m1SumFactor,
-            quad.w * kE2m1SumFactor};
-  }
-
-  template <int kCount>
-  __device__ void Store(const Tile& tile, const float (&sums)[2][kCount]) const {
-    constexpr int kHalfRows = kHalfStrips * kStripRows;
-    const int rows = gemm_.weight.rows;
-    const int first_row = tile.row_tile * (gemm_.gated() ? kHalfRows : 2 * kHalfRows) +
-                          WarpIndex() * kStripRows + QuadRow();
-    const auto store = [&](int token, int row, float4 values) {
-      if (token >= tile.tokens || row >= rows) return;
-      StoreOutputs(gemm_, tile.first_token + token, tile.io_group, row, values);
-    };
-#pragma unroll
-    for (int run = 0; run < kCount / 4; ++run) {
-      const int token = 8 * run + QuadToken();
-      const float4 first = FinishQuad(sums[0] + 4 * run);
-      const float4 second = FinishQuad(sums[1] + 4 * run);
-      store(token, first_row, gemm_.gated() ? SwiGlu(first, second, gemm_.swiglu_limit) : first);
-      if (!gemm_.gated()) store(token, first_row + kHalfRows, second);
-    }
-  }
-
-  const TiledParams& params_;
-  const Gemm& gemm_;
-  typename C::Shared& shared_;
-  Cursor<C::kStages> cursor_;
-};
+__global__ void __launch_bounds__(kTileThreads, 1)
+    Mxfp4Kernel(const __grid_constant__ DecodingPlan plan) {
+  extern __shared__ __align__(1024) std::byte mxfp4_shared[];
+  const auto multiply = [&](DecodingRing& ring, const Turns& turns,
+                            const Tile& tile) __attribute__((always_inline)) {
+    HalfSums sums[2] = {};
+    VisitColumns(tile.tokens, [&](auto columns) {
+      MultiplyUnits<decltype(columns)::value>(ring, plan.gemm.weight.units_per_strip, turns, sums);
+    });
+    StoreHalves(plan, tile, sums, [&](int token) {
+      return *reinterpret_cast<const float2*>(ring.token_scales() + token);
+    });
+    ring.Release();
+  };
+  RunDecoding<1>(plan, mxfp4_shared, multiply);
+}
 
 }  // namespace
 
-void Mxfp4Gemm(Stream& stream, const Gemm& gemm) {
-  Scratch scratch(stream);
-  const int units = gemm.weight.units_per_strip;
-  const int cols = units * kUnitCols;
-  const int groups = gemm.routed() || gemm.x_group_stride == 0 ? 1 : gemm.weight.groups;
-  Gemm reordered = gemm;
-  reordered.x = TakeActivations(scratch, gemm.x.rows, int64_t{groups} * cols);
-  reordered.x_group_stride = groups == 1 ? 0 : cols;
-  stream.Launch(ReorderInputKernel,
-                {.grid = dim3(gemm.x.rows, groups), .block = dim3(std::min(cols / 4, 256))}, gemm,
-                units, reordered.x.Row<uint4>(0));
-  LaunchTiled<Config, Consumer>(stream, reordered, cols);
+void Mxfp4Gemm(Stream& stream, const Gemm& gemm, const OrderedInput& input,
+               const Overlap& overlap) {
+  const DecodingPlan plan = PlanDecoding(stream, gemm, input, overlap, 0);
+  stream.Launch(Mxfp4Kernel, ShapeOf(stream, plan, 0), plan);
 }
 
 }  // namespace hadal::gpu::sm90

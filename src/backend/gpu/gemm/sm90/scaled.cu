@@ -5,164 +5,28 @@
 // weights, without waiting for the kernel ahead, and one tokens. Each unit has its own scales,
 // so a consumer sums its products apart and then scales them, while the other has the tensor cores.
 //
+// Where there are few tiles, the two take the same one and half of its columns each.
+//
 // Speed: bound by the tensor cores. Without the sharing, L2 could not feed them.
 
 #include <algorithm>
 
-#include "backend/gpu/core/sm90_cluster.cuh"
-#include "backend/gpu/core/sm90_copies.cuh"
-#include "backend/gpu/gemm/elements.cuh"
-#include "backend/gpu/gemm/sm90/fp8.h"
-#include "backend/gpu/gemm/sm90/tile.cuh"
+#include "backend/gpu/gemm/sm90/scaled_stages.cuh"
 
 namespace hadal::gpu::sm90 {
+namespace scaled {
 namespace {
 
-constexpr int kConsumerWarps = kTileConsumerThreads / kWarpSize;
-constexpr int kUnitBytes = UnitBytes(Element::kE4m3);
-static_assert(kUnitBytes == kLargeBoxBytes);
-
-// Outputs leave in boxes of a warp's 16 tokens by 64 rows.
-constexpr int kBoxTokens = 16;
-constexpr int kBoxStrips = 4;
-constexpr int kBoxBytes = kBoxTokens * kRowBytes;
-
-template <int kRows>
-struct Config {
-  static constexpr int kN = kRows;
-  static constexpr int kBoxes = kN == 256 ? 2 : 0;  // For each warp. Narrow tiles store directly.
-  static constexpr int kHalfStrips = kN / kStripRows / 2;
-  static constexpr int kHalfBytes = kHalfStrips * kUnitBytes;
-  static constexpr int kPassRows = std::min(kN, kFp8BlockSize);    // What the registers allow.
-  static constexpr int kUnitsAtOnce = kN < kFp8BlockSize ? 2 : 1;  // To wait less often.
-  static constexpr int kInputBytes = kTileTokens * kRowBytes;
-  static constexpr int kOutputBytes = kConsumerWarps * kBoxes * kBoxBytes;
-  static constexpr int kStages =
-      (kSharedLimit - kOutputBytes) /
-      (kInputBytes + 2 * kHalfBytes + 4 * (kTileTokens + 2) + 2 * sizeof(Barrier));
-
-  struct Shared {
-    std::byte inputs[kStages][kInputBytes];
-    std::byte weights_then_outputs[kStages * 2 * kHalfBytes + kOutputBytes];
-    float token_scales[kStages][kTileTokens];
-    float2 weight_scales[kStages];
-    Barrier full[kStages];
-    Barrier empty[kStages];
-
-    __device__ std::byte* weights(int stage) {
-      return weights_then_outputs + stage * 2 * kHalfBytes;
-    }
-    __device__ std::byte* outputs() { return weights(kStages); }
-  };
-  static_assert(sizeof(Shared) <= kSharedLimit);
-};
-
-struct Params {
-  CUtensorMap halves[2];  // The weights of each half of a tile, with a strip for a row.
-  CUtensorMap out;        // If `boxed`.
-  Gemm gemm;
-  Fp8Input input;
-  int token_tiles;
-  int row_tiles;
-  bool pairs_tokens;  // A pair takes two token tiles. Else it takes two row tiles.
-  bool boxed;
-
-  HADAL_HOST_DEVICE int pair_rows() const { return CeilDiv(token_tiles, pairs_tokens ? 2 : 1); }
-  HADAL_HOST_DEVICE int pair_cols() const { return CeilDiv(row_tiles, pairs_tokens ? 1 : 2); }
-};
-
-__device__ int Rank() { return blockIdx.x % 2; }
-
-struct Work {
-  Tile tile;  // Without tokens, the block only keeps step with the other.
-  int token_tile;
-  bool shares_weights;
-  bool shares_tokens;
-};
-
-// Calls `run` for each of the pair's turns in which either block has tokens.
-template <bool kWholeWarp, typename Run>
-__device__ void ForEachWork(const Params& params, Run run) {
-  const int turns = params.pair_rows() * params.pair_cols();
-  for (int turn = blockIdx.x / 2; turn < turns; turn += gridDim.x / 2) {
-    const int2 place = PlaceInBands(turn, params.pair_rows(), params.pair_cols());
-    const auto token_tile = [&](int rank) {
-      return params.pairs_tokens ? 2 * place.x + rank : place.x;
-    };
-    const auto tile_of = [&](int rank) {
-      const int row_tile = params.pairs_tokens ? place.y : 2 * place.y + rank;
-      const bool exists = token_tile(rank) < params.token_tiles && row_tile < params.row_tiles;
-      return exists ? TileAt(params.gemm, token_tile(rank), row_tile) : Tile{};
-    };
-    Tile own = tile_of(Rank());
-    Tile other = tile_of(1 - Rank());
-    if constexpr (kWholeWarp)
-      own.tokens = Uniform(own.tokens), other.tokens = Uniform(other.tokens);
-    if (own.tokens == 0 && other.tokens == 0) continue;
-    const bool both = own.tokens > 0 && other.tokens > 0;
-    run(Work{.tile = own,
-             .token_tile = token_tile(Rank()),
-             .shares_weights = both && params.pairs_tokens && own.group == other.group,
-             .shares_tokens = both && !params.pairs_tokens});
-  }
-}
-
-// One lane runs this for each half of the tile.
-template <typename C>
-__device__ void FetchWeights(const Params& params, typename C::Shared& shared, int half) {
-  const Gemm& gemm = params.gemm;
-  const PackedMatrix& matrix = gemm.gated() && half == 1 ? gemm.up : gemm.weight;
-  if (gemm.routed()) AwaitInputs();
-  Cursor<C::kStages> cursor;
-  ForEachWork<false>(params, [&](const Work& work) {
-    const Tile& tile = work.tile;
-    const int strip =
-        matrix.Strip((gemm.gated() ? tile.row_tile : 2 * tile.row_tile + half) * C::kHalfStrips);
-    const float* scales = matrix.BlockScales(tile.group, strip);
-    for (int unit = 0; unit < matrix.units_per_strip; ++unit, cursor.Advance()) {
-      shared.empty[cursor.stage].Wait(cursor.parity ^ 1);
-      Barrier& full = shared.full[cursor.stage];
-      full.ArriveExpecting(tile.tokens > 0 ? C::kHalfBytes : 0);
-      std::byte* target = shared.weights(cursor.stage) + half * C::kHalfBytes;
-      const int column = unit * (kUnitBytes / kLargeBoxWordBytes);
-      if (work.shares_weights) {
-        if (half == Rank())
-          CopyGroupBoxToPair(target, params.halves[half], tile.group, strip, column, full);
-      } else if (tile.tokens > 0) {
-        CopyGroupBox(target, params.halves[half], tile.group, strip, column, full);
-      }
-      CopyAsync4(&shared.weight_scales[cursor.stage].x + half, scales + unit);
-      full.ArriveAfterCopies();
-    }
-  });
-  CommitCopies();
-  AwaitCopies<0>();
-}
-
-// One lane runs this.
-template <typename C>
-__device__ void FetchTokens(const Params& params, typename C::Shared& shared) {
-  constexpr int kScaleBytes = sizeof(shared.token_scales[0]);
-  AwaitInputs();
-  Cursor<C::kStages> cursor;
-  ForEachWork<false>(params, [&](const Work& work) {
-    const int bytes = work.tile.tokens * kRowBytes;
-    const std::byte* block = params.input.Block(work.token_tile, 0);
-    for (int unit = 0; unit < params.input.units; ++unit, cursor.Advance()) {
-      shared.empty[cursor.stage].Wait(cursor.parity ^ 1);
-      Barrier& full = shared.full[cursor.stage];
-      full.ArriveExpecting(bytes > 0 ? bytes + kScaleBytes : 0);
-      if (bytes == 0) continue;
-      // Stale rows reach only outputs that are not stored.
-      if (const int offset = Rank() * bytes / 2; work.shares_tokens) {
-        CopyBulkToPair(shared.inputs[cursor.stage] + offset, block + offset, bytes / 2, full);
-      } else {
-        CopyBulk(shared.inputs[cursor.stage], block, bytes, full);
-      }
-      CopyBulk(shared.token_scales[cursor.stage], block + C::kInputBytes, kScaleBytes, full);
-      block += C::kInputBytes + kScaleBytes;
-    }
-  });
+// Whether Barrier::Wait() would return at once, for the whole warp.
+__device__ bool HasEnded(const Barrier& barrier, uint32_t parity) {
+  uint32_t ended;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+      "p; }"
+      : "=r"(ended)
+      : "r"(barrier.address()), "r"(parity)
+      : "memory");
+  return __all_sync(kAllLanes, ended);
 }
 
 template <typename C>
@@ -174,7 +38,7 @@ class Consumer {
   __device__ void Run() {
     constexpr int kPasses = C::kN / C::kPassRows;
     if (warpgroup_ == 1) PassTurn();
-    AwaitInputs();
+    AwaitBeside(params_.overlap);
     ForEachWork<true>(params_, [&](const Work& work) {
       const Tile& tile = work.tile;
       if (warpgroup_ * kWarpgroupTokens >= tile.tokens) return Idle();
@@ -186,6 +50,9 @@ class Consumer {
       } else {
         Multiply<kPasses>(sums, takes_turns);
       }
+      if constexpr (C::kSplits) {
+        if (params_.pairing == Pairing::kUnits && !JoinSums(sums)) return;
+      }
       if constexpr (C::kBoxes > 0) {
         if (params_.boxed && (Uniform(WarpIndex()) + 1) * kBoxTokens <= tile.tokens) {
           return gemm_.gated() ? StoreBoxes<true>(tile, sums) : StoreBoxes<false>(tile, sums);
@@ -195,6 +62,7 @@ class Consumer {
     });
     if (warpgroup_ == 0) AwaitTurn();
     AwaitStoreSources<0>();
+    AwaitOthers();
   }
 
  private:
@@ -212,65 +80,135 @@ class Consumer {
   }
 
   __device__ void Idle() {
-    for (int unit = 0; unit < params_.input.units; ++unit) Release(AwaitStage());
+    for (int unit = params_.first_unit(); unit < params_.end_unit(); ++unit) Release(AwaitStage());
   }
 
   // Left alone the warpgroups fall into step, and the tensor cores rest while both scale.
   template <int kPasses>
   __device__ void Multiply(float (&sums)[C::kN / 2], bool takes_turns) {
-    int unit = 0;
+    int units = params_.end_unit() - params_.first_unit();
+    if constexpr (C::kN >= kFp8BlockSize) {
+      takes_turns ? MultiplyWide<kPasses, true>(sums, units)
+                  : MultiplyWide<kPasses, false>(sums, units);
+    } else {  // Two at once, to wait less often.
 #pragma unroll 1
-    for (; unit + C::kUnitsAtOnce <= params_.input.units; unit += C::kUnitsAtOnce) {
-      MultiplyUnits<kPasses, C::kUnitsAtOnce>(sums, takes_turns);
-    }
-    if constexpr (C::kUnitsAtOnce > 1) {
-#pragma unroll 1
-      for (; unit < params_.input.units; ++unit) MultiplyUnits<kPasses, 1>(sums, takes_turns);
+      for (; units >= 2; units -= 2) MultiplyNarrow<2>(sums, takes_turns);
+      if (units > 0) MultiplyNarrow<1>(sums, takes_turns);
     }
   }
   __device__ void AwaitTurn() const { SyncNamed(1 + warpgroup_, kTileConsumerThreads); }
   __device__ void PassTurn() const { ArriveNamed(2 - warpgroup_, kTileConsumerThreads); }
 
-  template <int kPasses, int kUnits>
-  __device__ void MultiplyUnits(float (&sums)[C::kN / 2], bool takes_turns) {
+  // While the other warpgroup has the tensor cores, there is time for little but the scaling. So
+  // the next stage is looked up while this one's last products run.
+  template <int kPasses, bool kTurns>
+  __device__ void MultiplyWide(float (&sums)[C::kN / 2], int units) {
     constexpr int kCount = C::kPassRows / 2;
+    uint32_t inputs, weights;
+    bool ready;
+    const auto look_up = [&] {
+      inputs = SwizzledOperand(Inputs(cursor_.stage));
+      weights = SwizzledOperand(shared_.weights(cursor_.stage));
+      ready = HasEnded(shared_.full[cursor_.stage], cursor_.parity);
+      asm volatile("" : "+r"(inputs), "+r"(weights));  // Or the compiler would put this off.
+    };
+    // Only the low half of an operand's description varies.
+    const auto operand = [&](uint32_t low) { return SwizzledOperand(&shared_) >> 32 << 32 | low; };
+    look_up();
+#pragma unroll 1
+    for (; units > 0; --units) {
+      const int stage = cursor_.stage;
+      if (!ready) shared_.full[stage].Wait(cursor_.parity);
+      float unscaled[kCount];
+      float factors[2][2];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (kTurns) AwaitTurn();
+        BeginWgmma();
+#pragma unroll
+        for (int step = 0; step < 4; ++step) {
+          WgmmaE4m3(unscaled, operand(inputs + 2 * step),
+                    operand(weights + pass * C::kPassRows * kRowBytes / 16 + 2 * step), step > 0);
+        }
+        CommitWgmma();
+        if (kTurns) PassTurn();
+        if (pass == 0) LoadFactors(stage, factors);
+        if (pass == kPasses - 1) cursor_.Advance(), look_up();
+        AwaitWgmma<0>();
+        PinRegisters(unscaled);
+        if (pass == kPasses - 1) Release(stage);
+        AddScaled(unscaled, factors, pass, sums);
+      }
+    }
+  }
+
+  template <int kUnits>
+  __device__ void MultiplyNarrow(float (&sums)[C::kN / 2], bool takes_turns) {
     int stages[kUnits];
 #pragma unroll
     for (int& stage : stages) stage = AwaitStage();
-    float unscaled[kUnits][kCount];
+    float unscaled[kUnits][C::kN / 2];
     float factors[kUnits][2][2];
+    if (takes_turns) AwaitTurn();
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (takes_turns) AwaitTurn();
+    for (int u = 0; u < kUnits; ++u)
+      StartFp8Unit(unscaled[u], Inputs(stages[u]), shared_.weights(stages[u]));
+    if (takes_turns) PassTurn();
 #pragma unroll
-      for (int u = 0; u < kUnits; ++u) {
-        StartFp8Unit(unscaled[u],
-                     shared_.inputs[stages[u]] + warpgroup_ * kWarpgroupTokens * kRowBytes,
-                     shared_.weights(stages[u]) + pass * C::kPassRows * kRowBytes);
-      }
-      if (takes_turns) PassTurn();
+    for (int u = 0; u < kUnits; ++u) LoadFactors(stages[u], factors[u]);
+    AwaitWgmma<0>();
 #pragma unroll
-      for (int i = 0; pass == 0 && i < 2 * kUnits; ++i) {
-        const float2 halves = shared_.weight_scales[stages[i / 2]];
-        const float scale = shared_.token_scales[stages[i / 2]][FirstTileToken() + i % 2 * 8];
-        factors[i / 2][0][i % 2] = halves.x * scale;
-        factors[i / 2][1][i % 2] = halves.y * scale;
-      }
-      AwaitWgmma<0>();
-#pragma unroll
-      for (int u = 0; u < kUnits; ++u) {
-        PinRegisters(unscaled[u]);
-        if (pass == kPasses - 1) Release(stages[u]);
-      }
-#pragma unroll
-      for (int u = 0; u < kUnits; ++u) {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          const int sum = pass * kCount + i;
-          sums[sum] += unscaled[u][i] * factors[u][sum / (C::kN / 4)][i / 2 % 2];
-        }
-      }
+    for (int u = 0; u < kUnits; ++u) {
+      PinRegisters(unscaled[u]);
+      Release(stages[u]);
     }
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) AddScaled(unscaled[u], factors[u], 0, sums);
+  }
+
+  __device__ const std::byte* Inputs(int stage) const {
+    return shared_.inputs[stage] + warpgroup_ * kWarpgroupTokens * kRowBytes;
+  }
+
+  // For each half of the tile's rows, and each of the thread's tokens.
+  __device__ void LoadFactors(int stage, float (&factors)[2][2]) const {
+    const float2 halves = shared_.weight_scales[stage];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float scale = shared_.token_scales[stage][FirstTileToken() + i * 8];
+      factors[0][i] = halves.x * scale;
+      factors[1][i] = halves.y * scale;
+    }
+  }
+
+  __device__ static void AddScaled(const float (&unscaled)[C::kPassRows / 2],
+                                   const float (&factors)[2][2], int pass,
+                                   float (&sums)[C::kN / 2]) {
+#pragma unroll
+    for (int i = 0; i < C::kPassRows / 2; ++i) {
+      const int sum = pass * C::kPassRows / 2 + i;
+      sums[sum] += unscaled[i] * factors[sum / (C::kN / 4)][i / 2 % 2];
+    }
+  }
+
+  // Warpgroup i of block i gets the sums of the other block's, and returns true.
+  __device__ bool JoinSums(float (&sums)[C::kN / 2]) {
+    auto* pairs = reinterpret_cast<float2*>(shared_.outputs()) + threadIdx.x % kWarpgroupThreads;
+    if (warpgroup_ != Rank()) {
+#pragma unroll
+      for (int i = 0; i < C::kN / 4; ++i)
+        SendTo(warpgroup_, &pairs[i * kWarpgroupThreads].x, {sums[2 * i], sums[2 * i + 1]},
+               shared_.received);
+      return false;
+    }
+    if (threadIdx.x % kWarpgroupThreads == 0) shared_.received.ArriveExpecting(C::kOutputBytes);
+    shared_.received.Wait(0);
+#pragma unroll
+    for (int i = 0; i < C::kN / 4; ++i) {
+      const float2 pair = pairs[i * kWarpgroupThreads];
+      sums[2 * i] += pair.x, sums[2 * i + 1] += pair.y;
+    }
+    return true;
   }
 
   // The copy engine writes the outputs while the next tile is multiplied.
@@ -308,8 +246,8 @@ class Consumer {
       FenceAsyncProxy();
       __syncwarp();
       if (LaneIndex() == 0) {
-        StoreBox(params_.out, tile.first_token + WarpIndex() * kBoxTokens, row, box,
-                 gemm_.accumulate);
+        StoreBox(params_.out, tile.first_token + WarpIndex() * kBoxTokens,
+                 tile.io_group * gemm_.out_group_stride + row, box, gemm_.accumulate);
       }
     }
   }
@@ -326,13 +264,14 @@ template <typename C>
 __global__ void __launch_bounds__(kTileThreads, 1)
     ScaledGemmKernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) std::byte scaled_shared[];
-  auto& shared = *reinterpret_cast<typename C::Shared*>(scaled_shared);
+  auto& shared = *Settled(reinterpret_cast<typename C::Shared*>(scaled_shared));
   if (threadIdx.x < C::kStages) {
     shared.full[threadIdx.x].Init(5);  // Twice from each half of the weights, once from the tokens.
     shared.empty[threadIdx.x].Init(2 * kConsumerWarps);
+    if (threadIdx.x == 0) shared.received.Init(1);
     FenceAsyncProxy();
   }
-  AdmitNextKernel();
+  AdmitBeside(params.overlap);
   ArriveInCluster();
   AwaitCluster();
   if (WarpgroupIndex() == 2) {
@@ -359,8 +298,11 @@ CUtensorMap MapStrips(const Gemm& gemm, const PackedMatrix& matrix, int box_stri
 }
 
 bool TakesBoxes(const Gemm& gemm) {
-  return gemm.out.dtype == DType::kBf16 && gemm.bias == nullptr && gemm.weight.rows % 8 == 0 &&
-         gemm.out.stride % 8 == 0 && reinterpret_cast<uintptr_t>(gemm.out.data) % 16 == 0;
+  const bool whole =
+      gemm.routed() || gemm.weight.groups == 1 || gemm.weight.rows % (kBoxStrips * kStripRows) == 0;
+  return whole && gemm.out.dtype == DType::kBf16 && gemm.bias == nullptr &&
+         gemm.weight.rows % 8 == 0 && gemm.out.stride % 8 == 0 &&
+         reinterpret_cast<uintptr_t>(gemm.out.data) % 16 == 0;
 }
 
 template <int kN>
@@ -370,7 +312,9 @@ void Launch(Stream& stream, Params params) {
   params.halves[0] = MapStrips(gemm, gemm.weight, C::kHalfStrips);
   params.halves[1] = gemm.gated() ? MapStrips(gemm, gemm.up, C::kHalfStrips) : params.halves[0];
   params.boxed = C::kBoxes > 0 && TakesBoxes(gemm);
-  if (params.boxed) params.out = MapSwizzledBoxes(gemm.out.Cols(0, gemm.weight.rows), kBoxTokens);
+  const int last_group = gemm.routed() ? 0 : (gemm.weight.groups - 1) * gemm.out_group_stride;
+  if (params.boxed)
+    params.out = MapSwizzledBoxes(gemm.out.Cols(0, last_group + gemm.weight.rows), kBoxTokens);
   params.row_tiles = RowTiles(gemm, kN);
   const int pairs = std::min(params.pair_rows() * params.pair_cols(), stream.num_sms() / 2);
   stream.Launch(ScaledGemmKernel<C>,
@@ -382,19 +326,29 @@ void Launch(Stream& stream, Params params) {
                 params);
 }
 
-}  // namespace
-
-void ScaledGemm(Stream& stream, const Gemm& gemm, const Fp8Input& input) {
-  if (stream.measuring()) return;
+void PlanAndLaunch(Stream& stream, const Gemm& gemm, const Fp8Input& input,
+                   const Overlap& overlap) {
   // The tiles that are likely to have tokens, and the groups that they multiply.
   const int rows = static_cast<int>(gemm.out.rows);
   const int groups = std::min(gemm.weight.groups, rows);
-  const int tiles = std::max(groups, CeilDiv(rows, kTileTokens));
-  const Params params = {.gemm = gemm,
-                         .input = input,
-                         .token_tiles = TokenTiles(gemm),
-                         .pairs_tokens = tiles >= 2 * groups && (tiles % 2 == 0 || tiles > 8)};
-  switch (ChooseWidth(gemm, tiles, 32, stream.num_sms())) {
+  const int tiles = gemm.routed() ? std::max(groups, CeilDiv(rows, kTileTokens)) : TokenTiles(gemm);
+  const bool pairs_tokens = tiles >= 2 * groups && (tiles % 2 == 0 || tiles > 8);
+  Params params = {.gemm = gemm,
+                   .input = input,
+                   .overlap = overlap,
+                   .token_tiles = TokenTiles(gemm),
+                   .pairing = pairs_tokens ? Pairing::kTokens : Pairing::kRows};
+  int width = ChooseWidth(gemm, tiles, 32, overlap.sms);
+  // Narrow tiles are bound by loading their tokens, which halving the columns halves.
+  constexpr int kFewestSplitUnits = 16;
+  for (int split = 32; !gemm.routed() && input.units >= kFewestSplitUnits && split <= kWidestSplit;
+       split *= 2) {
+    if (2 * tiles * RowTiles(gemm, split) > overlap.sms) continue;
+    width = split;
+    params.pairing = Pairing::kUnits;
+    break;
+  }
+  switch (width) {
     case 32:
       return Launch<32>(stream, params);
     case 64:
@@ -404,6 +358,13 @@ void ScaledGemm(Stream& stream, const Gemm& gemm, const Fp8Input& input) {
     default:
       return Launch<256>(stream, params);
   }
+}
+
+}  // namespace
+}  // namespace scaled
+
+void ScaledGemm(Stream& stream, const Gemm& gemm, const Fp8Input& input, const Overlap& overlap) {
+  if (!stream.measuring()) scaled::PlanAndLaunch(stream, gemm, input, overlap);
 }
 
 }  // namespace hadal::gpu::sm90

@@ -7,6 +7,7 @@
 
 #include "backend/gpu/core/sm90.cuh"
 #include "backend/gpu/gemm/epilogue.cuh"
+#include "backend/gpu/gemm/sm90/overlap.h"
 #include "backend/gpu/gemm/tile_order.cuh"
 
 namespace hadal::gpu::sm90 {
@@ -15,6 +16,27 @@ inline constexpr int kTileConsumerThreads = 2 * kWarpgroupThreads;
 inline constexpr int kTileThreads = kTileConsumerThreads + kWarpgroupThreads;
 inline constexpr int kWarpgroupTokens = kTileTokens / 2;
 inline constexpr int kSharedLimit = 227 << 10;
+
+// The same address of shared memory, which the assembler would otherwise work out again and again
+// from a special register that is slow to read.
+template <typename T>
+__device__ T* Settled(T* shared) {
+  return static_cast<T*>(
+      __cvta_shared_to_generic(static_cast<uint32_t>(Uniform(SharedAddress(shared)))));
+}
+
+// These take the place of AdmitNextKernel() and AwaitInputs(). The third ends a kernel.
+__device__ inline void AdmitBeside(const Overlap& overlap) {
+  if (overlap.leads) AwaitInputs();
+  AdmitNextKernel();
+}
+__device__ inline void AwaitBeside(const Overlap& overlap) {
+  // The fence drops what earlier kernels may have left in L1.
+  overlap.follows ? __threadfence() : AwaitInputs();
+}
+__device__ inline void AwaitOthers() {
+  if (blockIdx.x == 0) AwaitInputs();
+}
 
 // The width that ends soonest. Wider tiles load less for each product but fill fewer SMs.
 inline int ChooseWidth(const Gemm& gemm, int token_tiles, int narrowest, int num_sms) {

@@ -38,24 +38,6 @@ __device__ void Widen(const std::byte* weights, const float* scales, std::byte* 
   }
 }
 
-// Likewise for weights with sub-blocks. A lane has every other one of a row.
-template <typename C>
-__device__ void WidenSubBlocks(WeightFormat format, const std::byte* weights, const uint32_t* book,
-                               std::byte* widened) {
-  static_assert(C::kStrips * kWarpSize == kTileConsumerThreads, "one warp for each strip");
-  const int row = LaneIndex() % kStripRows;
-  VisitSubBlocks(format, [&](auto constant) {
-#pragma unroll 1
-    for (int index = LaneIndex() / kStripRows; index < blocks::kUnitSubBlocks; index += 2) {
-      SubBlockWeights<decltype(constant)::value> sub;
-      sub.Load(weights + WarpIndex() * C::kSlotBytes, LogicalRow(row), index);
-      uint32_t pairs[kSubBlockPairs];
-      sub.Widen(book, pairs);
-      StoreSubBlock(pairs, WarpIndex() * kStripRows + row, index, widened, C::kN * kRowBytes);
-    }
-  });
-}
-
 // Starts the products of one unit's columns.
 template <typename C>
 __device__ void IssueUnit(float (&d)[C::kN / 2], const std::byte* inputs,
@@ -115,11 +97,7 @@ class Consumer {
     if constexpr (!C::kWidens) return shared_.weights(cursor_.stage);
     std::byte* widened = shared_.widened(turn_ ^= 1);
     const std::byte* weights = shared_.weights(cursor_.stage);
-    if constexpr (C::kSubBlocks) {
-      WidenSubBlocks<C>(gemm_.weight.format, weights, shared_.book(), widened);
-    } else if constexpr (C::kWidens) {
-      Widen<C>(weights, shared_.scales[cursor_.stage], widened);
-    }
+    if constexpr (C::kWidens) Widen<C>(weights, shared_.scales[cursor_.stage], widened);
     FenceAsyncProxy();
     return widened;
   }
@@ -171,31 +149,28 @@ __global__ void ConvertToF16Kernel(Tensor x, uint4* out) {
 }
 
 template <Element kElement, int kN>
-void Launch(Stream& stream, const Gemm& gemm) {
-  LaunchTiled<TiledConfig<kElement, kN>, Consumer>(stream, gemm, gemm.weight.cols);
-}
-
-void MultiplyF16(Stream& stream, Gemm gemm) {
-  Scratch scratch(stream);
-  const Tensor x = gemm.x;
-  gemm.x = Tensor::Dense(scratch.Take<uint16_t>(x.rows * x.cols), DType::kF16, x.rows, x.cols);
-  stream.Launch(ConvertToF16Kernel, {.grid = dim3(x.rows), .block = 256}, x, gemm.x.Row<uint4>(0));
-  Launch<Element::kF16, 128>(stream, gemm);
+void Launch(Stream& stream, const Gemm& gemm, const Overlap& overlap) {
+  LaunchTiled<TiledConfig<kElement, kN>, Consumer>(stream, gemm, overlap);
 }
 
 }  // namespace
 
-void TiledGemm(Stream& stream, const Gemm& gemm) {
+Tensor ConvertToF16(Stream& stream, Scratch& scratch, const Tensor& x) {
+  const Tensor out =
+      Tensor::Dense(scratch.Take<uint16_t>(x.rows * x.cols), DType::kF16, x.rows, x.cols);
+  stream.Launch(ConvertToF16Kernel, {.grid = dim3(x.rows), .block = 256}, x, out.Row<uint4>(0));
+  return out;
+}
+
+void TiledGemm(Stream& stream, const Gemm& gemm, const Overlap& overlap) {
   using enum Element;
-  if (gemm.weight.element == kF16) return MultiplyF16(stream, gemm);
-  if (gemm.weight.element == kE4m3) return Launch<kE4m3, 128>(stream, gemm);
-  if (gemm.weight.element == kE2m1) return Mxfp4Gemm(stream, gemm);
-  if (HasSubBlocks(gemm.weight.element)) return Launch<kBlocks, 128>(stream, gemm);
+  if (gemm.weight.element == kF16) return Launch<kF16, 128>(stream, gemm, overlap);
+  if (gemm.weight.element == kE4m3) return Launch<kE4m3, 128>(stream, gemm, overlap);
   HADAL_CHECK(gemm.weight.element == kBf16);
-  const int width = ChooseWidth(gemm, TokenTiles(gemm), 64, stream.num_sms());
-  if (width == 64) return Launch<kBf16, 64>(stream, gemm);
-  if (width == 128) return Launch<kBf16, 128>(stream, gemm);
-  Launch<kBf16, 256>(stream, gemm);
+  const int width = ChooseWidth(gemm, TokenTiles(gemm), 64, overlap.sms);
+  if (width == 64) return Launch<kBf16, 64>(stream, gemm, overlap);
+  if (width == 128) return Launch<kBf16, 128>(stream, gemm, overlap);
+  Launch<kBf16, 256>(stream, gemm, overlap);
 }
 
 }  // namespace hadal::gpu::sm90

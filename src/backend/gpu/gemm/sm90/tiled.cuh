@@ -1,13 +1,15 @@
 // The frame of the kernels for many 16-bit tokens, which differ in how they multiply.
 //
-// One persistent block for each SM walks the tiles (tile.cuh). A producer warpgroup gathers the
-// tokens' rows with 16-byte copies and fetches the weights' units with bulk copies.
+// One persistent block for each SM walks the tiles (tile.cuh). A producer warpgroup fetches the
+// weights in boxes, and the tokens too unless it must gather them.
 #pragma once
 
 #include <algorithm>
 
+#include "backend/gpu/core/sm90_copies.cuh"
+#include "backend/gpu/gemm/elements.cuh"
 #include "backend/gpu/gemm/sm90/tile.cuh"
-#include "backend/gpu/gemm/sub_blocks.cuh"
+#include "backend/gpu/gemm/sm90/unit_boxes.cuh"
 
 namespace hadal::gpu::sm90 {
 
@@ -16,11 +18,8 @@ struct TiledConfig {
   static constexpr Element kElement = kWeights;
   static constexpr int kN = kRows;
   static constexpr int kStrips = kN / kStripRows;
-  static constexpr bool kSubBlocks = kElement == Element::kBlocks;  // It stands for kE4m3Small too.
-  static constexpr bool kWidens =
-      kElement == Element::kE4m3 || kSubBlocks;  // To BF16, in shared memory.
-  static constexpr int kSlotBytes = kSubBlocks ? blocks::kLargestUnitBytes : UnitBytes(kElement);
-  static constexpr int kBookBytes = kSubBlocks ? kMaxBookBytes : 0;
+  static constexpr bool kWidens = kElement == Element::kE4m3;  // To BF16, in shared memory.
+  static constexpr int kSlotBytes = UnitBytes(kElement);
   // Rows of 128 bytes that a token's share of a unit fills.
   static constexpr int kPanels = UnitCols(kElement) * 2 / kRowBytes;
   static constexpr int kInputBytes = kPanels * kTileTokens * kRowBytes;
@@ -28,29 +27,29 @@ struct TiledConfig {
   static constexpr int kWidenedBytes = kWidens ? kPanels * kN * kRowBytes : 0;
   static constexpr int kScales = 2;  // Of the two halves of E4M3 weights.
   static constexpr int kStageBytes = kInputBytes + kWeightBytes + 4 * kScales + 2 * sizeof(Barrier);
-  static constexpr int kStages =
-      std::min(8, (kSharedLimit - 2 * kWidenedBytes - kBookBytes) / kStageBytes);
+  static constexpr int kStages = std::min(8, (kSharedLimit - 2 * kWidenedBytes) / kStageBytes);
 
   struct Shared {
     std::byte inputs[kStages][kInputBytes];
-    std::byte widened_then_weights[2 * kWidenedBytes + kStages * kWeightBytes + kBookBytes];
+    std::byte widened_then_weights[2 * kWidenedBytes + kStages * kWeightBytes];
     Barrier full[kStages];
     Barrier empty[kStages];
     float scales[kStages][kScales];
 
     __device__ std::byte* widened(int turn) { return widened_then_weights + turn * kWidenedBytes; }
     __device__ std::byte* weights(int stage) { return widened(2) + stage * kWeightBytes; }
-    __device__ uint32_t* book() { return reinterpret_cast<uint32_t*>(weights(kStages)); }
   };
   static_assert(sizeof(Shared) <= kSharedLimit);
 };
 
 struct TiledParams {
+  UnitBoxes boxes;
+  CUtensorMap x;  // If `boxed`.
+  bool boxed;
   Gemm gemm;
-  int input_cols;  // Of a group. Later ones read as zero.
   int token_tiles;
   int row_tiles;
-  BookRange book;
+  Overlap overlap;
 };
 
 __device__ inline Tile FindTile(const TiledParams& params, int work) {
@@ -58,57 +57,61 @@ __device__ inline Tile FindTile(const TiledParams& params, int work) {
   return TileAt(params.gemm, place.x, place.y);
 }
 
-template <typename C>
+// The first two warps also fetch a half of the weights each.
+template <typename C, bool kBoxed>
 __device__ void Produce(const TiledParams& params, typename C::Shared& shared) {
   constexpr int kRowsPerPass = kWarpgroupThreads / 8;
+  constexpr int kPasses = kBoxed ? 1 : kTileTokens / kRowsPerPass;
+  constexpr int kPanelCols = kRowBytes / 2;
+  constexpr int kHalfBytes = C::kWeightBytes / 2;
   const Gemm& gemm = params.gemm;
   const int thread = threadIdx.x - kTileConsumerThreads;
+  const int warp = Uniform(thread / kWarpSize);
   Cursor<C::kStages> cursor;
   for (int work = blockIdx.x; work < params.token_tiles * params.row_tiles; work += gridDim.x) {
     const Tile tile = FindTile(params, work);
-    if (tile.tokens == 0) continue;
-    const auto source_row = [&](int token) {
-      if (token >= tile.tokens) return -1;
-      const int row = tile.first_token + token;
-      return gemm.routing.x_rows != nullptr ? gemm.routing.x_rows[row] : row;
-    };
-    int rows[kTileTokens / kRowsPerPass];
+    const int tokens = Uniform(tile.tokens);
+    if (tokens == 0) continue;
+    const int first_col = tile.io_group * gemm.x_group_stride;
+    const Bf16* rows[kPasses];
 #pragma unroll
-    for (int i = 0; i < kTileTokens / kRowsPerPass; ++i)
-      rows[i] = source_row(i * kRowsPerPass + thread / 8);
-    const Bf16* x = gemm.x.Row<Bf16>(0) + tile.io_group * gemm.x_group_stride;
+    for (int i = 0; !kBoxed && i < kPasses; ++i) {
+      const int row = tile.first_token + min(i * kRowsPerPass + thread / 8, tile.tokens - 1);
+      rows[i] = gemm.x.Row<Bf16>(gemm.routing.x_rows != nullptr ? gemm.routing.x_rows[row] : row) +
+                first_col;
+    }
+    const int strip = (gemm.gated() ? tile.row_tile : 2 * tile.row_tile + warp) * (C::kStrips / 2);
+    const float* scales =
+        (gemm.gated() && warp == 1 ? gemm.up : gemm.weight).BlockScales(tile.group, strip);
+    int3 place = {0, Uniform(strip), Uniform(tile.group)};
 
-    // The warpgroup's warps share out the strips, since bulk copies issue one at a time.
-    const int slot = thread % kWarpSize * 4 + thread / kWarpSize;
-    const int tile_strips = gemm.gated() ? C::kStrips / 2 : C::kStrips;
-    const PackedMatrix& matrix = gemm.gated() && slot >= tile_strips ? gemm.up : gemm.weight;
-    const int strip = tile.row_tile * tile_strips + slot % tile_strips;
-    const std::byte* units = matrix.Units(tile.group, strip);
-    const float* scales = matrix.BlockScales(tile.group, strip);
-
-    for (int unit = 0; unit < gemm.weight.units_per_strip; ++unit, cursor.Advance()) {
+#pragma unroll 1
+    for (; place.x < gemm.weight.units_per_strip; ++place.x, cursor.Advance()) {
       shared.empty[cursor.stage].Wait(cursor.parity ^ 1);
       Barrier& full = shared.full[cursor.stage];
-      if (slot < C::kStrips) {
-        const int bytes = C::kSubBlocks ? gemm.weight.unit_bytes : C::kSlotBytes;
-        full.ArriveExpecting(bytes);
-        CopyBulk(shared.weights(cursor.stage) + slot * C::kSlotBytes, units + unit * bytes, bytes,
-                 full);
-        if (C::kElement == Element::kE4m3 && slot % (C::kStrips / 2) == 0) {
-          CopyAsync4(&shared.scales[cursor.stage][slot / (C::kStrips / 2)], scales + unit);
-        }
+      if (warp < 2) {
+        FetchUnits(shared.weights(cursor.stage) + warp * kHalfBytes, params.boxes.halves[warp],
+                   place, kHalfBytes, full);
+        if (C::kWidens && LaneIndex() == 0)
+          CopyAsync4(&shared.scales[cursor.stage][warp], scales + place.x);
       }
+      if (kBoxed && thread == 2 * kWarpSize) full.ArriveExpecting(C::kInputBytes);
 #pragma unroll
       for (int panel = 0; panel < C::kPanels; ++panel) {
-        const int col = (unit * C::kPanels + panel) * (kRowBytes / 2) + thread % 8 * 8;
-        const bool inside = col < params.input_cols;
-        std::byte* target = shared.inputs[cursor.stage] + panel * kTileTokens * kRowBytes +
-                            PieceOffset(thread / 8, thread % 8);
+        const int col = (place.x * C::kPanels + panel) * kPanelCols;
+        std::byte* target = shared.inputs[cursor.stage] + panel * kTileTokens * kRowBytes;
+        if constexpr (kBoxed) {
+          if (thread == 2 * kWarpSize)
+            CopyBox(target, params.x, tile.first_token, first_col + col, full);
+        } else {
+          const bool inside = col + thread % 8 * 8 < gemm.weight.cols;
 #pragma unroll
-        for (int i = 0; i < kTileTokens / kRowsPerPass; ++i) {
-          if (rows[i] < 0) continue;  // Stale rows reach only outputs that are not stored.
-          CopyAsync16(target + i * kRowsPerPass * kRowBytes,
-                      x + rows[i] * gemm.x.stride + (inside ? col : 0), inside);
+          for (int i = 0; i < kPasses; ++i) {
+            // Stale rows reach only outputs that are not stored.
+            if (i % 2 == 0 && i * kRowsPerPass >= tokens) break;
+            CopyAsync16(target + PieceOffset(thread / 8, thread % 8) + i * kRowsPerPass * kRowBytes,
+                        rows[i] + (inside ? col + thread % 8 * 8 : 0), inside);
+          }
         }
       }
       full.ArriveAfterCopies();
@@ -124,30 +127,37 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   extern __shared__ __align__(1024) std::byte tiled_shared[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(tiled_shared);
   if (threadIdx.x < C::kStages) {
-    shared.full[threadIdx.x].Init(kWarpgroupThreads + C::kStrips);
+    shared.full[threadIdx.x].Init(kWarpgroupThreads + (params.boxed ? 3 : 2));
     shared.empty[threadIdx.x].Init(kTileConsumerThreads / kWarpSize);
     FenceAsyncProxy();
   }
-  if constexpr (C::kSubBlocks) {
-    params.book.CopyTo(shared.book());
-    CommitCopies();
-    AwaitCopies<0>();
-  }
   __syncthreads();
-  BeginKernel();
-  if (threadIdx.x >= kTileConsumerThreads) {
+  AdmitBeside(params.overlap);
+  AwaitBeside(params.overlap);
+  if (WarpgroupIndex() == 2) {
     ShrinkRegisters<72>();
-    Produce<C>(params, shared);
+    params.boxed ? Produce<C, true>(params, shared) : Produce<C, false>(params, shared);
   } else {
     GrowRegisters<216>();
     Consumer<C>(params, shared).Run();
+    AwaitOthers();
   }
 }
 
 template <typename C, template <typename> class Consumer>
-void LaunchTiled(Stream& stream, const Gemm& gemm, int input_cols) {
-  const TiledParams params = {gemm, input_cols, TokenTiles(gemm), RowTiles(gemm, C::kN),
-                              BookRange::Of(gemm.weight)};
+void LaunchTiled(Stream& stream, const Gemm& gemm, const Overlap& overlap) {
+  if (stream.measuring()) return;
+  // A box must not reach into the next group's columns.
+  const int last_group = (gemm.weight.groups - 1) * gemm.x_group_stride;
+  TiledParams params = {
+      .boxes = UnitBoxes::Of(stream, gemm, C::kStrips / 2),
+      .boxed = !gemm.routed() && (last_group == 0 || gemm.weight.cols % UnitCols(C::kElement) == 0),
+      .gemm = gemm,
+      .token_tiles = TokenTiles(gemm),
+      .row_tiles = RowTiles(gemm, C::kN),
+      .overlap = overlap};
+  if (params.boxed)
+    params.x = MapSwizzledBoxes(gemm.x.Cols(0, last_group + gemm.weight.cols), kTileTokens);
   stream.Launch(TiledGemmKernel<C, Consumer>,
                 {.grid = dim3(std::min(params.token_tiles * params.row_tiles, stream.num_sms())),
                  .block = kTileThreads,

@@ -1,0 +1,194 @@
+// The work of scaled.cu's pairs of blocks, and how their producers fill the stages.
+#pragma once
+
+#include <algorithm>
+
+#include "backend/gpu/core/sm90_cluster.cuh"
+#include "backend/gpu/core/sm90_copies.cuh"
+#include "backend/gpu/gemm/elements.cuh"
+#include "backend/gpu/gemm/sm90/fp8.h"
+#include "backend/gpu/gemm/sm90/tile.cuh"
+
+namespace hadal::gpu::sm90::scaled {
+
+inline constexpr int kConsumerWarps = kTileConsumerThreads / kWarpSize;
+inline constexpr int kUnitBytes = UnitBytes(Element::kE4m3);
+static_assert(kUnitBytes == kLargeBoxBytes);
+
+// Outputs leave in boxes of a warp's 16 tokens by 64 rows.
+inline constexpr int kBoxTokens = 16;
+inline constexpr int kBoxStrips = 4;
+inline constexpr int kBoxBytes = kBoxTokens * kRowBytes;
+
+inline constexpr int kWidestSplit = 128;
+
+template <int kRows>
+struct Config {
+  static constexpr int kN = kRows;
+  static constexpr int kBoxes = kN == 256 ? 2 : 0;  // For each warp. Narrow tiles store directly.
+  static constexpr int kHalfStrips = kN / kStripRows / 2;
+  static constexpr int kHalfBytes = kHalfStrips * kUnitBytes;
+  static constexpr int kPassRows = std::min(kN, kFp8BlockSize);  // What the registers allow.
+  static constexpr int kInputBytes = kTileTokens * kRowBytes;
+  static constexpr bool kSplits = kN <= kWidestSplit;
+  static constexpr int kOutputBytes =
+      kSplits ? 4 * kWarpgroupTokens * kN : kConsumerWarps * kBoxes * kBoxBytes;
+  static constexpr int kStages =
+      (kSharedLimit - kOutputBytes - sizeof(Barrier)) /
+      (kInputBytes + 2 * kHalfBytes + 4 * (kTileTokens + 2) + 2 * sizeof(Barrier));
+
+  struct Shared {
+    std::byte inputs[kStages][kInputBytes];
+    std::byte weights_then_outputs[kStages * 2 * kHalfBytes + kOutputBytes];
+    float token_scales[kStages][kTileTokens];
+    float2 weight_scales[kStages];
+    Barrier full[kStages];
+    Barrier empty[kStages];
+    Barrier received;
+
+    __device__ std::byte* weights(int stage) {
+      return weights_then_outputs + stage * 2 * kHalfBytes;
+    }
+    __device__ std::byte* outputs() { return weights(kStages); }
+  };
+  static_assert(sizeof(Shared) <= kSharedLimit);
+};
+
+__device__ inline int Rank() { return blockIdx.x % 2; }
+
+// What the blocks of a pair differ in. With kUnits they have one tile, and no pair has another.
+enum class Pairing { kTokens, kRows, kUnits };
+
+struct Params {
+  CUtensorMap halves[2];  // The weights of each half of a tile, with a strip for a row.
+  CUtensorMap out;        // If `boxed`.
+  Gemm gemm;
+  Fp8Input input;
+  Overlap overlap;
+  int token_tiles;
+  int row_tiles;
+  Pairing pairing;
+  bool boxed;
+
+  HADAL_HOST_DEVICE int pair_rows() const {
+    return CeilDiv(token_tiles, pairing == Pairing::kTokens ? 2 : 1);
+  }
+  HADAL_HOST_DEVICE int pair_cols() const {
+    return CeilDiv(row_tiles, pairing == Pairing::kRows ? 2 : 1);
+  }
+  __device__ int first_unit() const {
+    return pairing == Pairing::kUnits ? Rank() * (input.units / 2) : 0;
+  }
+  __device__ int end_unit() const {
+    return pairing == Pairing::kUnits && Rank() == 0 ? input.units / 2 : input.units;
+  }
+};
+
+struct Work {
+  Tile tile;  // Without tokens, the block only keeps step with the other.
+  int token_tile;
+  bool shares_weights;
+  bool shares_tokens;
+};
+
+// Calls `run` for each of the pair's turns in which either block has tokens.
+template <bool kWholeWarp, typename Run>
+__device__ void ForEachWork(const Params& params, Run run) {
+  const int turns = params.pair_rows() * params.pair_cols();
+  const int step = gridDim.x / 2;
+  int2 lane_place = {};
+  for (int turn = blockIdx.x / 2, index = 0; turn < turns; turn += step, ++index) {
+    // The divisions would hold up the tensor cores, so a warp's lanes do those of 32 turns at once.
+    if (!kWholeWarp || index % kWarpSize == 0) {
+      lane_place = PlaceInBands(min(turn + LaneIndex() * step, turns - 1), params.pair_rows(),
+                                params.pair_cols());
+    }
+    const int2 place = kWholeWarp ? int2{__shfl_sync(kAllLanes, lane_place.x, index),
+                                         __shfl_sync(kAllLanes, lane_place.y, index)}
+                                  : lane_place;
+    const auto token_tile = [&](int rank) {
+      return params.pairing == Pairing::kTokens ? 2 * place.x + rank : place.x;
+    };
+    const auto tile_of = [&](int rank) {
+      const int row_tile = params.pairing == Pairing::kRows ? 2 * place.y + rank : place.y;
+      const bool exists = token_tile(rank) < params.token_tiles && row_tile < params.row_tiles;
+      if (!exists) return Tile{};
+      if (params.gemm.routed() || params.gemm.weight.groups > 1)
+        return TileAt(params.gemm, token_tile(rank), row_tile);
+      const int first = token_tile(rank) * kTileTokens;
+      return Tile{0, 0, first, min(kTileTokens, static_cast<int>(params.gemm.x.rows) - first),
+                  row_tile};
+    };
+    Tile own = tile_of(Rank());
+    Tile other = tile_of(1 - Rank());
+    if constexpr (kWholeWarp)
+      own.tokens = Uniform(own.tokens), other.tokens = Uniform(other.tokens);
+    if (own.tokens == 0 && other.tokens == 0) continue;
+    const bool both = own.tokens > 0 && other.tokens > 0;
+    run(Work{
+        .tile = own,
+        .token_tile = token_tile(Rank()),
+        .shares_weights = both && params.pairing == Pairing::kTokens && own.group == other.group,
+        .shares_tokens = both && params.pairing == Pairing::kRows});
+  }
+}
+
+// One lane runs this for each half of the tile.
+template <typename C>
+__device__ void FetchWeights(const Params& params, typename C::Shared& shared, int half) {
+  const Gemm& gemm = params.gemm;
+  const PackedMatrix& matrix = gemm.gated() && half == 1 ? gemm.up : gemm.weight;
+  if (gemm.routed()) AwaitBeside(params.overlap);
+  Cursor<C::kStages> cursor;
+  ForEachWork<false>(params, [&](const Work& work) {
+    const Tile& tile = work.tile;
+    const int strip =
+        matrix.Strip((gemm.gated() ? tile.row_tile : 2 * tile.row_tile + half) * C::kHalfStrips);
+    const float* scales = matrix.BlockScales(tile.group, strip);
+    for (int unit = params.first_unit(); unit < params.end_unit(); ++unit, cursor.Advance()) {
+      shared.empty[cursor.stage].Wait(cursor.parity ^ 1);
+      Barrier& full = shared.full[cursor.stage];
+      full.ArriveExpecting(tile.tokens > 0 ? C::kHalfBytes : 0);
+      std::byte* target = shared.weights(cursor.stage) + half * C::kHalfBytes;
+      const int column = unit * (kUnitBytes / kLargeBoxWordBytes);
+      if (work.shares_weights) {
+        if (half == Rank())
+          CopyGroupBoxToPair(target, params.halves[half], tile.group, strip, column, full);
+      } else if (tile.tokens > 0) {
+        CopyGroupBox(target, params.halves[half], tile.group, strip, column, full);
+      }
+      CopyAsync4(&shared.weight_scales[cursor.stage].x + half, scales + unit);
+      full.ArriveAfterCopies();
+    }
+  });
+  CommitCopies();
+  AwaitCopies<0>();
+}
+
+// One lane runs this.
+template <typename C>
+__device__ void FetchTokens(const Params& params, typename C::Shared& shared) {
+  constexpr int kScaleBytes = sizeof(shared.token_scales[0]);
+  AwaitBeside(params.overlap);
+  Cursor<C::kStages> cursor;
+  ForEachWork<false>(params, [&](const Work& work) {
+    const int bytes = work.tile.tokens * kRowBytes;
+    const std::byte* block = params.input.Block(work.token_tile, params.first_unit());
+    for (int unit = params.first_unit(); unit < params.end_unit(); ++unit, cursor.Advance()) {
+      shared.empty[cursor.stage].Wait(cursor.parity ^ 1);
+      Barrier& full = shared.full[cursor.stage];
+      full.ArriveExpecting(bytes > 0 ? bytes + kScaleBytes : 0);
+      if (bytes == 0) continue;
+      // Stale rows reach only outputs that are not stored.
+      if (const int offset = Rank() * bytes / 2; work.shares_tokens) {
+        CopyBulkToPair(shared.inputs[cursor.stage] + offset, block + offset, bytes / 2, full);
+      } else {
+        CopyBulk(shared.inputs[cursor.stage], block, bytes, full);
+      }
+      CopyBulk(shared.token_scales[cursor.stage], block + C::kInputBytes, kScaleBytes, full);
+      block += C::kInputBytes + kScaleBytes;
+    }
+  });
+}
+
+}  // namespace hadal::gpu::sm90::scaled
