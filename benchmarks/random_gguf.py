@@ -206,7 +206,7 @@ def settings(config: Json) -> dict[str, Any]:
 
 
 def write_random_gguf(config: Json, mix: str, path: Path, hollow: bool) -> None:
-    """Holds one tensor in memory at a time."""
+    """All layers have the same routed experts, since making them takes longer than writing."""
     writer = gguf.GGUFWriter(path, "deepseek4")
     writer.add_tokenizer_model("none")
     add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
@@ -223,8 +223,15 @@ def write_random_gguf(config: Json, mix: str, path: Path, hollow: bool) -> None:
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     random = np.random.Generator(np.random.SFC64(0))
+    stacks: dict[str, Any] = {}
     for weight in [] if hollow else weights:
-        writer.write_tensor_data(random_bytes(weight, config["n_routed_experts"], random))
+        kind = weight.name.split(".", 2)[-1]
+        data = stacks.get(kind)
+        if data is None:
+            data = random_bytes(weight, config["n_routed_experts"], random)
+        if "_exps" in kind:
+            stacks[kind] = data
+        writer.write_tensor_data(data)
     writer.close()
     if hollow:
         padded = (
