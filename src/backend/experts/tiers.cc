@@ -108,6 +108,7 @@ void Tiers::Claim(int layer, std::span<Need> needs, bool may_use_device) {
                                 [](auto one) { return one.second == Overflow::kReading; });
   });
   overflow_.clear();
+  const std::vector<int> read_ahead = std::exchange(read_ahead_, {});
   claimed_layer_ = layer;
   Directory& directory = DirectoryOf(layer);
   const std::vector<int> guessed = std::exchange(guessed_[layer], {});
@@ -126,12 +127,16 @@ void Tiers::Claim(int layer, std::span<Need> needs, bool may_use_device) {
         need.reading = true;
         disk_stats_.disk_hits += need.rows;
       } else if (need.host == kNoSlot && (from_disk || entry.host != kNoSlot)) {
+        // What is being read ahead for another layer may have taken the slots.
+        read_.wait(lock, [&] { return entry.host != kNoSlot || directory.CanRead(); });
         need.host = claimed_.emplace_back(BringToHost(layer, need.group, true));
         directory.SetClaimed(need.host, true);
         need.place = directory.host_slots()[need.host].place;
         need.reading = directory.host_slots()[need.host].reading;
-        if (need.reading || std::ranges::count(guessed, need.group) > 0)
+        if (need.reading || std::ranges::count(guessed, need.group) > 0 ||
+            std::ranges::binary_search(read_ahead, first_experts_[layer] + need.group)) {
           disk_stats_.disk_hits += need.rows;
+        }
       }
     }
   }
@@ -187,6 +192,23 @@ void Tiers::Prefetch(int layer, std::span<const int32_t> experts) {
       chances_[first_experts_[layer] + group] = 1;
     }
   }
+}
+
+void Tiers::ReadAhead(int layer) {
+  const std::lock_guard lock(mutex_);
+  Directory& directory = DirectoryOf(layer);
+  const std::span chances =
+      std::span(chances_).subspan(first_experts_[layer], layers_[layer].num_experts());
+  const std::vector<float> estimated(chances.begin(), chances.end());
+  std::ranges::fill(chances, 1.0F);  // So that no read evicts another expert of the layer.
+  for (int group = 0; group < std::ssize(chances); ++group) {
+    const Directory::Expert& entry = directory.experts()[IndexOf(layer, group)];
+    if (entry.device != kNoSlot || entry.host != kNoSlot) continue;
+    if (!directory.CanRead()) break;
+    BringToHost(layer, group, false);
+    read_ahead_.push_back(first_experts_[layer] + group);
+  }
+  std::ranges::copy(estimated, chances.begin());
 }
 
 std::vector<std::pair<int, int32_t>> Tiers::LikelyOnHost(int layer, int count) {

@@ -87,6 +87,8 @@ class Tiers {
   const Router* RouterToGuess(int layer) const;
   // Starts reading guessed experts, numbered as by the router, unless guesses have been poor.
   void Prefetch(int layer, std::span<const int32_t> experts);
+  // Starts reading the layer's experts that are on the disk, as far as there is room.
+  void ReadAhead(int layer);
   // The groups and places of the layer's likeliest experts that are listed on the host. They stay
   // there until the next Place.
   std::vector<std::pair<int, int32_t>> LikelyOnHost(int layer, int count);
@@ -123,7 +125,7 @@ class Tiers {
   void LoadAll(const ExpertStoreSpec& spec);
   std::vector<int> StartingOrder(int size) const;
   void LoadAtStart(int size, std::span<const int> experts, bool to_device, int first_host);
-  void FillLoans(Directory& directory, std::span<const int> on_host);
+  void FillLoans(Directory& directory, int slot, std::span<const int> on_host);
   std::pair<int, int> LayerAndGroup(int expert) const;
   Directory& DirectoryOf(int layer) { return sizes_[size_of_layer_[layer]].directory; }
   int IndexOf(int layer, int group) const;
@@ -159,6 +161,7 @@ class Tiers {
   std::map<int, Overflow> overflow_;       // By group, for the claimed layer.
   std::vector<std::vector<int>> guessed_;  // For each layer: groups on the disk, until its next op.
   float good_guesses_ = 1, guesses_ = 1;   // Fading counts.
+  std::vector<int> read_ahead_;            // Experts, until the next op.
   std::string read_failure_;
   std::map<uint32_t, ReadFailure> failures_;
   ExpertStats disk_stats_;

@@ -152,7 +152,11 @@ void Tiers::LoadAll(const ExpertStoreSpec& spec) {
     Directory& directory = sizes_[size].directory;
     const TierSlots& plan = directory.plan();
     const std::vector<int> order = StartingOrder(size);
-    const int on_device = plan.device - plan.reserve;
+    const int in_own_slots = plan.device - plan.reserve;
+    // Rather than leave an expert on the disk, the host keeps no copy of one in a loan.
+    const int only_in_loans =
+        std::min<int>(std::ssize(directory.device_slots()) - plan.device, plan.on_disk());
+    const int on_device = in_own_slots + only_in_loans;
     const int end = std::min(plan.num_experts, on_device + plan.host);
     const int num_listed = !memory_.lists_host ? 0
                            : plan.disk         ? plan.host - plan.loose - 2 * plan.reserve
@@ -161,7 +165,9 @@ void Tiers::LoadAll(const ExpertStoreSpec& spec) {
       const bool to_device = first < on_device;
       count = std::min({kExpertsLoadedAtOnce, plan.host, (to_device ? on_device : end) - first});
       for (int i = first; i < first + count; ++i) {
-        directory.PutAtStart(order[i], to_device ? i : kNoSlot, to_device ? kNoSlot : i - on_device,
+        const int device = i < in_own_slots ? i : i + plan.reserve;
+        directory.PutAtStart(order[i], to_device ? device : kNoSlot,
+                             to_device ? kNoSlot : i - on_device,
                              !to_device && i - on_device < num_listed);
       }
       LoadAtStart(size, std::span(order).subspan(first, count), to_device,
@@ -169,14 +175,13 @@ void Tiers::LoadAll(const ExpertStoreSpec& spec) {
       loaded_bytes += count * plan.expert_bytes;
       if (spec.on_progress) spec.on_progress(loaded_bytes);
     }
-    FillLoans(directory,
+    FillLoans(directory, plan.device + only_in_loans,
               std::span(order).subspan(on_device, std::clamp(num_listed, 0, end - on_device)));
   }
 }
 
 // They keep their slots on the host.
-void Tiers::FillLoans(Directory& directory, std::span<const int> on_host) {
-  int slot = directory.plan().device;
+void Tiers::FillLoans(Directory& directory, int slot, std::span<const int> on_host) {
   for (const int expert : on_host) {
     if (slot == std::ssize(directory.device_slots())) return;
     const int host = directory.experts()[expert].host;

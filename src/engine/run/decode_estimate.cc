@@ -115,7 +115,8 @@ DecodeEstimate EstimateDecode(const Model& model, const MemoryPlan& plan,
       has_gpu ? seconds + config.num_hidden_layers * layer_seconds : seconds / kCpuShareOfSpeed;
   if (plan.economy.stores_experts) {
     const auto all = static_cast<double>(tiers.ExpertBytes());
-    estimate.disk_share = MissShare(1 - static_cast<double>(tiers.DiskBytes()) / all);
+    estimate.disk_share = MissShare(
+        1 - static_cast<double>(std::max<int64_t>(tiers.DiskBytes() - plan.lent_bytes, 0)) / all);
     seconds += estimate.disk_share * routed_bytes / speeds.disk;
     const double missed =
         MissShare(static_cast<double>(tiers.DeviceBytes() + plan.lent_bytes) / all);

@@ -7,12 +7,28 @@ namespace hadal {
 Loans::Loans(Backend& backend, const Model& model, const MemoryPlan& plan, const CacheStore& cache)
     : plan_(plan), cache_(cache) {
   const StepLimits& limits = plan.limits;
-  // A kernel may load a whole tile past the last row.
-  const int rows =
-      std::max(kTokensOfSmallStep + limits.max_decode_rows, limits.max_sequences * kMaxDecodeRows) +
-      kPageTokens;
-  of_large_steps_ = model.ActivationsBeyond(rows);
-  of_large_steps_.push_back(backend.ScratchBeyond(plan.small_scratch_bytes));
+  for (size_t i = 0; i < kStepSizes.size(); ++i) {
+    // A kernel may load a whole tile past the last row.
+    const int rows =
+        std::max(kStepSizes[i] + limits.max_decode_rows, limits.max_sequences * kMaxDecodeRows) +
+        kPageTokens;
+    beyond_[i] = model.ActivationsBeyond(rows);
+    beyond_[i].push_back(backend.ScratchBeyond(plan.step_scratch_bytes[i]));
+  }
+}
+
+// Both lists have the ends of the same buffers.
+std::vector<std::span<std::byte>> Loans::NeededBy(size_t size) const {
+  std::vector<std::span<std::byte>> ranges = beyond_[0];
+  if (size == kStepSizes.size()) return ranges;
+  for (std::span<std::byte>& range : ranges) {
+    for (const std::span<std::byte> idle : beyond_[size]) {
+      if (idle.data() + idle.size() != range.data() + range.size()) continue;
+      range = range.first(range.size() - std::min(idle.size(), range.size()));
+      break;
+    }
+  }
+  return ranges;
 }
 
 std::vector<std::span<std::byte>> Loans::Pages(int count) const {
@@ -34,7 +50,7 @@ std::vector<std::span<std::byte>> Loans::Rings(int count) const {
 }
 
 std::vector<std::span<std::byte>> Loans::Ranges() const {
-  std::vector<std::span<std::byte>> ranges = of_large_steps_;
+  std::vector<std::span<std::byte>> ranges = beyond_[0];
   for (const auto& some :
        {Pages(plan_.cache.num_pages + kReservedPages), Rings(plan_.limits.max_sequences + 1)}) {
     ranges.insert(ranges.end(), some.begin(), some.end());
@@ -65,9 +81,10 @@ void Loans::UseFor(ExpertStore& store, const Step& step) {
 
   int tokens = step.num_prefill_tokens();
   for (const GroupLoad& group : step.groups) tokens = std::max(tokens, group.num_prefill_tokens);
-  const bool is_large = tokens > kTokensOfSmallStep;
-  if (std::exchange(in_large_step_, is_large) == is_large) return;
-  is_large ? store.Reclaim(of_large_steps_) : store.Lend(of_large_steps_);
+  const size_t size = std::ranges::lower_bound(kStepSizes, tokens) - kStepSizes.begin();
+  // Memory goes back only when prompts are over, since a long one's chunks may differ in size.
+  if (size > step_size_) store.Reclaim(NeededBy(step_size_ = size));
+  if (size == 0 && std::exchange(step_size_, 0) > 0) store.Lend(beyond_[0]);
 }
 
 }  // namespace hadal

@@ -2,6 +2,7 @@
 // and rings that no sequence has had yet. It takes each part back before its first use.
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -26,11 +27,14 @@ class Loans {
  private:
   std::vector<std::span<std::byte>> Pages(int count) const;
   std::vector<std::span<std::byte>> Rings(int count) const;
+  // Of what is lent, by a step of kStepSizes[size]; after the last, by a step of any size.
+  std::vector<std::span<std::byte>> NeededBy(size_t size) const;
 
   const MemoryPlan& plan_;
   const CacheStore& cache_;
-  std::vector<std::span<std::byte>> of_large_steps_;
-  bool in_large_step_ = false;
+  // The working memory that steps of each of kStepSizes leave idle.
+  std::array<std::vector<std::span<std::byte>>, kStepSizes.size()> beyond_;
+  size_t step_size_ = 0;  // As for NeededBy: the largest since memory was last lent.
   int used_pages_ = 0;
   int used_slots_ = 0;
 };

@@ -286,11 +286,14 @@ class Planner {
     plan_.lends = info_.asynchronous && !options_.host_expert_share && DiskShare() == 0 &&
                   options_.placement.swap_interval > 0;
     if (!plan_.lends) return;
-    StepLimits small = plan_.limits;
-    small.max_prefill_tokens = std::min(small.max_prefill_tokens, kTokensOfSmallStep);
-    plan_.small_scratch_bytes = static_cast<int64_t>(MeasureStepScratch(backend_, model_, small));
-    const int64_t idle_rows = plan_.limits.max_prefill_tokens - small.max_prefill_tokens;
-    plan_.lent_bytes = std::max<int64_t>(plan_.scratch_bytes - plan_.small_scratch_bytes, 0) +
+    for (size_t i = 0; i < kStepSizes.size(); ++i) {
+      StepLimits smaller = plan_.limits;
+      smaller.max_prefill_tokens = std::min(smaller.max_prefill_tokens, kStepSizes[i]);
+      plan_.step_scratch_bytes[i] =
+          static_cast<int64_t>(MeasureStepScratch(backend_, model_, smaller));
+    }
+    const int64_t idle_rows = std::max(plan_.limits.max_prefill_tokens - kStepSizes[0], 0);
+    plan_.lent_bytes = std::max<int64_t>(plan_.scratch_bytes - plan_.step_scratch_bytes[0], 0) +
                        model_.plan().activation_bytes / model_.options().max_tokens * idle_rows;
   }
 

@@ -22,8 +22,9 @@ inline constexpr double kDefaultMemoryFraction = 0.9;
 // Beyond this, positions would not fit their 32-bit indices.
 inline constexpr int64_t kMaxPages = std::numeric_limits<int32_t>::max() / kPageTokens;
 
-// A step with no more prompt tokens than this leaves most scratch and activations to experts.
-inline constexpr int kTokensOfSmallStep = 1024;
+// A step with no more prompt tokens than one of these leaves the scratch and activations of larger
+// steps to experts.
+inline constexpr std::array kStepSizes = {1024, 8192};
 
 // The most pages that move together.
 inline constexpr int kMostParcelPages = 64;
@@ -60,9 +61,9 @@ struct MemoryPlan {
 
   // Of a store.
   TierPlan tiers;
-  bool lends = false;               // Idle memory of the device holds experts too.
-  int64_t small_scratch_bytes = 0;  // What a small step needs.
-  int64_t lent_bytes = 0;           // About what is then idle, without the cache.
+  bool lends = false;  // Idle memory of the device holds experts too.
+  std::array<int64_t, kStepSizes.size()> step_scratch_bytes = {};  // What each of those needs.
+  int64_t lent_bytes = 0;  // About what is idle in the smallest steps, without the cache.
 
   // Of the host, for this rank.
   int64_t host_free_bytes = 0;

@@ -107,6 +107,7 @@ void Rank::Load(const EngineOptions& options, Peers* peers) {
   const auto progress = [&](int64_t loaded_bytes) {
     if (peers != nullptr) peers->CheckAlive();
     if (!reports) return;
+    loaded_bytes = std::min(loaded_bytes, total_bytes);  // Loans hold some of the disk's share.
     if (options.on_load_progress) options.on_load_progress(loaded_bytes, total_bytes);
     if (steady_clock::now() - logged < kLogInterval) return;
     logged = steady_clock::now();

@@ -15,6 +15,7 @@ constexpr float kStepsOfAPrompt = 4;
 constexpr int64_t kBytesAheadPerToken = 64 << 10;
 // With fewer, an expert that is fetched ahead may well not be chosen.
 constexpr int kLeastRowsToFetchAhead = 16;
+constexpr int kLeastRowsToReadAhead = 64;  // The disk has those that are rarely chosen.
 
 template <typename T>
 T* As(const Buffer& buffer) {
@@ -278,11 +279,12 @@ void StagedExperts::Multiply(FfnGemms gemms, const ExpertTile* tiles, const Batc
   if (batch.section != nullptr) batch.section->free.Record(stream_.handle());
 }
 
-// In a long prompt nearly every expert is chosen, so the link need not rest during attention.
+// In a long prompt nearly every expert is chosen, so link and disk need not rest during attention.
 void StagedExperts::FetchAhead(int layer, int num_tokens) {
   if (layer == tiers_.num_layers() || tiers_.layer(layer).drafter || cpu_.takes_all) return;
   const StoredLayer& next = tiers_.layer(layer);
-  if (num_tokens * next.router.top_k < kLeastRowsToFetchAhead * next.router.gate.shape.rows) return;
+  const int rows_per_expert = num_tokens * next.router.top_k / next.router.gate.shape.rows;
+  if (rows_per_expert < kLeastRowsToFetchAhead) return;
   const int64_t count = std::min(CeilDiv(num_tokens * kBytesAheadPerToken, next.expert_bytes),
                                  section_bytes_ / next.expert_bytes * kStagingSections);
   std::vector<int32_t> places(next.num_experts());
@@ -294,6 +296,7 @@ void StagedExperts::FetchAhead(int layer, int num_tokens) {
   ahead_layer_ = layer;
   ahead_ = CutIntoBatches(layer, groups);
   for (const Batch& batch : ahead_) Fill(layer, batch, [&](int group) { return places[group]; });
+  if (tiers_.uses_disk() && rows_per_expert >= kLeastRowsToReadAhead) tiers_.ReadAhead(layer);
 }
 
 }  // namespace hadal::gpu
