@@ -115,13 +115,39 @@ __device__ int ChooseExperts(const Router& router, const float (&keys)[kPerLane]
   return mine;
 }
 
-// Routes one token with one warp. Lane j returns the group of slot j.
+// The scores of experts first + lane, first + lane + kWarpSize and so on.
+template <int kCount>
+__device__ void ScoreExperts(const RoutingArgs& args, int token, int first,
+                             float (&scores)[kCount]) {
+  const int experts = args.router.gate.shape.rows;
+  // Fixed bounds, so that all loads are in flight together.
+  float parts[kMaxRouterParts][kCount];
+#pragma unroll
+  for (int part = 0; part < kMaxRouterParts; ++part) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int col = first + i * kWarpSize + LaneIndex();
+      const bool present = col < experts && part * experts < args.logits.cols;
+      parts[part][i] = present ? args.logits.Row<float>(token)[part * experts + col] : 0;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    scores[i] = 0;
+#pragma unroll
+    for (const auto& part : parts) scores[i] += part[i];
+  }
+  Score(args.router.score, experts, scores);
+}
+
+// Routes one token with one warp, and lane j returns the group of slot j. With `whole_block`, all
+// warps call this for the same token and share out the scores, and the first goes on.
 template <int kPerLane>
-__device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias)[kPerLane]) {
+__device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias)[kPerLane],
+                          bool whole_block) {
   __shared__ float warp_scores[kWarps][kPerLane * kWarpSize];
   __shared__ float warp_keys[kWarps][kPerLane * kWarpSize];
   const Router& router = args.router;
-  const int experts = router.gate.shape.rows;
   const int lane = LaneIndex();
   const bool chooses = lane < router.top_k;
   const bool idle = args.idle_rows != nullptr && args.idle_rows[token] != 0;
@@ -130,28 +156,26 @@ __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias
     expert = router.hash_table[int64_t{args.tokens[token]} * router.top_k + lane];
   }
 
-  // Fixed bounds, so that all loads are in flight together.
-  float parts[kMaxRouterParts][kPerLane];
+  float* scores = warp_scores[whole_block ? 0 : WarpIndex()];
+  float values[kPerLane];
+  if (kPerLane >= kWarps && whole_block) {
+    constexpr int kCount = CeilDiv(kPerLane, kWarps);
+    const int first = WarpIndex() * kCount * kWarpSize;
+    float some[kCount];
+    ScoreExperts(args, token, first, some);
 #pragma unroll
-  for (int part = 0; part < kMaxRouterParts; ++part) {
+    for (int i = 0; i < kCount; ++i) scores[first + i * kWarpSize + lane] = some[i];
+    __syncthreads();
+    if (WarpIndex() > 0) return 0;
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      const int col = i * kWarpSize + lane;
-      const bool present = col < experts && part * experts < args.logits.cols;
-      parts[part][i] = present ? args.logits.Row<float>(token)[part * experts + col] : 0;
-    }
+    for (int i = 0; i < kPerLane; ++i) values[i] = scores[i * kWarpSize + lane];
+  } else {
+    ScoreExperts(args, token, 0, values);
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) scores[i * kWarpSize + lane] = values[i];
   }
-  float values[kPerLane] = {};
 #pragma unroll
-  for (int i = 0; i < kMaxRouterParts * kPerLane; ++i)
-    values[i % kPerLane] += parts[i / kPerLane][i % kPerLane];
-  Score(router.score, experts, values);
-  float* scores = warp_scores[WarpIndex()];
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    scores[i * kWarpSize + lane] = values[i];
-    values[i] += bias[i];
-  }
+  for (int i = 0; i < kPerLane; ++i) values[i] += bias[i];
   if (router.hash_table == nullptr) expert = ChooseExperts(router, values, warp_keys[WarpIndex()]);
   __syncwarp();
 
@@ -254,26 +278,31 @@ __global__ void __launch_bounds__(kThreads)
   };
   load_bias(args.router.bias);
   BeginKernel();
-  const int token = blockIdx.x * kWarps + WarpIndex();
+  const bool alone = args.logits.rows == 1;
+  const bool whole_block =
+      alone && kPerLane >= kWarps && args.router.score != RouterScore::kSoftmax;
+  const int token = whole_block ? 0 : blockIdx.x * kWarps + WarpIndex();
   if (kImages && token < args.logits.rows && args.tokens[token] == kImageToken) {
     load_bias(args.image_bias);
   }
-  const int expert = token < args.logits.rows ? RouteToken(args, token, bias) : 0;
-  if (args.logits.rows == 1) {  // Nothing to sort: each pair is a tile.
-    if (const int slot = threadIdx.x; slot < args.slots) {
-      args.tiles[slot] = expert == kElsewhere ? ExpertTile{} : ExpertTile{expert, slot, 1};
-      args.pair_rows[slot] = slot;
-      args.row_tokens[slot] = 0;
-    }
-  } else if (gridDim.x == 1 || ArrivesLast(counter, gridDim.x)) {
+  const int expert = token < args.logits.rows ? RouteToken(args, token, bias, whole_block) : 0;
+  // One token needs no sorting: each pair is a tile.
+  __shared__ ExpertTile own_tiles[kWarpSize];
+  const bool has_tile = alone && threadIdx.x < args.slots;
+  if (const int slot = threadIdx.x; has_tile) {
+    own_tiles[slot] = expert == kElsewhere ? ExpertTile{} : ExpertTile{expert, slot, 1};
+    args.pair_rows[slot] = slot;
+    args.row_tokens[slot] = 0;
+  }
+  if (!alone) {
+    if (gridDim.x > 1 && !ArrivesLast(counter, gridDim.x)) return;
     SortPairs(args);
-  } else {
-    return;
   }
   if constexpr (kStored) {
     __syncthreads();  // Other threads wrote the tiles.
-    HandOverTiles(args.hand_over, args.tiles, args.num_tiles, args.row_tokens);
+    HandOverTiles(args.hand_over, alone ? own_tiles : args.tiles, args.num_tiles, args.row_tokens);
   }
+  if (has_tile) args.tiles[threadIdx.x] = own_tiles[threadIdx.x];  // No other thread changed it.
 }
 
 template <bool kStored>
