@@ -41,6 +41,11 @@ struct ChipKernels {
   TileKernel fp8_tiles = nullptr;
   TileKernel mxfp4_tiles = nullptr;
 
+  // RunChainedGemms for a single token's experts, of which the routed ones come last. It may
+  // decline.
+  bool (*run_one_token)(Stream& stream, std::span<const Gemm> first,
+                        std::span<const Gemm> second) = nullptr;
+
   // Products, in place of both portable kernels. A chip has both or neither, and then also takes
   // routed tiles of kTileTokens. `beside_routed`: it could share a launch with streamed experts.
   bool (*takes_gemm)(const Gemm& gemm, bool beside_routed) = nullptr;

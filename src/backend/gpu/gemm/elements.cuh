@@ -6,15 +6,22 @@
 
 namespace hadal::gpu {
 
-// The eight values of `word` times their scale, as BF16 pairs, without kE2m1SumFactor.
-__device__ inline void WidenE2m1(uint32_t word, uint32_t scale_byte, uint32_t* pairs) {
+inline constexpr int kSmallUnitBytes = kSmallScalesOffset + kSmallScales * sizeof(float);
+
+// The eight values of `word` times 2^-126, as BF16 pairs.
+__device__ inline void PlaceE2m1(uint32_t word, uint32_t* pairs) {
   constexpr uint32_t kPlaced = 0x81c081c0U;
-  const uint32_t scale = scale_byte * 0x00800080U;
-  pairs[0] = MultiplyBf16(word & kPlaced, scale);
-  pairs[1] = MultiplyBf16(word << 3 & kPlaced, scale);
-  pairs[2] = MultiplyBf16(word << 6 & kPlaced, scale);
-  pairs[3] = MultiplyBf16(
-      (word << 1 & 0x80008000U) | (word >> 5 & 0x01000100U) | (word >> 4 & 0x00c000c0U), scale);
+  pairs[0] = word & kPlaced;
+  pairs[1] = word << 3 & kPlaced;
+  pairs[2] = word << 6 & kPlaced;
+  pairs[3] = (word << 1 & 0x80008000U) | (word >> 5 & 0x01000100U) | (word >> 4 & 0x00c000c0U);
+}
+
+// The same times their scale, without kE2m1SumFactor.
+__device__ inline void WidenE2m1(uint32_t word, uint32_t scale_byte, uint32_t* pairs) {
+  PlaceE2m1(word, pairs);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pairs[i] = MultiplyBf16(pairs[i], scale_byte * 0x00800080U);
 }
 
 __device__ inline uint32_t SplitF32(float value) {

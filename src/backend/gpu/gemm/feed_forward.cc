@@ -34,8 +34,10 @@ FfnGemms PlanRouted(Scratch& scratch, const FeedForwardArgs& args, const Tensor&
                     const RoutingArgs& routing) {
   const int64_t pairs = x.rows * routing.slots;
   const Tensor hidden = TakeActivations(scratch, pairs, args.experts.gate.shape.rows);
-  const ExpertTiles tiles = {
-      .tiles = routing.tiles, .count = routing.num_tiles, .capacity = routing.tile_capacity};
+  const ExpertTiles tiles = {.tiles = routing.tiles,
+                             .count = routing.num_tiles,
+                             .capacity = routing.tile_capacity,
+                             .one_token = x.rows == 1};
   FfnGemms gemms = {.gate_up = {.weight = Packed(args.experts.gate),
                                 .up = Packed(args.experts.up),
                                 .swiglu_limit = args.swiglu_limit,

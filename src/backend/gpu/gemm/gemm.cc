@@ -59,6 +59,9 @@ void RunGemms(Stream& stream, std::span<const Gemm> gemms, const InputNorm& inpu
 }
 
 void RunChainedGemms(Stream& stream, std::span<const Gemm> first, std::span<const Gemm> second) {
+  const bool one_token = !first.empty() && first.back().routing.one_token;
+  const auto run_one_token = stream.chip().run_one_token;
+  if (one_token && run_one_token != nullptr && run_one_token(stream, first, second)) return;
   const bool any_routed = std::ranges::any_of(first, &Gemm::routed);
   const auto streamed = [&](const Gemm& gemm) {
     return !IsUnlikePair(gemm) && IsStreamed(stream, gemm, any_routed);

@@ -35,6 +35,7 @@ struct ExpertTiles {
   // The op's tiles that other launches take. Sums are split as for all, so that how they are
   // rounded does not depend on which experts share a launch.
   int others = 0;
+  bool one_token = false;  // Then tile i is row i, or empty.
 };
 
 struct Gemm {

@@ -8,8 +8,7 @@
 // the blocks that write its own input.
 #pragma once
 
-#include <bit>
-
+#include "backend/gpu/gemm/divisor.h"
 #include "backend/gpu/gemm/epilogue.cuh"
 #include "backend/gpu/gemm/sub_blocks.cuh"
 #include "backend/gpu/gemm/weight_ring.cuh"
@@ -52,22 +51,6 @@ struct Link {
     if (counters == nullptr || reads) return;
     __syncthreads();
     if (threadIdx.x == 0) IncrementReleasing(counters + index);
-  }
-};
-
-// Divides numbers below 2^31 by a product and a shift. A real division takes some 30 instructions,
-// which a block would spend before it fetches any weight.
-struct Divisor {
-  int value;
-  int shift;
-  uint32_t factor;
-
-  static Divisor Of(int value) {
-    const int shift = std::bit_width(static_cast<uint32_t>(value - 1));
-    return {value, shift, static_cast<uint32_t>((((1ULL << shift) - value) << 32) / value + 1)};
-  }
-  __device__ int Quotient(uint32_t number) const {
-    return (__umulhi(number, factor) + number) >> shift;
   }
 };
 

@@ -70,9 +70,8 @@ struct SubBlockRing : WeightRing<kStrips> {
   __device__ HADAL_INLINE void MultiplyAs(int first_unit, const LaneInputs<kRuns>& inputs,
                                           const uint32_t* book,
                                           float (&sums)[kStrips][kRuns][4]) const {
-    constexpr int kBytes = kFormat == WeightFormat::kFp8SmallBlock
-                               ? kSmallScalesOffset + 4 * kSmallScales
-                               : blocks::LayoutOf(kFormat).bytes;
+    constexpr int kBytes =
+        kFormat == WeightFormat::kFp8SmallBlock ? kSmallUnitBytes : blocks::LayoutOf(kFormat).bytes;
     constexpr int kStages = StagesOf(kBytes);
     const int row = LogicalRow(LaneIndex() / 4);
 #pragma unroll 1

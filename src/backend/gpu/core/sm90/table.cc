@@ -8,6 +8,7 @@
 #include "backend/gpu/core/chip_kernels.h"
 #include "backend/gpu/gemm/sm90/decoding.h"
 #include "backend/gpu/gemm/sm90/fp8.h"
+#include "backend/gpu/gemm/sm90/one_token.h"
 #include "backend/gpu/gemm/sm90/tiled.h"
 #include "backend/gpu/indexer/sm90/kernels.h"
 #include "backend/gpu/rows/sm90/connect_many.h"
@@ -83,6 +84,7 @@ void RunEachGemm(Stream& stream, std::span<const Gemm> gemms) {
 }  // namespace
 
 const ChipKernels kKernels = {.name = "Hopper",
+                              .run_one_token = RunOneToken,
                               .takes_gemm = TakesGemm,
                               .run_gemms = RunEachGemm,
                               .connect_many = ConnectMany,
