@@ -15,7 +15,7 @@ namespace {
 constexpr std::byte kPoison{0xff};  // NaN in every float format, and -1 as an integer.
 constexpr int64_t kGuardBytes = 1024;
 
-// With more tokens than this, the tuned CUDA kernels multiply FP8 and MXFP4 by FP8 activations.
+// With more tokens than this, the tuned CUDA kernels multiply FP8 blocks by FP8 activations.
 constexpr int kMaxTokensInBf16 = 32;
 
 }  // namespace
@@ -204,13 +204,12 @@ double Rig::InputError(WeightFormat format, int num_tokens) const {
   if (info.name == "cpu")
     return format == WeightFormat::kMxfp4 || IsBlockFormat(format) ? kInt8Error : 0;
   const bool mxfp4 = format == WeightFormat::kMxfp4 || format == WeightFormat::kMxfp4Blocks;
-  const bool tuned = info.name == "cuda" && info.description.find("portable") == std::string::npos;
-  if (mxfp4 && num_tokens > kMaxTokensInBf16 &&
-      (tuned || info.description.ends_with("FP8 kernels")))
+  if (mxfp4 && num_tokens > kMaxTokensInBf16 && info.description.ends_with("FP8 kernels"))
     return kE4m3Error;
   // A GPU rounds a sub-block's scale. Where there is a minimum it rounds that too, and then the two
   // terms are each twice as large as their sum.
   if (IsBlockFormat(format)) return Roundings(blocks::TypeOf(format).has_minimums() ? 8 : 1);
+  const bool tuned = info.name == "cuda" && info.description.find("portable") == std::string::npos;
   const bool fp8 = tuned && format == WeightFormat::kFp8Block && num_tokens > kMaxTokensInBf16;
   return fp8 ? kE4m3Error : 0;
 }

@@ -39,14 +39,14 @@ bool ShareInput(const Gemm& a, const Gemm& b) {
     const bool gathered = TakesFp8(gemm) && gemm.routed();
     return std::tuple(gemm.x.data, gemm.weight.cols, gemm.routed() ? 1 : gemm.weight.groups,
                       gemm.routing.others > 0, gathered, TakesFp8(gemm), NeedsDecoding(gemm),
-                      DecodesToFp8(gemm), gemm.weight.element == Element::kF16);
+                      gemm.weight.element == Element::kF16);
   };
   return key(a) == key(b);
 }
 
 double Work(const Gemm& gemm) {
   return 1.0 * gemm.out.rows * gemm.weight.rows * gemm.weight.cols * (gemm.gated() ? 2 : 1) *
-         (gemm.routed() ? 1 : gemm.weight.groups) * (TakesFp8(gemm) || DecodesToFp8(gemm) ? 1 : 2);
+         (gemm.routed() ? 1 : gemm.weight.groups) * (TakesFp8(gemm) ? 1 : 2);
 }
 
 // Prepares each input once, and then runs the products side by side.
@@ -71,7 +71,7 @@ void RunEachGemm(Stream& stream, std::span<const Gemm> gemms) {
                              .follows = beside && i > 0,
                              .sms = std::max(static_cast<int>(share * stream.num_sms()), 1)};
     if (const auto* ordered = std::get_if<OrderedInput>(&inputs[i])) {
-      (DecodesToFp8(gemm) ? Mxfp4Gemm : WideningGemm)(stream, gemm, *ordered, overlap);
+      WideningGemm(stream, gemm, *ordered, overlap);
     } else if (const auto* fp8 = std::get_if<Fp8Input>(&inputs[i])) {
       fp8->terms == 2 ? SkinnyGemm(stream, gemm, *fp8) : ScaledGemm(stream, gemm, *fp8, overlap);
     } else {

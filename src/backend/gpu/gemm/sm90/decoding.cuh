@@ -24,7 +24,6 @@ class DecodingRing {
   }
   __device__ int halves() const { return plan_.halves; }
   __device__ Barrier& full() const { return control().full[stage_]; }
-  __device__ float* token_scales() const { return control().token_scales[stage_]; }
   __device__ std::byte* inputs() const { return shared_ + stage_ * plan_.input_bytes; }
   __device__ std::byte* unit(int half, int strip) const {
     return shared_ + plan_.stages * plan_.input_bytes + stage_ * plan_.weight_bytes +
@@ -51,13 +50,14 @@ class DecodingRing {
 
 // The producers share their schedulers with the consumers and get few turns, so a unit must take
 // them few instructions. A pass copies 16 tokens, the last of which may be repeats.
-template <int kPanels, int kPasses>
+template <int kPasses>
 __device__ HADAL_INLINE void FetchTile(const DecodingPlan& plan, const Tile& tile,
                                        DecodingRing& ring) {
   const Gemm& gemm = plan.gemm;
   const int thread = threadIdx.x - kTileConsumerThreads;
   const int half = Uniform(thread / kWarpSize);
-  const int offset = thread / 64 * kPanels * kPanelBytes + PieceOffset(thread / 8 % 8, thread % 8);
+  const int offset =
+      thread / 64 * kUnitPanels * kPanelBytes + PieceOffset(thread / 8 % 8, thread % 8);
   const auto source_row = [&](int token) {
     const int row = tile.first_token + min(token, tile.tokens - 1);
     return gemm.routing.x_rows != nullptr ? gemm.routing.x_rows[row] : row;
@@ -68,7 +68,6 @@ __device__ HADAL_INLINE void FetchTile(const DecodingPlan& plan, const Tile& til
     rows[i] = plan.input.pieces + tile.io_group * plan.input.group_pieces + thread % 8 +
               int64_t{source_row(i * kColumnStep + thread / 8)} * plan.input.row_pieces;
   }
-  const int own_row = source_row(thread);
   int3 place = {0, Uniform(plan.FirstStrip(tile, half)), Uniform(tile.group)};
 #pragma unroll 1
   for (int left = gemm.weight.units_per_strip; left > 0; --left, ring.Advance()) {
@@ -81,18 +80,16 @@ __device__ HADAL_INLINE void FetchTile(const DecodingPlan& plan, const Tile& til
     uint32_t target = SharedAddress(ring.inputs()) + offset;
     asm volatile("" : "+r"(target));  // Or each copy would work out its own.
 #pragma unroll
-    for (int i = 0; i < kPasses * kPanels; ++i) {
-      const int pass = i / kPanels, panel = i % kPanels;
+    for (int i = 0; i < kPasses * kUnitPanels; ++i) {
+      const int pass = i / kUnitPanels, panel = i % kUnitPanels;
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
-                       target + (2 * pass * kPanels + panel) * kPanelBytes),
+                       target + (2 * pass * kUnitPanels + panel) * kPanelBytes),
                    "l"(rows[pass] + 8 * panel)
                    : "memory");
     }
 #pragma unroll
     for (const uint4*& row : rows)
-      asm volatile("add.s64 %0, %0, %1;" : "+l"(row) : "n"(kPanels * kRowBytes));
-    if (kPanels == 1 && left == 1)
-      CopyAsync4(ring.token_scales() + thread, plan.input.scales + own_row);
+      asm volatile("add.s64 %0, %0, %1;" : "+l"(row) : "n"(kUnitPanels * kRowBytes));
     ring.full().ArriveAfterCopies();
   }
 }
@@ -123,7 +120,7 @@ __device__ HADAL_INLINE void ForEachTile(const DecodingPlan& plan, const Run& ru
 }
 
 // The body of a kernel. `multiply(ring, turns, tile)` runs in the consumers for each tile.
-template <int kPanels, typename Multiply>
+template <typename Multiply>
 __device__ HADAL_INLINE void RunDecoding(const DecodingPlan& plan, std::byte* shared,
                                          const Multiply& multiply) {
   DecodingRing ring(plan, Settled(shared));
@@ -139,7 +136,7 @@ __device__ HADAL_INLINE void RunDecoding(const DecodingPlan& plan, std::byte* sh
     ShrinkRegisters<40>();
     ForEachTile(plan, [&](const Tile& tile) __attribute__((always_inline)) {
       VisitColumns(tile.tokens, [&](auto columns) {
-        FetchTile<kPanels, decltype(columns)::value / kColumnStep>(plan, tile, ring);
+        FetchTile<decltype(columns)::value / kColumnStep>(plan, tile, ring);
       });
     });
     CommitCopies();

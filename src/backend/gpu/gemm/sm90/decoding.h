@@ -12,23 +12,15 @@ namespace hadal::gpu::sm90 {
 struct OrderedInput {
   uint4* pieces = nullptr;
   int row_pieces = 0;
-  int group_pieces = 0;     // 0 if the groups share their input.
-  float* scales = nullptr;  // One for each row, if the values are E4M3. Else they are BF16.
+  int group_pieces = 0;  // 0 if the groups share their input.
 };
 
 inline bool NeedsDecoding(const Gemm& gemm) {
   return gemm.weight.element == Element::kE2m1 || HasSubBlocks(gemm.weight.element);
 }
 
-inline bool DecodesToFp8(const Gemm& gemm) {
-  return gemm.allow_fp8_input && gemm.weight.element == Element::kE2m1;
-}
-
 OrderedInput OrderInput(Stream& stream, Scratch& scratch, const Gemm& gemm);
 
-// If DecodesToFp8().
-void Mxfp4Gemm(Stream& stream, const Gemm& gemm, const OrderedInput& input, const Overlap& overlap);
-// If not.
 void WideningGemm(Stream& stream, const Gemm& gemm, const OrderedInput& input,
                   const Overlap& overlap);
 

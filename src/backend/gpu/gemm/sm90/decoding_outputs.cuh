@@ -8,15 +8,15 @@ namespace hadal::gpu::sm90 {
 // A warp's strip of one half by all tokens, in runs of eight tokens.
 using HalfSums = float[kTileTokens / 2];
 
-__device__ inline float4 ScaledRun(const HalfSums& sums, int run, float2 scales) {
+__device__ inline float4 ScaledRun(const HalfSums& sums, int run, float factor) {
   const float* d = sums + 4 * run;
-  return {d[0] * scales.x, d[1] * scales.y, d[2] * scales.x, d[3] * scales.y};
+  return {d[0] * factor, d[1] * factor, d[2] * factor, d[3] * factor};
 }
 
 // For BF16 without a bias. Four runs at a time have no branch, so that their latencies overlap.
-template <bool kGated, bool kAccumulate, typename Scales>
+template <bool kGated, bool kAccumulate>
 __device__ HADAL_INLINE void StorePlainly(const DecodingPlan& plan, const Tile& tile,
-                                          const HalfSums (&sums)[2], const Scales& scales_of) {
+                                          const HalfSums (&sums)[2], float factor) {
   const Gemm& gemm = plan.gemm;
   const int row = (plan.FirstStrip(tile, 0) + WarpIndex()) * kStripRows + LaneIndex() % 4 * 4;
   const int tokens = tile.tokens - LaneIndex() / 4;
@@ -30,12 +30,11 @@ __device__ HADAL_INLINE void StorePlainly(const DecodingPlan& plan, const Tile& 
     uint2 packed[4][2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float2 scales = scales_of(8 * (first + i) + LaneIndex() % 4 * 2);
 #pragma unroll
       for (int half = 0; half < (kGated ? 1 : 2); ++half) {
-        float4 v = ScaledRun(sums[half], first + i, scales);
+        float4 v = ScaledRun(sums[half], first + i, factor);
         if constexpr (kGated)
-          v = SwiGlu(v, ScaledRun(sums[1], first + i, scales), gemm.swiglu_limit);
+          v = SwiGlu(v, ScaledRun(sums[1], first + i, factor), gemm.swiglu_limit);
         packed[i][half] = {TransposeFragment(PackBf16(v.x, v.y)),
                            TransposeFragment(PackBf16(v.z, v.w))};
       }
@@ -55,22 +54,21 @@ __device__ HADAL_INLINE void StorePlainly(const DecodingPlan& plan, const Tile& 
   }
 }
 
-// `scales_of(token)` gives the factors of the sums of an even token and the next.
-template <typename Scales>
+// Stores the sums times `factor`.
 __device__ HADAL_INLINE void StoreHalves(const DecodingPlan& plan, const Tile& tile,
-                                         HalfSums (&sums)[2], const Scales& scales_of) {
+                                         HalfSums (&sums)[2], float factor) {
   const Gemm& gemm = plan.gemm;
-  if (gemm.gated()) return StorePlainly<true, false>(plan, tile, sums, scales_of);
+  if (gemm.gated()) return StorePlainly<true, false>(plan, tile, sums, factor);
   if (gemm.out.dtype == DType::kBf16 && gemm.bias == nullptr && gemm.weight.rows % 4 == 0) {
-    return gemm.accumulate ? StorePlainly<false, true>(plan, tile, sums, scales_of)
-                           : StorePlainly<false, false>(plan, tile, sums, scales_of);
+    return gemm.accumulate ? StorePlainly<false, true>(plan, tile, sums, factor)
+                           : StorePlainly<false, false>(plan, tile, sums, factor);
   }
 #pragma unroll 1
   for (int first = 0; first < tile.tokens; first += 16) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int run = i / 2, half = i % 2;
-      const float4 v = ScaledRun(sums[half], run, scales_of(first + 8 * run + LaneIndex() % 4 * 2));
+      const float4 v = ScaledRun(sums[half], run, factor);
       const float d[4] = {v.x, v.y, v.z, v.w};
       const float4 quad = GatherQuad(d);
       const int token = first + 8 * run + QuadToken();

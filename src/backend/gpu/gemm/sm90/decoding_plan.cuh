@@ -12,12 +12,12 @@ namespace hadal::gpu::sm90 {
 inline constexpr int kHalfStrips = kTileConsumerThreads / kWarpSize;
 inline constexpr int kHalfRows = kHalfStrips * kStripRows;
 inline constexpr int kMaxDecodingStages = 8;
-// Eight tokens' rows of 128 bytes. In BF16 a unit's second panel follows its first.
+// Eight tokens' rows of 128 bytes. A unit's second panel follows its first.
+inline constexpr int kUnitPanels = 2;
 inline constexpr int kPanelBytes = 8 * kRowBytes;
 
 // Shared memory has the stages' inputs, their weights, this, and then the kernel's own table.
 struct DecodingControl {
-  float token_scales[kMaxDecodingStages][kTileTokens];  // They come with a tile's last unit.
   Barrier full[kMaxDecodingStages];
   Barrier empty[kMaxDecodingStages];
 };
@@ -55,10 +55,9 @@ struct DecodingPlan {
 // The tiles that end soonest. Smaller ones fill more SMs, but decode or load more for each product.
 inline DecodingPlan PlanDecoding(const Stream& stream, const Gemm& gemm, const OrderedInput& input,
                                  const Overlap& overlap, int table_bytes) {
-  const int panels = DecodesToFp8(gemm) ? 1 : 2;
   DecodingPlan best = {};
   int64_t best_cycles = INT64_MAX;
-  for (int halves = 2; halves >= (gemm.gated() || panels == 1 ? 2 : 1); --halves) {
+  for (int halves = 2; halves >= (gemm.gated() ? 2 : 1); --halves) {
     for (int tokens = kTileTokens; tokens >= (gemm.routed() ? kTileTokens : 32); tokens -= 16) {
       DecodingPlan plan = {
           .gemm = gemm,
@@ -69,14 +68,14 @@ inline DecodingPlan PlanDecoding(const Stream& stream, const Gemm& gemm, const O
           .token_tiles = gemm.routed() ? gemm.routing.count
                                        : gemm.weight.groups * CeilDiv<int>(gemm.x.rows, tokens),
           .row_tiles = RowTiles(gemm, halves * kHalfRows),
-          .input_bytes = panels * tokens * kRowBytes,
+          .input_bytes = kUnitPanels * tokens * kRowBytes,
           .weight_bytes = halves * kHalfStrips * gemm.weight.unit_bytes};
       const int room = kSharedLimit - sizeof(DecodingControl) - table_bytes;
       plan.stages = std::min(room / (plan.input_bytes + plan.weight_bytes), kMaxDecodingStages);
       // Of a unit: one warpgroup decodes while the other multiplies.
       constexpr int kDecodeCycles = 400;
       constexpr int kBytesPerCycle = 36;
-      const int product = 2 * panels * tokens;
+      const int product = 2 * kUnitPanels * tokens;
       const int64_t cycles = int64_t{CeilDiv(plan.tiles(), overlap.sms)} *
                              std::max(halves * (product + std::max(product, kDecodeCycles)),
                                       (plan.input_bytes + plan.weight_bytes) / kBytesPerCycle);

@@ -9,34 +9,20 @@ namespace hadal::gpu::sm90 {
 
 inline constexpr int kColumnStep = 16;
 
-// Both are d = a * b + (accumulate ? d : 0) for the first kColumns columns of `d`.
+// d = a * b + (accumulate ? d : 0) for the first kColumns columns of `d`.
 template <int kColumns>
 struct NarrowWgmma;
 
-#define HADAL_NEW8(i)                                                                         \
-  "=f"(d[i]), "=f"(d[i + 1]), "=f"(d[i + 2]), "=f"(d[i + 3]), "=f"(d[i + 4]), "=f"(d[i + 5]), \
-      "=f"(d[i + 6]), "=f"(d[i + 7])
-#define HADAL_NEW32(i) HADAL_NEW8(i), HADAL_NEW8(i + 8), HADAL_NEW8(i + 16), HADAL_NEW8(i + 24)
-#define HADAL_NARROW(shape, registers, tail, outputs)                                       \
-  asm volatile(HADAL_WGMMA(shape, "%64", registers, "{%65,%66,%67,%68}, %69, p, 1, 1" tail) \
-               : outputs(0), outputs(32)                                                    \
-               : "r"(int{accumulate}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-
-#define HADAL_DEFINE_NARROW(n, registers)                                                 \
-  template <>                                                                             \
-  struct NarrowWgmma<n> {                                                                 \
-    __device__ static void Bf16(float (&d)[64], const uint32_t (&a)[4], uint64_t b,       \
-                                bool accumulate) {                                        \
-      HADAL_NARROW("m64n" #n "k16.f32.bf16.bf16", registers, ", 0", HADAL_D32);           \
-    }                                                                                     \
-    __device__ static void E5m2ByE4m3(float (&d)[64], const uint32_t (&a)[4], uint64_t b, \
-                                      bool accumulate) {                                  \
-      if (accumulate) {                                                                   \
-        HADAL_NARROW("m64n" #n "k32.f32.e5m2.e4m3", registers, "", HADAL_D32);            \
-      } else {                                                                            \
-        HADAL_NARROW("m64n" #n "k32.f32.e5m2.e4m3", registers, "", HADAL_NEW32);          \
-      }                                                                                   \
-    }                                                                                     \
+#define HADAL_DEFINE_NARROW(n, registers)                                                       \
+  template <>                                                                                   \
+  struct NarrowWgmma<n> {                                                                       \
+    __device__ static void Bf16(float (&d)[64], const uint32_t (&a)[4], uint64_t b,             \
+                                bool accumulate) {                                              \
+      asm volatile(HADAL_WGMMA("m64n" #n "k16.f32.bf16.bf16", "%64", registers,                 \
+                               "{%65,%66,%67,%68}, %69, p, 1, 1, 0")                            \
+                   : HADAL_D32(0), HADAL_D32(32)                                                \
+                   : "r"(int{accumulate}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+    }                                                                                           \
   };
 
 HADAL_DEFINE_NARROW(16, "%0,%1,%2,%3,%4,%5,%6,%7")

@@ -2,10 +2,9 @@
 //
 // There a lane decodes 32 adjacent weights of a row, where wgmma expects it to hold four bytes of
 // every 16. So the input's columns are put in the same order. A block takes a row, and a thread the
-// same few columns of each of a unit's four runs of 32. Bound by memory.
+// same pair of columns of each of a unit's four runs of 32. Bound by memory.
 #include "backend/gpu/core/device.cuh"
 #include "backend/gpu/gemm/sm90/decoding.h"
-#include "base/numeric.h"
 
 namespace hadal::gpu::sm90 {
 namespace {
@@ -14,7 +13,6 @@ constexpr int kThreads = 128;
 constexpr int kRuns = 4;
 
 // The grid is [rows, groups]. With `by_tile` the rows are only those of the product's tiles.
-template <bool kFp8>
 __global__ void __launch_bounds__(kThreads)
     OrderInputKernel(const __grid_constant__ Gemm gemm, OrderedInput input, bool by_tile) {
   BeginKernel();
@@ -27,57 +25,19 @@ __global__ void __launch_bounds__(kThreads)
   const Bf16* x = gemm.x.Row<Bf16>(row) + blockIdx.y * gemm.x_group_stride;
   uint4* out = input.pieces + row * input.row_pieces + blockIdx.y * input.group_pieces;
   const int tasks = gemm.weight.units_per_strip * kRuns;
-  const auto load = [&](int task, int run) {
-    const int col = task / kRuns * 128 + run * 32 + task % kRuns * 8;
-    return col < gemm.weight.cols ? *reinterpret_cast<const uint4*>(x + col) : uint4{};
-  };
-
-  if constexpr (!kFp8) {
-    for (int first = threadIdx.x; first < 4 * tasks; first += 4 * blockDim.x) {
-      uint32_t pairs[4][kRuns];
+  for (int first = threadIdx.x; first < 4 * tasks; first += 4 * blockDim.x) {
+    uint32_t pairs[4][kRuns];
 #pragma unroll
-      for (int i = 0; i < 4 * kRuns; ++i) {
-        const int piece = first + i / kRuns * blockDim.x;
-        const int col = piece / 16 * 128 + i % kRuns * 32 + piece % 16 * 2;
-        pairs[i / kRuns][i % kRuns] =
-            col < gemm.weight.cols ? *reinterpret_cast<const uint32_t*>(x + col) : 0;
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int piece = first + i * blockDim.x;
-        if (piece < 4 * tasks) out[piece] = {pairs[i][0], pairs[i][1], pairs[i][2], pairs[i][3]};
-      }
+    for (int i = 0; i < 4 * kRuns; ++i) {
+      const int piece = first + i / kRuns * blockDim.x;
+      const int col = piece / 16 * 128 + i % kRuns * 32 + piece % 16 * 2;
+      pairs[i / kRuns][i % kRuns] =
+          col < gemm.weight.cols ? *reinterpret_cast<const uint32_t*>(x + col) : 0;
     }
-  } else {
-    // E4M3 keeps its precision down to 2^-14 of the row's largest value, so one scale is enough.
-    __shared__ float warp_largest[kThreads / kWarpSize];
-    float largest = 0x1p-100F;
-    float v[kRuns][8];
-    for (int task = threadIdx.x; task < tasks; task += blockDim.x) {
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        Unpack8(load(task, run), v[run]);
-        for (const float value : v[run]) largest = fmaxf(largest, fabsf(value));
-      }
-    }
-    warp_largest[WarpIndex()] = WarpMax(largest);
-    __syncthreads();
-    for (int i = 0; i < blockDim.x / kWarpSize; ++i) largest = fmaxf(largest, warp_largest[i]);
-    if (threadIdx.x == 0) input.scales[row] = largest / kE4m3Max;
-    const float factor = kE4m3Max / largest;
-    for (int task = threadIdx.x; task < tasks; task += blockDim.x) {
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        if (tasks > blockDim.x) Unpack8(load(task, run), v[run]);
-        for (float& value : v[run]) value *= factor;
-      }
-#pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
-        const auto word = [&](int run) {  // In the order of mxfp4.cu's DecodeWord().
-          return PackE4m3(v[run][4 + odd], v[run][2 + odd], v[run][odd], v[run][6 + odd]);
-        };
-        out[2 * task + odd] = {word(0), word(1), word(2), word(3)};
-      }
+    for (int i = 0; i < 4; ++i) {
+      const int piece = first + i * blockDim.x;
+      if (piece < 4 * tasks) out[piece] = {pairs[i][0], pairs[i][1], pairs[i][2], pairs[i][3]};
     }
   }
 }
@@ -85,16 +45,14 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 OrderedInput OrderInput(Stream& stream, Scratch& scratch, const Gemm& gemm) {
-  const bool fp8 = DecodesToFp8(gemm);
   const int units = gemm.weight.units_per_strip;
-  const int pieces = units * (fp8 ? 8 : 16);
+  const int pieces = units * 16;
   const int groups = gemm.routed() || gemm.x_group_stride == 0 ? 1 : gemm.weight.groups;
   const OrderedInput input = {.pieces = scratch.Take<uint4>(gemm.x.rows * groups * pieces),
                               .row_pieces = groups * pieces,
-                              .group_pieces = groups == 1 ? 0 : pieces,
-                              .scales = fp8 ? scratch.Take<float>(gemm.x.rows) : nullptr};
+                              .group_pieces = groups == 1 ? 0 : pieces};
   const bool by_tile = gemm.routing.others > 0 && gemm.routing.x_rows == nullptr;
-  stream.Launch(fp8 ? OrderInputKernel<true> : OrderInputKernel<false>,
+  stream.Launch(OrderInputKernel,
                 {.grid = dim3(by_tile ? gemm.routing.count * kTileTokens : gemm.x.rows, groups),
                  .block = dim3(std::min(RoundUp(units * kRuns, kWarpSize), kThreads))},
                 gemm, input, by_tile);

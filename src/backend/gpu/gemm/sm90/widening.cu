@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   AwaitCopies<0>();
   book = Settled(book);
   const PackedMatrix& matrix = plan.gemm.weight;
-  RunDecoding<2>(
+  RunDecoding(
       plan, widening_shared,
       [&](DecodingRing& ring, const Turns& turns, const Tile& tile) __attribute__((always_inline)) {
         HalfSums sums[2] = {};
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
           MultiplyWidened(pairs, ring, tile.tokens, turns, sums);
         }
         const float factor = matrix.element == Element::kE2m1 ? kE2m1SumFactor : kSubBlockSumFactor;
-        StoreHalves(plan, tile, sums, [&](int /*token*/) { return float2{factor, factor}; });
+        StoreHalves(plan, tile, sums, factor);
       });
 }
 
