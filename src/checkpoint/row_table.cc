@@ -100,11 +100,34 @@ void RowTable::WriteStandIn(const std::filesystem::path& folder, int64_t most_by
 }
 
 void RowTable::Read(std::span<const int32_t> rows, const Tensor& out) noexcept {
-  pool_->ParallelFor(CeilDiv(std::ssize(rows), kRowsPerReadTask), [&](int64_t task, int thread) {
+  std::vector<std::pair<int32_t, int32_t>> by_row(rows.size());  // With its index.
+  for (int32_t i = 0; i < std::ssize(rows); ++i) by_row[i] = {rows[i], i};
+  if (!is_made_up()) std::ranges::sort(by_row);
+  std::vector<int32_t> distinct;
+  std::vector<std::pair<int32_t, int32_t>> repeats;  // An index, and the one that it repeats.
+  for (const auto& [row, index] : by_row) {
+    if (!distinct.empty() && rows[distinct.back()] == row) {
+      repeats.emplace_back(index, distinct.back());
+    } else {
+      distinct.push_back(index);
+    }
+  }
+  const int64_t count = std::ssize(distinct);
+  pool_->ParallelFor(CeilDiv(count, kRowsPerReadTask), [&](int64_t task, int thread) {
     const int64_t first = task * kRowsPerReadTask;
-    ReadSome(rows.subspan(first, std::min(kRowsPerReadTask, std::ssize(rows) - first)), first, out,
-             readers_[thread]);
+    ReadSome(rows, std::span(distinct).subspan(first, std::min(kRowsPerReadTask, count - first)),
+             out, readers_[thread]);
   });
+
+  const int64_t per_row = out.cols / width_;
+  const int64_t value_bytes = ElementBytes(out.dtype);
+  const auto address = [&](int64_t index) {
+    return static_cast<std::byte*>(out.data) +
+           (index / per_row * out.stride + index % per_row * width_) * value_bytes;
+  };
+  for (const auto& [index, source] : repeats) {
+    std::memcpy(address(index), address(source), width_ * value_bytes);
+  }
 }
 
 std::optional<std::string> RowTable::TakeFailure() {
@@ -112,18 +135,21 @@ std::optional<std::string> RowTable::TakeFailure() {
   return std::exchange(failure_, std::nullopt);
 }
 
-// `first` counts the rows that come before these in `out`.
-void RowTable::ReadSome(std::span<const int32_t> rows, int64_t first, const Tensor& out,
-                        DirectReader& reader) {
+void RowTable::ReadSome(std::span<const int32_t> rows, std::span<const int32_t> indices,
+                        const Tensor& out, DirectReader& reader) {
   std::vector<Extent> extents;
-  for (const int32_t row : rows) {
+  int64_t bytes = 0;
+  for (const int32_t index : indices) {
+    const int32_t row = rows[index];
     for (const PlaneFile& plane : planes_) {
       if (!plane.file || row == kZeros) continue;
       extents.emplace_back(*plane.file, plane.place.offset + row % rows_in_files_ * plane.row_bytes,
                            plane.row_bytes);
+      bytes += plane.row_bytes;
     }
   }
   reader.Read(extents);
+  bytes_read_ += bytes;
 
   auto next = extents.begin();
   const auto take = [&](const PlaneFile& plane, int32_t row) -> const std::byte* {
@@ -135,7 +161,8 @@ void RowTable::ReadSome(std::span<const int32_t> rows, int64_t first, const Tens
     return nullptr;
   };
   const int64_t per_row = out.cols / width_;
-  for (int64_t index = first; const int32_t row : rows) {
+  for (const int32_t index : indices) {
+    const int32_t row = rows[index];
     std::array<float, kMaxWidth> found;
     std::fill_n(found.data(), width_, 0.0F);
     if (row != kZeros && is_made_up()) {
@@ -156,7 +183,6 @@ void RowTable::ReadSome(std::span<const int32_t> rows, int64_t first, const Tens
       std::transform(found.data(), found.data() + width_, out.Row<uint16_t>(index / per_row) + col,
                      FloatToBf16);
     }
-    ++index;
   }
 }
 

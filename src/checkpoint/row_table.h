@@ -1,10 +1,11 @@
 // A table too large to load, of which a token reads a few rows. They come from the checkpoint's
 // files past the page cache, unless there is memory to spare for them.
 //
-// One thread at a time uses it; any thread may call TakeFailure.
+// One thread at a time uses it; any thread may call TakeFailure and bytes_read.
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <filesystem>
@@ -51,8 +52,12 @@ class RowTable {
   void WriteStandIn(const std::filesystem::path& folder, int64_t most_bytes);
 
   // Writes these rows one after the other to `out`, f32 or BF16 in host memory, a row of which
-  // takes a whole number of them. One that cannot be read becomes zeros.
+  // takes a whole number of them. One that cannot be read becomes zeros, and one that repeats is
+  // read once.
   void Read(std::span<const int32_t> rows, const Tensor& out) noexcept;
+
+  // From the files. It grows during a Read.
+  int64_t bytes_read() const { return bytes_read_; }
 
   // Why, if a read has failed since the previous call.
   std::optional<std::string> TakeFailure();
@@ -65,7 +70,7 @@ class RowTable {
     std::jthread filler;
   };
 
-  void ReadSome(std::span<const int32_t> rows, int64_t first, const Tensor& out,
+  void ReadSome(std::span<const int32_t> rows, std::span<const int32_t> indices, const Tensor& out,
                 DirectReader& reader);
   // `scales` is not read if they lie among the values.
   void Decode(const std::byte* values, const std::byte* scales, float* out) const;
@@ -79,6 +84,7 @@ class RowTable {
   std::array<PlaneFile, 2> planes_;
   std::deque<DirectReader> readers_;  // One for each of the pool's threads.
   std::unique_ptr<ThreadPool> pool_;
+  std::atomic<int64_t> bytes_read_ = 0;
   std::mutex mutex_;
   std::optional<std::string> failure_;
 };

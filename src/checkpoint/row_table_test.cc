@@ -47,6 +47,18 @@ TEST(RowTable, GivesTheSameRowsFromTheDiskAndFromMemory) {
   }
 }
 
+TEST(RowTable, ReadsARepeatedRowOnceAndCountsItsBytes) {
+  const TempFolder folder;
+  RowTable table({}, 100, kTableWidth);
+  table.Open();
+  const std::vector<int32_t> rows = {9, 3, RowTable::kZeros, 9, 7, RowTable::kZeros, 3, 9};
+  const std::vector<float> made_up = RowsOfTable(table, rows);
+  EXPECT_EQ(table.bytes_read(), 0);
+  table.WriteStandIn(folder.path(), table.bytes());
+  EXPECT_EQ(RowsOfTable(table, rows), made_up);
+  EXPECT_EQ(table.bytes_read(), 3 * table.bytes() / 100);
+}
+
 TEST(RowTable, AStandInHoldsTheFirstMadeUpRowsAndLeavesNoFile) {
   const TempFolder folder;
   RowTable table({}, 1000, kTableWidth);

@@ -74,7 +74,7 @@ class Engine::Impl {
   EngineHealth Health() const {
     const std::lock_guard lock(mutex_);
     EngineHealth health{.failed = failure_.has_value() || driver_.lost_rank()};
-    // A step that reads experts from a slow disk may take minutes.
+    // A step that reads experts or tables from a slow disk may take minutes.
     const int64_t read = driver_.rank().BytesFromDisk();
     if (std::exchange(bytes_from_disk_, read) != read) last_progress_ = Clock::now();
     if (num_requests_ > 0) {

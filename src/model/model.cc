@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "checkpoint/metadata.h"
+#include "checkpoint/row_table.h"
 #include "model/engram/placement.h"
 #include "model/network.h"
 #include "model/routing_tape.h"
@@ -209,6 +210,12 @@ void Model::Draft(const DraftArgs& args) {
 
 std::optional<std::string> Model::TakeReadFailure() {
   return state_->builder->weights().TakeReadFailure();
+}
+
+int64_t Model::TableBytesRead() const {
+  int64_t bytes = 0;
+  for (const auto& table : state_->builder->weights().tables()) bytes += table->bytes_read();
+  return bytes;
 }
 
 void Model::CountExperts(bool enabled) { state_->count_experts = enabled; }

@@ -156,6 +156,8 @@ class Model {
 
   // Why, if any step since the previous call could not read a row of a table on the disk.
   std::optional<std::string> TakeReadFailure();
+  // What has been read of those tables. Once the model is loaded, any thread may ask.
+  int64_t TableBytesRead() const;
 
   // Whether steps enqueued or captured from now on count the router's choices.
   void CountExperts(bool enabled);

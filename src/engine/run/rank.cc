@@ -179,7 +179,8 @@ ExpertStats Rank::expert_stats() const {
 }
 
 int64_t Rank::BytesFromDisk() const {
-  return model_->store() != nullptr ? model_->store()->BytesFromDisk() : 0;
+  return model_->TableBytesRead() +
+         (model_->store() != nullptr ? model_->store()->BytesFromDisk() : 0);
 }
 
 double Rank::MissBytesPerRow() const {

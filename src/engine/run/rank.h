@@ -60,7 +60,7 @@ class Rank final : public CacheMover {
   StepOutput Wait();
 
   ExpertStats expert_stats() const;
-  // As in ExpertStore.
+  // Of experts and tables. Any thread may ask.
   int64_t BytesFromDisk() const;
   // What a further row of a decode step lately costs in misses, in bytes that the device could
   // read.

@@ -60,7 +60,9 @@ TEST(StoredExperts, GiveTheScoresOfExpertsInMemoryAlsoOnRanks) {
     EXPECT_GT(stats.host_hits, 0);
     EXPECT_GT(stats.disk_hits, 0);
     EXPECT_GT(stats.bytes_from_disk, 0);
-    EXPECT_EQ(driver.rank().BytesFromDisk(), stats.bytes_from_disk);
+    const int64_t of_tables = driver.rank().BytesFromDisk() - stats.bytes_from_disk;
+    EXPECT_GE(of_tables, 0);
+    EXPECT_EQ(of_tables > 0, driver.rank().model().plan().disk_table_bytes > 0);
   }
 }
 
