@@ -2,10 +2,12 @@
 
 #include <fcntl.h>
 #include <liburing.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <new>
 #include <system_error>
 #include <utility>
 
@@ -13,12 +15,33 @@
 #include "base/portable.h"
 
 namespace hadal {
+namespace {
+
+constexpr int64_t kDirectAlignment = 4096;
+constexpr int64_t kHugePageBytes = 2 << 20;
+// A disk delivers about this much in the time that a further request takes.
+constexpr int64_t kMostSkippedBytes = 16 << 10;
+
+int64_t AlignmentOf(const DirectFile& file) { return file.bypasses_cache() ? kDirectAlignment : 1; }
+
+// Each small page would be a transfer of its own, which makes a virtual machine's disk several times
+// slower. The heap's memory may already be in small pages.
+std::shared_ptr<std::byte> MapHugePages(int64_t bytes) {
+  size_t length = bytes + kHugePageBytes;
+  void* region = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (region == MAP_FAILED) throw std::bad_alloc();
+  madvise(region, length, MADV_HUGEPAGE);
+  const std::shared_ptr<void> owner(region, [length](void* start) { munmap(start, length); });
+  return {owner, static_cast<std::byte*>(std::align(kHugePageBytes, bytes, region, length))};
+}
+
+}  // namespace
 
 DirectFile::DirectFile(std::filesystem::path path, Cache cache) : path_(std::move(path)) {
   if (cache == Cache::kBypass) descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT);
-  if (descriptor_ >= 0) return;
+  bypasses_cache_ = descriptor_ >= 0;
+  if (bypasses_cache_) return;
   descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
-  alignment_ = 1;
   if (descriptor_ < 0) {
     Fail(ErrorCode::kUnavailable, "cannot open {}: {}", path_.string(),
          std::generic_category().message(errno));
@@ -29,20 +52,30 @@ DirectFile::DirectFile(std::filesystem::path path, Cache cache) : path_(std::mov
 DirectFile::~DirectFile() { close(descriptor_); }
 
 Extent::Extent(const DirectFile& file, int64_t offset, int64_t bytes)
-    : descriptor_(file.descriptor()),
-      start_(offset - offset % file.alignment()),
+    : file_(&file),
+      start_(offset - offset % AlignmentOf(file)),
       lead_(offset - start_),
       needed_(bytes > 0 ? lead_ + bytes : 0),
-      length_(RoundUp(needed_, file.alignment())) {}
+      length_(RoundUp(needed_, AlignmentOf(file))) {}
 
 std::string Extent::cause() const {
   return error_ == 0 ? "the file has been cut short" : std::generic_category().message(error_);
 }
 
+bool Extent::Absorb(const Extent& next) {
+  if (next.file_ != file_ || !file_->bypasses_cache() || next.start_ < start_ ||
+      next.start_ > start_ + length_ + kMostSkippedBytes) {
+    return false;
+  }
+  needed_ = std::max(needed_, next.start_ - start_ + next.needed_);
+  length_ = RoundUp(needed_, kDirectAlignment);
+  return true;
+}
+
 void Extent::ReadRest() {
   while (failed()) {
     const int64_t from = done_ / kDirectAlignment * kDirectAlignment;
-    const ssize_t count = pread(descriptor_, blocks_ + from, length_ - from, start_ + from);
+    const ssize_t count = pread(file_->descriptor(), blocks_ + from, length_ - from, start_ + from);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) error_ = errno;
     if (from + count <= done_) return;
@@ -62,26 +95,52 @@ void DirectReader::CloseRing() {
 }
 
 void DirectReader::Read(std::span<Extent> extents) {
-  size_t blocks = 0;
-  for (const Extent& extent : extents) blocks += CeilDiv(extent.length_, kDirectAlignment);
-  buffer_.resize(std::max(buffer_.size(), blocks));
-  Block* next = buffer_.data();
-  for (Extent& extent : extents) {
-    extent.blocks_ = reinterpret_cast<std::byte*>(next);
-    next += CeilDiv(extent.length_, kDirectAlignment);
+  reads_.clear();
+  read_of_extent_.clear();
+  for (const Extent& extent : extents) {
+    if (reads_.empty() || !reads_.back().Absorb(extent)) reads_.push_back(extent);
+    read_of_extent_.push_back(reads_.size() - 1);
   }
-  if (ring_ != nullptr) ReadTogether(extents);
-  for (Extent& extent : extents) extent.ReadRest();
+  num_reads_ += std::ssize(reads_);
+  PlaceReads();
+  if (ring_ != nullptr) ReadTogether();
+  for (Extent& read : reads_) read.ReadRest();
+  for (size_t i = 0; i < extents.size(); ++i) {
+    Extent& extent = extents[i];
+    const Extent& read = reads_[read_of_extent_[i]];
+    const int64_t skipped = extent.start_ - read.start_;
+    extent.blocks_ = read.blocks_ + skipped;
+    extent.done_ = std::max<int64_t>(read.done_ - skipped, 0);
+    extent.error_ = read.error_;
+  }
 }
 
-// A read that fails here is tried again by ReadRest, which notes why.
-void DirectReader::ReadTogether(std::span<Extent> extents) {
-  for (Extent& extent : extents) {
-    io_uring_sqe* entry = io_uring_get_sqe(ring_.get());
-    io_uring_prep_read(entry, extent.descriptor_, extent.blocks_, extent.length_, extent.start_);
-    io_uring_sqe_set_data(entry, &extent);
+void DirectReader::PlaceReads() {
+  int64_t bytes = 0;
+  for (const Extent& read : reads_) bytes += RoundUp(read.length_, kDirectAlignment);
+  if (bytes > buffer_bytes_) {
+    bytes = RoundUp(bytes, kHugePageBytes);
+    buffer_ = MapHugePages(bytes);
+    buffer_bytes_ = bytes;
   }
-  const int submitted = io_uring_submit(ring_.get());
+  std::byte* next = buffer_.get();
+  for (Extent& read : reads_) {
+    read.blocks_ = next;
+    next += RoundUp(read.length_, kDirectAlignment);
+  }
+}
+
+// A read that fails here is tried again by ReadRest, which notes why. The disk starts on its reads
+// before the page cache's are copied.
+void DirectReader::ReadTogether() {
+  int submitted = 0;
+  for (auto read = reads_.begin(); read != reads_.end(); ++read) {
+    io_uring_sqe* entry = io_uring_get_sqe(ring_.get());
+    io_uring_prep_read(entry, read->file_->descriptor(), read->blocks_, read->length_, read->start_);
+    io_uring_sqe_set_data(entry, &*read);
+    if (read + 1 == reads_.end() || read[1].file_->bypasses_cache() != read->file_->bypasses_cache())
+      submitted += std::max(io_uring_submit(ring_.get()), 0);
+  }
   for (int left = submitted; left > 0;) {
     io_uring_cqe* result = nullptr;
     if (io_uring_wait_cqe_nr(ring_.get(), &result, left) != 0) continue;
@@ -89,7 +148,7 @@ void DirectReader::ReadTogether(std::span<Extent> extents) {
     io_uring_cqe_seen(ring_.get(), result);
     --left;
   }
-  if (submitted != std::ssize(extents)) CloseRing();
+  if (submitted != std::ssize(reads_)) CloseRing();
 }
 
 }  // namespace hadal

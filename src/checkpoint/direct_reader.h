@@ -1,7 +1,6 @@
 // Reads pieces of files past the page cache, many at a time.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -13,8 +12,6 @@
 struct io_uring;  // NOLINT(readability-identifier-naming): liburing's name.
 
 namespace hadal {
-
-inline constexpr int64_t kDirectAlignment = 4096;
 
 // Any thread may use it.
 class DirectFile {
@@ -29,12 +26,12 @@ class DirectFile {
 
   const std::filesystem::path& path() const { return path_; }
   int descriptor() const { return descriptor_; }
-  int64_t alignment() const { return alignment_; }
+  bool bypasses_cache() const { return bypasses_cache_; }
 
  private:
   std::filesystem::path path_;
   int descriptor_ = -1;
-  int64_t alignment_ = kDirectAlignment;
+  bool bypasses_cache_ = false;
 };
 
 // Some bytes of a file, and the blocks that hold them.
@@ -50,9 +47,11 @@ class Extent {
  private:
   friend class DirectReader;
 
+  // Grows to the end of `next`, if one read of both costs less than two.
+  bool Absorb(const Extent& next);
   void ReadRest();
 
-  int descriptor_;
+  const DirectFile* file_;
   int64_t start_, lead_, needed_, length_;
   std::byte* blocks_ = nullptr;
   int64_t done_ = 0;
@@ -65,19 +64,23 @@ class DirectReader {
   explicit DirectReader(int most_extents);
   ~DirectReader();
 
-  // The data lasts until the next call.
+  // The data lasts until the next call. Extents that lie close, and are listed in the order of
+  // their file, share a read.
   void Read(std::span<Extent> extents);
 
- private:
-  struct alignas(kDirectAlignment) Block {
-    std::array<std::byte, kDirectAlignment> bytes;
-  };
+  int64_t num_reads() const { return num_reads_; }
 
-  void ReadTogether(std::span<Extent> extents);
+ private:
+  void PlaceReads();
+  void ReadTogether();
   void CloseRing();
 
   std::unique_ptr<io_uring> ring_;
-  std::vector<Block> buffer_;
+  std::shared_ptr<std::byte> buffer_;
+  int64_t buffer_bytes_ = 0;
+  std::vector<Extent> reads_;
+  std::vector<size_t> read_of_extent_;
+  int64_t num_reads_ = 0;
 };
 
 }  // namespace hadal

@@ -62,7 +62,7 @@ void RowTable::KeepInMemory(Plane plane) {
   if (!kept.file) return;
   kept.filler = {};
   kept.file.emplace(kept.place.path, DirectFile::Cache::kUse);
-  kept.filler = std::jthread([&kept, size = bytes(plane)](const std::stop_token& stop) {
+  kept.filler = std::jthread([&kept, size = std::min(rows_, rows_in_files_) * kept.row_bytes](const std::stop_token& stop) {
     std::vector<std::byte> piece(std::min(kTablePieceBytes, size));
     for (int64_t done = 0; done < size && !stop.stop_requested(); done += kTablePieceBytes) {
       // A failure is reported when a row meets it.
@@ -102,7 +102,7 @@ void RowTable::WriteStandIn(const std::filesystem::path& folder, int64_t most_by
 void RowTable::Read(std::span<const int32_t> rows, const Tensor& out) noexcept {
   std::vector<std::pair<int32_t, int32_t>> by_row(rows.size());  // With its index.
   for (int32_t i = 0; i < std::ssize(rows); ++i) by_row[i] = {rows[i], i};
-  if (!is_made_up()) std::ranges::sort(by_row);
+  std::ranges::sort(by_row);
   std::vector<int32_t> distinct;
   std::vector<std::pair<int32_t, int32_t>> repeats;  // An index, and the one that it repeats.
   for (const auto& [row, index] : by_row) {
@@ -139,9 +139,12 @@ void RowTable::ReadSome(std::span<const int32_t> rows, std::span<const int32_t> 
                         const Tensor& out, DirectReader& reader) {
   std::vector<Extent> extents;
   int64_t bytes = 0;
-  for (const int32_t index : indices) {
-    const int32_t row = rows[index];
-    for (const PlaneFile& plane : planes_) {
+  std::array<size_t, 2> next = {};  // For each plane: its next row's extent.
+  for (const Plane which : {kValues, kScales}) {
+    const PlaneFile& plane = planes_[which];
+    next[which] = extents.size();
+    for (const int32_t index : indices) {
+      const int32_t row = rows[index];
       if (!plane.file || row == kZeros) continue;
       extents.emplace_back(*plane.file, plane.place.offset + row % rows_in_files_ * plane.row_bytes,
                            plane.row_bytes);
@@ -151,13 +154,12 @@ void RowTable::ReadSome(std::span<const int32_t> rows, std::span<const int32_t> 
   reader.Read(extents);
   bytes_read_ += bytes;
 
-  auto next = extents.begin();
-  const auto take = [&](const PlaneFile& plane, int32_t row) -> const std::byte* {
-    const Extent& extent = *next++;
+  const auto take = [&](Plane which, int32_t row) -> const std::byte* {
+    const Extent& extent = extents[next[which]++];
     if (!extent.failed()) return extent.data();
     const std::lock_guard lock(mutex_);
     failure_ = fmt::format("{}: cannot read row {} of a table: {}",
-                           plane.place.path.filename().string(), row, extent.cause());
+                           planes_[which].place.path.filename().string(), row, extent.cause());
     return nullptr;
   };
   const int64_t per_row = out.cols / width_;
@@ -172,8 +174,8 @@ void RowTable::ReadSome(std::span<const int32_t> rows, std::span<const int32_t> 
       scales.fill(kScaleOfOne);
       Decode(values.data(), scales.data(), found.data());
     } else if (row != kZeros) {
-      const std::byte* values = take(planes_[kValues], row);
-      const std::byte* scales = planes_[kScales].file ? take(planes_[kScales], row) : values;
+      const std::byte* values = take(kValues, row);
+      const std::byte* scales = planes_[kScales].file ? take(kScales, row) : values;
       if (values != nullptr && scales != nullptr) Decode(values, scales, found.data());
     }
     const int64_t col = index % per_row * width_;

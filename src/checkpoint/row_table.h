@@ -30,7 +30,7 @@ class RowTable {
   static constexpr int kMaxWidth = 1024;
   static constexpr int32_t kZeros = -1;  // A row that is not read.
 
-  // A row takes a read in each that it has.
+  // A row takes a read in each that it has, or shares one with rows that lie near it.
   enum Plane { kValues, kScales };
 
   // Touches no file.
