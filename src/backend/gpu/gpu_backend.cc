@@ -152,6 +152,7 @@ class GpuBackend : public Backend, public KernelProbe, public SideQueue, public 
   }
   // A rank that has the machine to itself uses every node's memory channels and cores.
   std::unique_ptr<ExpertStore> OpenExpertStore(const ExpertStoreSpec& spec) override {
+    if (rows_) rows_->ShareCores();
     return std::make_unique<gpu::GpuStore>(*this, stream_, spec,
                                            spec.shares_machine ? node_ : std::nullopt);
   }

@@ -18,7 +18,7 @@ RowService::RowService(Backend& backend, int64_t max_rows, int width)
                max_rows},
       thread_([this](const std::stop_token& stop) { Serve(stop); }) {}
 
-// A GPU cannot wake a thread. This one naps and does not spin, since the experts have every core.
+// A GPU cannot wake a thread. This one spins between steps if it has a core, and otherwise naps.
 void RowService::Serve(const std::stop_token& stop) const {
   using std::chrono::steady_clock;
   constexpr std::chrono::microseconds kBusyNap{40};
@@ -30,7 +30,12 @@ void RowService::Serve(const std::stop_token& stop) const {
   while (!stop.stop_requested()) {
     const uint32_t number = std::atomic_ref(header.posted).load(std::memory_order_acquire);
     if (number == header.answered) {
-      std::this_thread::sleep_for(steady_clock::now() < busy_until ? kBusyNap : kIdleNap);
+      const bool busy = steady_clock::now() < busy_until;
+      if (busy && !shares_cores_) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(busy ? kBusyNap : kIdleNap);
+      }
       continue;
     }
     const auto [table, num_tokens, columns] = header.request;

@@ -2,6 +2,7 @@
 // before theirs. The GPU back end owns it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <thread>
 
@@ -29,12 +30,15 @@ class RowService {
   RowService(Backend& backend, int64_t max_rows, int width);
 
   const RowMailbox& mailbox() const { return mailbox_; }
+  // From now on other threads need every core.
+  void ShareCores() { shares_cores_ = true; }
 
  private:
   void Serve(const std::stop_token& stop) const;
 
   Buffer header_, rows_, values_;
   RowMailbox mailbox_;
+  std::atomic<bool> shares_cores_ = false;
   std::jthread thread_;
 };
 
