@@ -18,9 +18,9 @@ from miniatures import expert_counts
 
 # The CPU would round differently. Steps have the same sizes in both servers.
 FLAGS = "--load-format dummy --num-layers 6 --host-expert-workers gpu --speculative-num-steps 0"
-SIZES = "--context-length 65536 --chunked-prefill-size 12288 --max-running-requests 32"
+SIZES = "--context-length 65536 --chunked-prefill-size 32768 --max-running-requests 32"
 # Long prompts take back the working memory and the pages, and many choices the requests' state.
-PROMPTS_AND_CHOICES = [(20, 1), (5000, 1), (300, 1), (10, 24), (30000, 1), (1500, 1), (40, 1)]
+PROMPTS_AND_CHOICES = [(20, 1), (5000, 1), (300, 1), (10, 24), (40000, 1), (1500, 1), (40, 1)]
 
 
 def converse(server: Server) -> list[list[float]]:

@@ -74,6 +74,21 @@ def check_second_card(binary: Path, config: Json) -> str:
     return f"{one['host_bytes'] >> 30} and {two['host_bytes'] >> 30} GiB of RAM"
 
 
+def check_chunks(binary: Path, config: Json) -> str:
+    """They grow only with experts on the disk, as far as the GPU has room."""
+    for flags, tokens in (
+        (machine(78, 256), 8192),
+        (machine(78, 64), 32768),
+        (machine(48, 64), 16384),
+        (machine(24, 64), 8192),
+        ([*machine(78, 64), "--context-length", "8192"], 8192),
+        ([*machine(78, 64), "--chunked-prefill-size", "4096"], 4096),
+    ):
+        plan = json.loads(inspect(binary, config, flags))
+        require(plan["chunked_prefill_size"] == tokens, f"{flags}: {plan}")
+    return "8192 to 32768 tokens"
+
+
 def check_does_not_fit(binary: Path, config: Json, flags: list[str], cause: str) -> str:
     plan = json.loads(inspect(binary, config, flags, status=1))
     require(not plan["fits"] and cause in plan["reason"], str(plan))
@@ -117,6 +132,7 @@ def list_plans(binary: Path, configs: Path) -> list[Check]:
         ("V4-Flash on 24 GiB with little RAM", runs(flash, 24, 64, 131072, True)),
         ("V4-Flash with no RAM to speak of", too_large(flash, machine(24, 2), "host memory")),
         ("V4-Flash on two cards", functools.partial(check_second_card, binary, flash)),
+        ("V4-Flash's chunks", functools.partial(check_chunks, binary, flash)),
         ("V4.1-Flash on 96 GiB", runs(v41, 96, 128, 131072, True)),
         ("V4.1-Flash on 32 GiB", runs(v41, 32, 256, 131072, True)),
     ]

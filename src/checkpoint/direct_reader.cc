@@ -24,8 +24,8 @@ constexpr int64_t kMostSkippedBytes = 16 << 10;
 
 int64_t AlignmentOf(const DirectFile& file) { return file.bypasses_cache() ? kDirectAlignment : 1; }
 
-// Each small page would be a transfer of its own, which makes a virtual machine's disk several times
-// slower. The heap's memory may already be in small pages.
+// Each small page would be a transfer of its own, which makes a virtual machine's disk several
+// times slower. The heap's memory may already be in small pages.
 std::shared_ptr<std::byte> MapHugePages(int64_t bytes) {
   size_t length = bytes + kHugePageBytes;
   void* region = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -136,9 +136,11 @@ void DirectReader::ReadTogether() {
   int submitted = 0;
   for (auto read = reads_.begin(); read != reads_.end(); ++read) {
     io_uring_sqe* entry = io_uring_get_sqe(ring_.get());
-    io_uring_prep_read(entry, read->file_->descriptor(), read->blocks_, read->length_, read->start_);
+    io_uring_prep_read(entry, read->file_->descriptor(), read->blocks_, read->length_,
+                       read->start_);
     io_uring_sqe_set_data(entry, &*read);
-    if (read + 1 == reads_.end() || read[1].file_->bypasses_cache() != read->file_->bypasses_cache())
+    if (read + 1 == reads_.end() ||
+        read[1].file_->bypasses_cache() != read->file_->bypasses_cache())
       submitted += std::max(io_uring_submit(ring_.get()), 0);
   }
   for (int left = submitted; left > 0;) {

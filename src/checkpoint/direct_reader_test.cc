@@ -23,7 +23,8 @@ class DirectReading : public testing::Test {
   }
 
   // Whether each piece of this size was read. Those that were must equal the file.
-  std::vector<bool> Read(const DirectFile& file, const std::vector<int64_t>& offsets, int64_t size) {
+  std::vector<bool> Read(const DirectFile& file, const std::vector<int64_t>& offsets,
+                         int64_t size) {
     std::vector<Extent> extents;
     extents.reserve(offsets.size());
     for (const int64_t offset : offsets) extents.emplace_back(file, offset, size);
@@ -66,7 +67,8 @@ TEST_F(DirectReading, JoinsOnlyPiecesThatLieClose) {
 }
 
 TEST_F(DirectReading, APiecePastTheEndFailsAlone) {
-  EXPECT_EQ(Read(DirectFile(path_), {kFileBytes - 5000, kFileBytes - 8, kFileBytes - 7, kFileBytes + 9000}, 8),
+  EXPECT_EQ(Read(DirectFile(path_),
+                 {kFileBytes - 5000, kFileBytes - 8, kFileBytes - 7, kFileBytes + 9000}, 8),
             std::vector({true, true, false, false}));
 }
 

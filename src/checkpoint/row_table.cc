@@ -62,7 +62,8 @@ void RowTable::KeepInMemory(Plane plane) {
   if (!kept.file) return;
   kept.filler = {};
   kept.file.emplace(kept.place.path, DirectFile::Cache::kUse);
-  kept.filler = std::jthread([&kept, size = std::min(rows_, rows_in_files_) * kept.row_bytes](const std::stop_token& stop) {
+  kept.filler = std::jthread([&kept, size = std::min(rows_, rows_in_files_) *
+                                            kept.row_bytes](const std::stop_token& stop) {
     std::vector<std::byte> piece(std::min(kTablePieceBytes, size));
     for (int64_t done = 0; done < size && !stop.stop_requested(); done += kTablePieceBytes) {
       // A failure is reported when a row meets it.

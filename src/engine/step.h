@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <climits>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -22,6 +23,7 @@ struct StepLimits {
   bool verifies_all_drafts = false;  // Then nobody needs their confidences.
   bool skips_upper_layers = false;   // The model has ModelPlan::tail_tokens.
   double slow_step_seconds = 0.25;   // As in EngineOptions.
+  int most_beside_others = INT_MAX;  // Prompt tokens of a step, while there are several requests.
 
   // The most sequences that may draw samples in one step of this depth.
   int MaxSampling(int depth) const {

@@ -55,8 +55,9 @@ CacheLayout LayoutOf(const ModelPlan& model) {
 // An edit resumes from the snapshot before it, so they should be close; but each one ends a chunk.
 int SnapshotInterval(const Model& model, const StepLimits& limits) {
   const int affordable = std::max(limits.max_prefill_tokens, 1024);
-  const int usual =
-      RoundUp(std::clamp(model.config().max_position_embeddings / 64, 1, affordable), kPageTokens);
+  const int closest = affordable > kUsualGpuChunk ? affordable : 1;
+  const int usual = RoundUp(
+      std::clamp(model.config().max_position_embeddings / 64, closest, affordable), kPageTokens);
   // Each snapshot costs a tail in the upper layers.
   return std::max(usual, RoundUp(4 * model.plan().tail_tokens, usual));
 }
@@ -397,6 +398,24 @@ class Planner {
   MemoryPlan plan_;
 };
 
+// Each chunk of a long prompt reads nearly all experts that are on the disk. So chunks grow while
+// that takes longer than computing them, and their memory, which holds experts between long
+// prompts, is at most a quarter of the experts'.
+int LevelForDisk(const EngineOptions& options, const MemoryPlan& usual) {
+  constexpr int64_t kDiskBytesInATokensTime = 600'000;
+  if (!usual.lends || usual.economy.level != 0 || options.chunked_prefill_size) return 0;
+  int level = 0;
+  for (int factor = 2; level > Economy::kFirstLevel; factor *= 2, --level) {
+    const int64_t tokens = int64_t{kUsualGpuChunk} * factor / 2;
+    const int64_t further_bytes = (factor - 1) * (usual.activation_bytes + usual.scratch_bytes);
+    if (tokens >= usual.limits.context_length || further_bytes > usual.expert_bytes / 4 ||
+        usual.tiers.DiskBytes() < tokens * kDiskBytesInATokensTime) {
+      break;
+    }
+  }
+  return level;
+}
+
 }  // namespace
 
 int64_t MemoryPlan::HostBytes() const {
@@ -406,7 +425,12 @@ int64_t MemoryPlan::HostBytes() const {
 
 MemoryPlan PlanMemory(const EngineOptions& options, Backend& backend, Model& model,
                       const Economy& least) {
-  return Planner(options, backend, model).Plan(least);
+  const auto plan_from = [&](int level) {
+    return Planner(options, backend, model).Plan({level, least.stores_experts});
+  };
+  const MemoryPlan usual = plan_from(std::max(least.level, 0));
+  const int level = std::max(least.level, LevelForDisk(options, usual));
+  return level < 0 ? plan_from(level) : usual;
 }
 
 std::string DescribeMemory(const MemoryPlan& plan) {

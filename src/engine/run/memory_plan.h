@@ -24,7 +24,7 @@ inline constexpr int64_t kMaxPages = std::numeric_limits<int32_t>::max() / kPage
 
 // A step with no more prompt tokens than one of these leaves the scratch and activations of larger
 // steps to experts.
-inline constexpr std::array kStepSizes = {1024, 8192};
+inline constexpr std::array kStepSizes = {1024, kUsualGpuChunk};
 
 // The most pages that move together.
 inline constexpr int kMostParcelPages = 64;
@@ -82,7 +82,7 @@ struct MemoryPlan {
 // host memory, and then stay on the disk. The plan is at least as thrifty as `least`. Throws
 // kOutOfMemory, with the sizes, if it still cannot fit.
 MemoryPlan PlanMemory(const EngineOptions& options, Backend& backend, Model& model,
-                      const Economy& least = {});
+                      const Economy& least = {.level = Economy::kFirstLevel});
 
 // Such as "weights 29.3 GiB, activations 1.2 GiB, scratch 640.0 MiB, cache 40.1 GiB".
 std::string DescribeMemory(const MemoryPlan& plan);

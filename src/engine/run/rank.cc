@@ -67,7 +67,8 @@ void Rank::Plan(const EngineOptions& options, Peers* peers) {
     std::array negated = {-plan_.economy.level, plan_.economy.stores_experts ? -1 : 0};
     peers->AgreeOnLeast(std::array{&negated[1]});
     if (negated[1] < 0 && !plan_.economy.stores_experts) {
-      plan_ = PlanMemory(options, *backend_, *model_, {.stores_experts = true});
+      plan_ = PlanMemory(options, *backend_, *model_,
+                         {.level = Economy::kFirstLevel, .stores_experts = true});
       negated[0] = -plan_.economy.level;
     }
     peers->AgreeOnLeast(std::array{&negated[0]});

@@ -23,20 +23,25 @@ constexpr int kRequestsWithStore = 32;
 constexpr int kSmallestDefaultChunk = 128;
 
 struct Level {
-  int chunk_divisor;
+  double chunk_factor;
   int most_requests;
   bool drafter;
 };
 
-constexpr std::array<Level, Economy::kLastLevel + 1> kLevels = {{
-    {1, kMaxRunningRequests, true},
-    {2, kMaxRunningRequests, true},
-    {4, kMaxRunningRequests, true},
-    {4, 8, true},
-    {8, 4, true},
-    {16, 2, true},
-    {32, 1, false},
-}};
+const Level& LevelOf(const Economy& economy) {
+  static constexpr std::array<Level, Economy::kLastLevel + 1 - Economy::kFirstLevel> kLevels = {{
+      {4, kMaxRunningRequests, true},
+      {2, kMaxRunningRequests, true},
+      {1, kMaxRunningRequests, true},
+      {1.0 / 2, kMaxRunningRequests, true},
+      {1.0 / 4, kMaxRunningRequests, true},
+      {1.0 / 4, 8, true},
+      {1.0 / 8, 4, true},
+      {1.0 / 16, 2, true},
+      {1.0 / 32, 1, false},
+  }};
+  return kLevels[economy.level - Economy::kFirstLevel];
+}
 
 template <typename T>
 void CheckRange(std::string_view flag, std::optional<T> value, int64_t least,
@@ -86,7 +91,7 @@ bool SimulatesDrafts(const EngineOptions& options) {
 
 bool HasDrafter(const EngineOptions& options, const Economy& economy) {
   if (options.speculative_num_steps) return *options.speculative_num_steps > 0;
-  return kLevels[economy.level].drafter || options.simulate_acceptance.has_value();
+  return LevelOf(economy).drafter || options.simulate_acceptance.has_value();
 }
 
 // As in SGLang, the flags for requests and prompt tokens count all attention groups together.
@@ -94,13 +99,14 @@ int MostRequests(const EngineOptions& options, const BackendInfo& backend, const
   if (options.max_running_requests)
     return CeilDiv(*options.max_running_requests, options.parallel.dp_size);
   const int usual = economy.stores_experts ? kRequestsWithStore : backend.asynchronous ? 256 : 64;
-  return std::min(usual, kLevels[economy.level].most_requests);
+  return std::min(usual, LevelOf(economy).most_requests);
 }
 
 StepLimits LimitsOf(const EngineOptions& options, const BackendInfo& backend,
                     const Economy& economy, int max_sequences, int max_drafts) {
   const int all_rows = max_sequences * (max_drafts + 1);
-  const int usual = (backend.asynchronous ? 8192 : 512) / kLevels[economy.level].chunk_divisor;
+  const int usual = static_cast<int>((backend.asynchronous ? kUsualGpuChunk : 512) *
+                                     LevelOf(economy).chunk_factor);
   const int chunk =
       std::min(options.chunked_prefill_size.value_or(std::max(usual, kSmallestDefaultChunk)),
                kMaxPrefillTokens);
@@ -111,7 +117,9 @@ StepLimits LimitsOf(const EngineOptions& options, const BackendInfo& backend,
               always_drafts ? all_rows : std::clamp(kRowsWorthDrafting, max_sequences, all_rows),
           .max_drafts = max_drafts,
           .verifies_all_drafts = always_drafts,
-          .slow_step_seconds = options.slow_step_seconds};
+          .slow_step_seconds = options.slow_step_seconds,
+          .most_beside_others =
+              economy.level < 0 ? CeilDiv(kUsualGpuChunk, options.parallel.dp_size) : INT_MAX};
 }
 
 // Fewer drafts than were asked for change no result.

@@ -9,12 +9,16 @@
 
 namespace hadal {
 
+inline constexpr int kUsualGpuChunk = 8192;
+
 // What a plan gives up, of whatever no flag fixes. Ranks must agree on it.
 struct Economy {
+  static constexpr int kFirstLevel = -2;
   static constexpr int kLastLevel = 6;
 
   // Each level takes less memory than the one before: first a smaller chunk, then less staging and
-  // fewer requests at once, and last no drafter.
+  // fewer requests at once, and last no drafter. Below 0, a prompt that runs alone gets larger
+  // chunks than usual.
   int level = 0;
   bool stores_experts = false;
 

@@ -194,7 +194,9 @@ void Scheduler::AddChunks(bool may_admit, Step& step, Flight& flight) {
     for (const auto& sequence : waiting_) prompts.push_back(sequence.get());
   }
   PromptOrder order(std::move(prompts), siblings_);
-  const int whole = limits_.max_prefill_tokens;
+  const bool is_alone = running_.size() + waiting_.size() == 1;
+  const int whole =
+      std::min(limits_.max_prefill_tokens, is_alone ? INT_MAX : limits_.most_beside_others);
   const bool readers_turn = readers_seconds_ > 0 && !step.decode_slots.empty();
   int taken = 0;
   int refusals = 0;

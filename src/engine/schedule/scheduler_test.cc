@@ -300,6 +300,16 @@ TEST(Fairness, AShortPromptPassesALongOneAndGetsAStepToItself) {
   EXPECT_EQ(StepsUntilItEnds(rig, document, 100), 9);
 }
 
+TEST(Fairness, OnlyAPromptThatIsAloneGetsTheLargestChunks) {
+  RigOptions options = {.limits = {2048, 4, 800, 4}, .overlapped = false};
+  options.limits.most_beside_others = 200;
+  Rig rig(options);
+  EXPECT_EQ(StepsUntilItEnds(rig, rig.Add(rig.Tokens(1600), 1), 100), 2);
+  rig.Add(rig.Tokens(20), 100);
+  rig.harness.Advance();
+  EXPECT_EQ(StepsUntilItEnds(rig, rig.Add(rig.Tokens(1600), 1), 100), 8);
+}
+
 TEST(Fairness, NoStreamOfShortOrUrgentPromptsStarvesALongOne) {
   for (const auto& [priority, most_steps] : {std::pair(0, 16), {-1, 170}}) {
     Rig rig({.limits = {2048, 3, 200, 3}, .overlapped = false});
