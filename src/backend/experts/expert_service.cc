@@ -126,7 +126,9 @@ void ExpertService::Serve() {
       AnswerGpu();
       std::atomic_ref(mailbox_.header->answered).store(answered, std::memory_order_release);
       spin_until = Clock::now() + kServiceSpinTime;
-    } else if (Clock::now() > spin_until) {
+    } else if (Clock::now() <= spin_until) {
+      std::this_thread::yield();  // The disk's threads have no cores of their own.
+    } else {
       while (!has_work() && gave_up == 0 && !stopping_) std::this_thread::sleep_for(kNapTime);
     }
     if (gave_up != 0) {

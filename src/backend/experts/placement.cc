@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 
 namespace hadal::experts {
 namespace {
@@ -57,9 +58,13 @@ void ExchangeWithDevice(Directory& directory, const MoveLimits& limits,
 
   // A free slot lowers no bar: under even routing, filling it would take too long to pay.
   const float bar = kLeastLead + (cold.empty() ? 0 : kLeastRatio * directory.chance(cold.front()));
+  std::optional<int> spare_loose;  // Counting them takes a pass over the slots.
   for (const int expert : hot) {
     if (directory.chance(expert) < bar && !limits.churn) break;
-    if (!directory.experts()[expert].listed && directory.SpareLoose() <= 0) continue;
+    if (!directory.experts()[expert].listed) {
+      if (!spare_loose) spare_loose = directory.SpareLoose();
+      if ((*spare_loose)-- <= 0) continue;
+    }
     moves.push_back(directory.Promote(expert, free.back()));
     free.pop_back();
     --vacant;

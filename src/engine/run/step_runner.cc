@@ -6,6 +6,7 @@
 #include <functional>
 #include <limits>
 #include <numeric>
+#include <thread>
 #include <utility>
 
 #include "base/error.h"
@@ -92,6 +93,14 @@ void WritePrefillInputs(const Step& step, const StepShape& shape, int32_t image_
     inputs.last_positions[num_last] = inputs.positions[row - 1];
     ++num_last;
   }
+}
+
+// As an op, since a GPU's plain copy would wait behind those of experts, and the next step with it.
+void CopyWords(Backend& backend, const Buffer& target, void* source, size_t bytes) {
+  const auto words = [bytes](void* data) {
+    return Tensor::Dense(data, DType::kI32, 1, static_cast<int64_t>(bytes / sizeof(int32_t)));
+  };
+  backend.CopyRows({.x = words(source), .out = words(target.get()), .count = 1});
 }
 
 }  // namespace
@@ -189,11 +198,11 @@ void StepRunner::Enqueue(const StepShape& shape, StepPart part) {
 void StepRunner::ReadBack() {
   Frame& frame = current_frame();
   const StepResults results(frame.results.get(), shape_);
-  if (results.bytes > 0) backend_.Copy(frame.results.get(), memory_.results, results.bytes);
+  if (results.bytes > 0) CopyWords(backend_, frame.results, memory_.results, results.bytes);
   frame.output = results.View();
   if (shape_.constrained && limits_.max_drafts > 0) {
     const Tensor& pending = memory_.progress.pending;
-    backend_.Copy(frame.pending.get(), pending.data, BytesOf(pending));
+    CopyWords(backend_, frame.pending, pending.data, BytesOf(pending));
     frame.output.pending = reinterpret_cast<const int32_t*>(frame.pending.get());
   }
   frame.done->Record();
@@ -206,6 +215,7 @@ StepOutput StepRunner::Wait() {
   if (ExpertStore* store = model_.store()) {
     do {
       store->Poll();
+      std::this_thread::yield();  // The disk's threads have no cores of their own.
     } while (!frame.done->Poll());
   } else {
     frame.done->Wait();
