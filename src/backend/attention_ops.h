@@ -135,6 +135,8 @@ struct WindowAttentionArgs {
   Tensor out;             // [T, heads * kLatentDim], act
   bool normalizes_queries = true;  // Each head of q first, with kv_norm.eps and no gain.
   bool rounds_output = false;      // Each head of `out` at last, like a kWindowFp8 entry.
+  // A FeedForward with routed experts has come since `compressed` and `selection` were written.
+  bool reads_earlier_layer = false;
 };
 
 }  // namespace hadal

@@ -79,11 +79,13 @@ struct SharedWindowCase {
                                 .recent = sequences.NewRing(format, kLatentDim, window),
                                 .compressed = sequences.NewCache(entry_format, kLatentDim, ratio),
                                 .normalizes_queries = false,
-                                .rounds_output = rounds_output};
+                                .rounds_output = rounds_output,
+                                .reads_earlier_layer = true};
     ShortGroups entries(rig, sequences, args.compressed);
     for (const Step& step : script) {
       const Batch& batch = sequences.Begin(step);
       entries.Store(batch);
+      rig->Synchronize();
       args.mode = step.only_history ? WindowMode::kStoreOnly : WindowMode::kCausal;
       args.kv = rig.Input(batch.num_tokens, kLatentDim, {.deviation = 4});
       if (!step.only_history) {

@@ -13,7 +13,9 @@ WindowAttention::WindowAttention(Builder& builder, const LayerSpec& layer,
     : exchange_(&builder.exchange()),
       window_(builder.config().v4.sliding_window),
       normalizes_queries_(builder.family().window.normalizes_queries),
-      rounds_output_(builder.config().v41.rounds_attention_output && builder.RoundsAsInTraining()) {
+      rounds_output_(builder.config().v41.rounds_attention_output && builder.RoundsAsInTraining()),
+      follows_experts_(builder.config().moe.n_routed_experts > 0 &&
+                       layer.index > builder.config().moe.first_k_dense_replace) {
   const ModelConfig& config = builder.config();
   const V4Config& v4 = config.v4;
   const std::string prefix = layer.name + ".attn.";
@@ -112,6 +114,7 @@ void WindowAttention::Apply(const Pass& pass, const Tensor& x, WindowMode mode,
   args.out = pass.Rows(heads_);
   args.normalizes_queries = normalizes_queries_;
   args.rounds_output = rounds_output_;
+  args.reads_earlier_layer = follows_experts_ && !compressor_ && !indexer_;
   if (entries_ != nullptr) args.compressed = *entries_;
   if (Selects(pass)) args.selection = pass.Rows(selection_);
   pass.backend.WindowAttention(pass.batch, args);

@@ -44,6 +44,7 @@ class WindowAttention {
   int window_;
   bool normalizes_queries_;
   bool rounds_output_;
+  bool follows_experts_;  // The layer before has routed ones.
   Rope rope_;
   LinearLayer wq_a_, wq_b_, wkv_, wo_a_;
   Norm q_norm_, kv_norm_;

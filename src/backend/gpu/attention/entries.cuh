@@ -74,6 +74,22 @@ __device__ inline uint32_t E4m3ScaleCode(float peak) {
   return ((__float_as_uint(fmaxf(peak, 1e-4F)) + 0x1fffffU) >> 23) - 8;
 }
 
+// Rounds this lane's values as a kWindowFp8 entry would. Each four lanes have a group.
+__device__ inline void RoundLikeWindowFp8(float (&values)[8]) {
+  float peak = 0;
+#pragma unroll
+  for (const float value : values) peak = fmaxf(peak, fabsf(value));
+  const uint32_t scale_code = E4m3ScaleCode(WarpMax<4>(peak));
+  const float scale = __uint_as_float(scale_code << 23);
+  const float inverse = __uint_as_float((254 - scale_code) << 23);
+#pragma unroll
+  for (int i = 0; i < 8; i += 2) {
+    const float2 rounded = UnpackE4m3(PackE4m3(values[i] * inverse, values[i + 1] * inverse, 0, 0));
+    values[i] = rounded.x * scale;
+    values[i + 1] = rounded.y * scale;
+  }
+}
+
 // The nearest value on E2M1's grid, for a magnitude of at most 6.
 __device__ inline float RoundToE2m1(float value) {
   // Adding a number whose last bit is worth one step of the grid does the rounding.

@@ -9,6 +9,7 @@
 #include "backend/gpu/attention/shared_kv.cuh"
 #include "backend/gpu/attention/softmax.cuh"
 #include "backend/gpu/attention/splits.cuh"
+#include "backend/gpu/ops.h"
 
 namespace hadal::gpu {
 namespace {
@@ -355,7 +356,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   // wait. The fence drops what L1 may hold of them.
   const bool completes_entry =
       !kMla && !args.paged.absent() && (list.position() + 1) % args.paged.ratio == 0;
-  const bool fetches_early = own_is_apart && !completes_entry && !list.IsSelected(begin);
+  const bool fetches_early =
+      own_is_apart && (args.pages_are_settled || (!completes_entry && !list.IsSelected(begin)));
   Queries<kMla> q;
   if (fetches_early) {
     __threadfence();
@@ -439,6 +441,7 @@ void AttendSharedKv(Stream& stream, const SharedKvArgs& args) {
   if (chip.attend_wide != nullptr && chip.prefers_wide_tiles(stream, args)) {
     if (!args.fresh.kv.absent()) StoreFreshEntries(stream, args);
     chip.attend_wide(stream, args);
+    if (args.rounds_output) RoundHeads(stream, args.out);
     return;
   }
   Scratch scratch(stream);
@@ -458,7 +461,7 @@ void AttendSharedKv(Stream& stream, const SharedKvArgs& args) {
         {.grid = splits.Grid(head_blocks), .block = kThreads, .stage = OpStage::kAttention}, args,
         splits, has_own_piece && splits.even_pieces > 1);
   });
-  MergeSplits(stream, splits);
+  MergeSplits(stream, splits, args.rounds_output);
 }
 
 }  // namespace hadal::gpu

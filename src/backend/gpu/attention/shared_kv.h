@@ -64,6 +64,9 @@ struct SharedKvArgs {
   FreshEntries fresh;
 
   Tensor out;  // [rows, heads * kLatentDim]
+  bool rounds_output = false;
+  // No kernel that writes `paged` or `selection` can still be running when this one starts.
+  bool pages_are_settled = false;
 
   HADAL_HOST_DEVICE bool is_mla() const { return window == 0; }
 

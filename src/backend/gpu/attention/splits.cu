@@ -1,7 +1,9 @@
 // Plans the pieces of a small batch's keys, and merges their softmax sums into the output.
 #include <algorithm>
 
+#include "backend/gpu/attention/entries.cuh"
 #include "backend/gpu/attention/splits.cuh"
+#include "backend/gpu/ops.h"
 
 namespace hadal::gpu {
 namespace {
@@ -54,8 +56,8 @@ class Merger {
     } while (piece < count);
   }
 
-  // The whole warp calls this.
-  __device__ void Store() {
+  // The whole warp calls these.
+  __device__ void Finish() {
     if (step_ > 1) {
       float peak = peak_;
 #pragma unroll 1
@@ -71,6 +73,12 @@ class Merger {
     }
     const float normalizer = FastReciprocal(sum_);
     for (float& value : values_) value *= normalizer;
+  }
+  __device__ void TakeLonePiece() {
+    if (out_ != nullptr && group_ == 0) Load8(out_ + column_, values_);
+  }
+  __device__ void Round() { RoundLikeWindowFp8(values_); }
+  __device__ void Store() const {
     if (out_ != nullptr && group_ == 0) Store8(out_ + column_, values_);
   }
 
@@ -108,13 +116,17 @@ class Merger {
 };
 
 // The grid is shares of a unit, and units.
-__global__ void __launch_bounds__(kMergeThreads) MergeEvenKernel(Splits splits, int group_bits) {
+__global__ void __launch_bounds__(kMergeThreads)
+    MergeEvenKernel(Splits splits, int group_bits, bool rounds) {
   AdmitNextKernel();
   Merger merger(splits, blockIdx.x, group_bits);
   AwaitInputs();
   const int count = splits.ranges[blockIdx.y].y;
   merger.Load(splits, blockIdx.y * splits.even_pieces, count, splits.even_pieces);
-  if (count > 1) merger.Store();  // A lone piece has written `out` itself.
+  if (count == 1 && !rounds) return;  // A lone piece has written `out` itself.
+  count == 1 ? merger.TakeLonePiece() : merger.Finish();
+  if (rounds) merger.Round();
+  merger.Store();
 }
 
 // In a large batch most units have a lone piece. So that finding that out takes a single round of
@@ -126,6 +138,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   for (int share = blockIdx.x; range.y > 1 && share < shares; share += gridDim.x) {
     Merger merger(splits, share, group_bits);
     merger.Load(splits, range.x, range.y, range.y);
+    merger.Finish();
     merger.Store();
   }
 }
@@ -157,19 +170,22 @@ Splits PlanSplits(Scratch& scratch, const SplitRequest& request) {
   return splits;
 }
 
-void MergeSplits(Stream& stream, const Splits& splits) {
-  if (splits.even_pieces == 1) return;
+void MergeSplits(Stream& stream, const Splits& splits, bool rounds) {
+  if (splits.even_pieces == 1) return rounds ? RoundHeads(stream, splits.out) : void();
   const int typical_pieces = std::max(splits.even_pieces, splits.shared_pieces / splits.units);
-  int group_bits = 0;
-  while (kMergeLoads << group_bits < typical_pieces && 1 << group_bits < kMaxMergeGroups) {
+  int group_bits = 0;  // Rounding needs four adjacent runs in a warp.
+  while (kMergeLoads << group_bits < typical_pieces &&
+         1 << group_bits < kMaxMergeGroups >> rounds) {
     ++group_bits;
   }
   const int shares = CeilDiv(splits.unit_rows() * (splits.width / 8) << group_bits, kMergeThreads);
   LaunchShape shape = {
       .grid = dim3(shares, splits.units), .block = kMergeThreads, .stage = OpStage::kAttention};
-  if (splits.even_pieces > 0) return stream.Launch(MergeEvenKernel, shape, splits, group_bits);
+  if (splits.even_pieces > 0)
+    return stream.Launch(MergeEvenKernel, shape, splits, group_bits, rounds);
   shape.grid.x = std::min(shares, CeilDiv(kMergeBlocksPerSm * stream.num_sms(), splits.units));
   stream.Launch(MergeDealtKernel, shape, splits, group_bits, shares);
+  if (rounds) RoundHeads(stream, splits.out);
 }
 
 }  // namespace hadal::gpu

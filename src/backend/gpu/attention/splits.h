@@ -50,7 +50,7 @@ struct Splits {
 
 Splits PlanSplits(Scratch& scratch, const SplitRequest& request);
 
-// Completes `out` after the attention kernel.
-void MergeSplits(Stream& stream, const Splits& splits);
+// Completes `out` after the attention kernel. `rounds` is as WindowAttentionArgs::rounds_output.
+void MergeSplits(Stream& stream, const Splits& splits, bool rounds = false);
 
 }  // namespace hadal::gpu

@@ -29,7 +29,10 @@ SharedKvArgs ArgsForRows(const Batch& batch, const WindowAttentionArgs& args, in
           .recent = args.recent,
           .sees_later_rows = args.mode == WindowMode::kBlock,
           .fresh = {args.kv.Rows(first, count), args.kv_norm},
-          .out = args.out.Rows(first, count)};
+          .out = args.out.Rows(first, count),
+          .rounds_output = args.rounds_output,
+          // One token's routed experts admit no kernel until all before them have ended.
+          .pages_are_settled = args.reads_earlier_layer && batch.num_tokens == 1};
 }
 
 // Keeps the rows' entries in scratch and leaves the ring as it is.
@@ -82,7 +85,6 @@ void WindowAttention(Stream& stream, const Batch& batch, const WindowAttentionAr
       AttendPrompts(stream, batch, args);
       break;
   }
-  if (args.rounds_output && args.mode != WindowMode::kStoreOnly) RoundHeads(stream, args.out);
 }
 
 }  // namespace hadal::gpu

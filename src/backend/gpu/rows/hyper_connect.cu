@@ -93,6 +93,7 @@ class Logits {
  public:
   // Reads only weights.
   __device__ explicit Logits(const HyperConnectArgs& args) {
+    if (args.fn_rows == 0) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values_[i] = args.base[kFirst + i];
 #pragma unroll
@@ -103,13 +104,14 @@ class Logits {
   __device__ void Add(const HyperConnectArgs& args, const float* token_sums, int slices) {
     float sums[kCount] = {};
     float squares = 0;
-#pragma unroll 1
-    for (int slice = LaneIndex(); slice < slices; slice += kWarpSize) {
-      const float* row = token_sums + slice * kSumsWidth;
-      squares += row[kSquares];
+#pragma unroll
+    for (int first = 0; first < kMaxWidth / kSliceColumns; first += kWarpSize) {
+      const bool present = first + LaneIndex() < slices;
+      const float* row = token_sums + (first + LaneIndex()) * kSumsWidth;
+      squares += present ? row[kSquares] : 0;
 #pragma unroll
       for (int i = 0; i < kCount; i += 4) {
-        const float4 part = *reinterpret_cast<const float4*>(row + kFirst + i);
+        const float4 part = present ? *reinterpret_cast<const float4*>(row + kFirst + i) : float4{};
         sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
       }
     }
@@ -157,7 +159,7 @@ class OwnWeights {
 // The same in the other modes. It passes the connection's own weights on.
 class DelayedWeights {
  public:
-  __device__ explicit DelayedWeights(const HyperConnectArgs& /*args*/) {}
+  __device__ explicit DelayedWeights(const HyperConnectArgs& args) : own_(args) {}
 
   __device__ void Find(const HyperConnectArgs& args, const float* slice_sums, int slices,
                        int64_t token) {
@@ -166,17 +168,17 @@ class DelayedWeights {
       for (int i = 0; i < kStreams; ++i) weights_[i] = carried[i];
     }
     if (args.fn_rows == 0) return;
-    OwnWeights own(args);
-    own.Find(args, slice_sums, slices, token);
+    own_.Find(args, slice_sums, slices, token);
     __syncthreads();  // Every thread has read what is replaced.
     if (threadIdx.x != 0) return;
-    for (int i = 0; i < kStreams; ++i) carried[i] = own.Of(args, i);
+    for (int i = 0; i < kStreams; ++i) carried[i] = own_.Of(args, i);
   }
   __device__ float Of(const HyperConnectArgs& /*args*/, int stream) const {
     return weights_[stream];
   }
 
  private:
+  OwnWeights own_;
   float weights_[kStreams] = {1, 0, 0, 0};
 };
 

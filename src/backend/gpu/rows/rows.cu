@@ -100,17 +100,7 @@ __global__ void RoundHeadsKernel(Tensor x) {
   Bf16* head = x.Row<Bf16>(blockIdx.x) + first;
   WarpVector vector = WarpVector::Load(head);
 #pragma unroll
-  for (int run = 0; run < WarpVector::kRuns; ++run) {
-    uint32_t scale_code;
-    const uint2 bytes = vector.Quantize<32>(run, scale_code);
-    const float scale = __uint_as_float(scale_code << 23);
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      const float2 rounded = UnpackE4m3((pair < 2 ? bytes.x : bytes.y) >> (pair % 2 * 16));
-      vector.values[run][2 * pair] = rounded.x * scale;
-      vector.values[run][2 * pair + 1] = rounded.y * scale;
-    }
-  }
+  for (auto& run : vector.values) RoundLikeWindowFp8(run);
   vector.Store(head);
 }
 
