@@ -35,7 +35,7 @@ Element ElementOf(WeightFormat format) {
 int UnitBytesOf(WeightFormat format) {
   static_assert(blocks::kUnitRows == kStripRows && blocks::kUnitCols == UnitCols(Element::kBlocks));
   const Element element = ElementOf(format);
-  if (element == Element::kE4m3Small) return kSmallScalesOffset + kSmallScales * sizeof(float);
+  if (element == Element::kE4m3Small) return kSmallUnitBytes;
   return element == Element::kBlocks ? blocks::LayoutOf(format).bytes : UnitBytes(element);
 }
 

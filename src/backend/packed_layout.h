@@ -66,6 +66,7 @@ HADAL_HOST_DEVICE constexpr int UnitCols(Element element) {
 
 inline constexpr int kSmallScalesOffset = kStripRows * kRowBytes;
 inline constexpr int kSmallScales = UnitCols(Element::kE4m3Small) / kFp8SmallBlockSize;
+inline constexpr int kSmallUnitBytes = kSmallScalesOffset + kSmallScales * sizeof(float);
 
 // Of the elements without sub-blocks.
 HADAL_HOST_DEVICE constexpr int UnitBytes(Element element) {

@@ -23,6 +23,7 @@ struct LinearCase {
   bool norm = false;
   std::vector<int> token_counts = {kAwkwardTokens.begin(), kAwkwardTokens.end()};
   int distinct_rows = kDistinctRows;
+  float input_scale = 1;
 
   std::string Description() const {
     std::string text = norm ? "norm" : "no norm";
@@ -46,7 +47,7 @@ struct LinearCase {
     LinearArgs args = {.norm = norm ? rig.RandomNorm(width) : Norm(), .projections = outputs};
     for (const int tokens : token_counts) {
       const int rows = rig.Rows(tokens);
-      args.x = rig.Input(rows, width, {.deviation = norm ? 4.0F : 1.0F});
+      args.x = rig.Input(rows, width, {.deviation = (norm ? 4.0F : 1.0F) * input_scale});
       for (size_t i = 0; i < outputs.size(); ++i) {
         const auto& [shape, f32, bias, accumulate] = projections[i];
         const TensorOptions options = {.f32 = f32,
@@ -119,6 +120,18 @@ void SumsLongRows(Checker& checker) {
   }
 }
 
+// Some kernels multiply FP8 weights in F16, whose range is far less than BF16's.
+void TakesInputsBeyondTheRangeOfF16(Checker& checker) {
+  for (const WeightFormat format : {kFp8Block, kFp8SmallBlock}) {
+    for (const float scale : {0x1p-40F, 0x1p40F}) {
+      const LinearCase test = {.projections = {{.shape = {format, 1, 72, 4448}}},
+                               .token_counts = {1, 2, 3, 4},
+                               .input_scale = scale};
+      checker.Check(fmt::format("{}, times {}", test.Description(), scale), test);
+    }
+  }
+}
+
 void AddsBiasAndAccumulates(Checker& checker) {
   for (const WeightFormat format : kWeightFormats) {
     const MatrixShape shape = {format, 1, 200, 384};
@@ -156,6 +169,7 @@ void LinearRealShapes(Checker& checker) {
       {{{kFp8Block, 1, 24576, 1536}}},                               // V3 q_b
       {{.shape = {kFp8Block, 1, 7168, 16384}, .accumulate = true}},  // V3 o
       {{{kFp8Block, 8, 1024, 4096}}},                                // V4-Flash wo_a
+      {{{kFp8SmallBlock, 1, 5120, 8192}}},                           // V4.1 wo_b
       {{{kQ8Zero, 8, 1024, 4096}}},
       {{{kQ6K, 1, 4096, 8192}}},
       // V4-Flash q_a, kv, a compressor and the indexer's weights
@@ -175,7 +189,7 @@ void LinearRealShapes(Checker& checker) {
   for (const WeightFormat format : {kFp8Block, kMxfp4, kQ8Zero}) {
     const LinearCase test = {.projections = {{.shape = {format, 1, 7176, 384}, .accumulate = true},
                                              {.shape = {format, 1, 7176, 384}}},
-                             .token_counts = {5, 31, 1100},
+                             .token_counts = {5, 7, 31, 1100},
                              .distinct_rows = kDistinctRowsAtRealShape};
     checker.Check(test.Description(), test);
     const LinearCase groups = {.projections = {{.shape = {format, 7, 960, 256}}},
@@ -248,6 +262,7 @@ std::vector<OpCheck> LinearChecks() {
       {"Linear", "TakesEveryBlockFormat", TakesEveryBlockFormat},
       {"Linear", "MixesBlockFormatsWithOthers", MixesBlockFormatsWithOthers},
       {"Linear", "SumsLongRows", SumsLongRows},
+      {"Linear", "TakesInputsBeyondTheRangeOfF16", TakesInputsBeyondTheRangeOfF16},
       {"Linear", "AddsBiasAndAccumulates", AddsBiasAndAccumulates},
       {"Linear", "MixesFormatsOverOneInput", MixesFormatsOverOneInput},
       {"Linear", "GivesEachGroupItsOwnColumns", GivesEachGroupItsOwnColumns},

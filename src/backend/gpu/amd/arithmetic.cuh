@@ -73,6 +73,13 @@ __device__ inline float2 UnpackE4m3(uint32_t bits) {
   return {amd::LowBf16(pair) * 0x1p120F, amd::HighBf16(pair) * 0x1p120F};
 }
 
+template <int kPair>
+__device__ inline uint32_t E4m3ToF16(uint32_t word) {
+  const float2 values = UnpackE4m3(word >> 16 * kPair);
+  const __half2 pair = __floats2half2_rn(values.x, values.y);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
 __device__ inline void AddBf16x4(Bf16* target, uint2 packed) {
   const auto add = [](uint32_t a, uint32_t b) {
     return PackBf16(amd::LowBf16(a) + amd::LowBf16(b), amd::HighBf16(a) + amd::HighBf16(b));

@@ -68,6 +68,8 @@ __device__ inline void CopyAsync16With(uint64_t, void* shared, const void* globa
   CopyAsync16(shared, global);
 }
 
+__device__ inline std::byte* HideFromAssembler(std::byte* shared) { return shared; }
+
 __device__ inline void CopyAsync4(void* shared, const void* global) {
   *static_cast<uint32_t*>(shared) = *static_cast<const uint32_t*>(global);
 }

@@ -77,6 +77,7 @@ inline uint64_t CachePolicy(bool) { return 0; }
 inline void CopyAsync16With(uint64_t, void* shared, const void* global, HADAL_SITE) {
   emulated::StartCopy(shared, global, 16, site);
 }
+inline std::byte* HideFromAssembler(std::byte* shared) { return shared; }
 inline void CopyAsync4(void* shared, const void* global, HADAL_SITE) {
   emulated::StartCopy(shared, global, 4, site);
 }

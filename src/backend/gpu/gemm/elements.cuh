@@ -6,8 +6,6 @@
 
 namespace hadal::gpu {
 
-inline constexpr int kSmallUnitBytes = kSmallScalesOffset + kSmallScales * sizeof(float);
-
 // The eight values of `word` times 2^-126, as BF16 pairs.
 __device__ inline void PlaceE2m1(uint32_t word, uint32_t* pairs) {
   constexpr uint32_t kPlaced = 0x81c081c0U;

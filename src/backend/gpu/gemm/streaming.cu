@@ -11,9 +11,8 @@ namespace {
 
 using namespace streaming;
 
-int StagedBytes(int64_t tokens, int64_t cols) {
-  return tokens * (cols + kStagePadding) * sizeof(Bf16);
-}
+int StagedStride(int64_t cols) { return F16RowSize(cols) + kStagePadding; }
+int StagedBytes(int64_t tokens, int64_t cols) { return tokens * StagedStride(cols) * sizeof(Bf16); }
 
 int BookBytes(std::span<const Gemm> gemms) {
   int entries = 0;
@@ -49,9 +48,14 @@ int OuterCount(const Gemm& gemm) {
 
 // More warps to a strip make more, shorter blocks. That pays until the chip is full and a warp's
 // share is short enough not to leave a long tail.
-Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_warp, int num_sms) {
-  constexpr int kShortShareBytes = 24 << 10;
+Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_warp, int num_sms,
+            int resident_blocks) {
+  constexpr int kShortShareBytes = 25 << 10;
   constexpr int kEnoughWarps = 12;  // For each SM.
+  // With this many, several rounds of experts' blocks overlap, and their starts cost more than a
+  // tail.
+  constexpr int kPlentyOfWarps = 20;
+  constexpr int kLongShareBytes = 96 << 10;
   const PackedMatrix& weight = gemm.weight;
   HADAL_CHECK(std::has_single_bit<unsigned>(gemm.parts));
   HADAL_CHECK(!gemm.gated() || gemm.up.GroupOffset(-1) == weight.GroupOffset(-1));
@@ -68,10 +72,15 @@ Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_warp, int num_sms)
     // Smaller units take as long as MXFP4's, since decoding bounds them.
     const int unit_bytes = std::max(weight.unit_bytes, UnitBytes(Element::kE2m1));
     const int share_bytes = units * strips_per_warp * unit_bytes / splits;
-    return warps_per_sm < kEnoughWarps || share_bytes > kShortShareBytes;
+    const bool may_be_long = gemm.routed() && warps_per_sm >= kPlentyOfWarps;
+    return warps_per_sm < kEnoughWarps ||
+           share_bytes > (may_be_long ? kLongShareBytes : kShortShareBytes);
   };
   int splits = 1;
   while (splits < kWarps && 2 * splits <= units && wants_more(splits)) splits *= 2;
+  // A few blocks that find no room at first would take as long again as all the others.
+  const int beyond = blocks(outer, splits) - resident_blocks;
+  if (!gemm.routed() && splits > 1 && beyond > 0 && beyond <= resident_blocks / 4) splits /= 2;
   return {.gemm = gemm,
           .end_block = blocks(outer, splits),
           .units = strip_units,
@@ -81,6 +90,7 @@ Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_warp, int num_sms)
           .block_rows = kWarps / splits,
           .row_blocks = Divisor::Of(CeilDiv(warp_rows, kWarps / splits)),
           .token_tiles = Divisor::Of(token_tiles),
+          .staged_stride = StagedStride(weight.cols),
           .book = BookRange::Of(weight)};
 }
 
@@ -96,37 +106,61 @@ class Launch {
         two_strips_(tile_tokens_ > kTokensPerMma || std::ranges::any_of(gemms, &Gemm::gated)),
         stage_(gemms.back().stage()) {
     HADAL_CHECK(gemms.size() <= kMaxProjections);
+    const auto staged_tokens = [&](const Gemm& gemm) {
+      return tile_tokens_ == kTokensPerMma ? StagedTokens(stream, all_.book_bytes, gemm) : 0;
+    };
+    for (const Gemm& gemm : gemms)
+      staged_bytes_ = std::max(staged_bytes_, StagedBytes(staged_tokens(gemm), gemm.weight.cols));
+    const int strips = two_strips_ ? 2 : 1;
+    const int blocks_per_sm =
+        std::min<int>(ResidentWarps(tile_tokens_ / kTokensPerMma, strips) / kWarps,
+                      stream.max_shared_bytes() / (shared_bytes() + kOtherSharedBytes));
     for (size_t i = 0; i < gemms.size(); ++i) {
       const Gemm& gemm = gemms[i];
-      Job& job = all_.jobs[i] = PlanJob(gemm, tile_tokens_, two_strips_ ? 2 : 1, stream.num_sms());
+      Job& job = all_.jobs[i] =
+          PlanJob(gemm, tile_tokens_, strips, stream.num_sms(), blocks_per_sm * stream.num_sms());
       job.end_block = blocks_ += job.end_block;
-      job.staged_tokens =
-          tile_tokens_ == kTokensPerMma ? StagedTokens(stream, all_.book_bytes, gemm) : 0;
+      job.staged_tokens = staged_tokens(gemm);
       sub_blocks_ |= HasSubBlocks(gemm.weight.element);
+      plain_and_alike_ &=
+          job.staged_tokens > 0 && !gemm.routed() && gemm.weight.element == gemms[0].weight.element;
       HADAL_CHECK(job.staged_tokens > 0 || input.norm.absent());
-      staged_bytes_ = std::max(staged_bytes_, StagedBytes(job.staged_tokens, gemm.weight.cols));
     }
   }
 
   Job& job(size_t index) { return all_.jobs[index]; }
 
   void Run(Stream& stream) const {
-    const Kernel kernel = sub_blocks_ ? KernelForSubBlocks(tile_tokens_, two_strips_)
-                                      : KernelFor<WeightRing>(tile_tokens_, two_strips_);
-    stream.Launch(kernel,
-                  {.grid = dim3(blocks_),
-                   .block = kThreads,
-                   .shared_bytes = size_t{kWarps} * kRingBytes + all_.book_bytes + staged_bytes_,
-                   .stage = stage_},
-                  all_);
+    stream.Launch(
+        ChooseKernel(),
+        {.grid = dim3(blocks_), .block = kThreads, .shared_bytes = shared_bytes(), .stage = stage_},
+        all_);
   }
 
  private:
+  static constexpr size_t kOtherSharedBytes =
+      2300;  // The kernel's own variables, and the driver's.
+
+  size_t shared_bytes() const {
+    return size_t{kWarps} * kRingBytes + all_.book_bytes + staged_bytes_;
+  }
+
+  Kernel ChooseKernel() const {
+    if (plain_and_alike_ && !two_strips_) {
+      const Element element = all_.jobs[0].gemm.weight.element;
+      if (element == Element::kE4m3) return StreamingGemmKernel<E4m3Ring, 1, 1>;
+      if (element == Element::kE4m3Small) return StreamingGemmKernel<SmallE4m3Ring, 1, 1>;
+    }
+    return sub_blocks_ ? KernelForSubBlocks(tile_tokens_, two_strips_)
+                       : KernelFor<WeightRing>(tile_tokens_, two_strips_);
+  }
+
   Jobs all_;
   int tile_tokens_;
   bool two_strips_;
   OpStage stage_;
   bool sub_blocks_ = false;
+  bool plain_and_alike_ = true;  // All products are staged and not routed, and have one element.
   int blocks_ = 0;
   int staged_bytes_ = 0;
 };

@@ -10,8 +10,8 @@
 
 #include "backend/gpu/gemm/divisor.h"
 #include "backend/gpu/gemm/epilogue.cuh"
+#include "backend/gpu/gemm/f16_ring.cuh"
 #include "backend/gpu/gemm/sub_blocks.cuh"
-#include "backend/gpu/gemm/weight_ring.cuh"
 
 namespace hadal::gpu::streaming {
 
@@ -65,6 +65,7 @@ struct Job {
   Divisor row_blocks;   // Blocks that cover a group's rows.
   Divisor token_tiles;  // 1 when routed.
   int staged_tokens;    // A block with more reads them from global memory as it goes.
+  int staged_stride;
   Link link;
   BookRange book;
 };
@@ -160,34 +161,39 @@ __device__ inline const Bf16* InputRow(const Gemm& gemm, const Assignment& mine,
   return gemm.x.Row<Bf16>(row) + mine.x_group * gemm.x_group_stride;
 }
 
-__device__ inline void CopyInput(const Gemm& gemm, const Assignment& mine, Bf16* staged) {
+__device__ inline void CopyInput(const Job& job, const Assignment& mine, Bf16* staged) {
+  const Gemm& gemm = job.gemm;
   const int cols = gemm.weight.cols;
   for (int token = 0; token < mine.tokens; ++token) {
     const Bf16* source = InputRow(gemm, mine, token);
     for (int col = threadIdx.x * 8; col < cols; col += kThreads * 8) {
-      CopyAsync16(staged + token * (cols + kStagePadding) + col, source + col);
+      CopyAsync16(staged + token * job.staged_stride + col, source + col);
     }
   }
 }
 
 // Waits for the kernel ahead, then brings the block's tokens to `staged`.
+template <bool kInF16>
 __device__ inline void StageInput(const Job& job, const Assignment& mine, const InputNorm& input,
                                   Bf16* staged) {
   const Gemm& gemm = job.gemm;
   const int cols = gemm.weight.cols;
   float gains[kNormChunks][8];
   LoadGains(input.norm, cols, gains);
-  job.link.AwaitInput(mine.outer);
-  CopyInput(gemm, mine, staged);
+  kInF16 ? AwaitInputs() : job.link.AwaitInput(mine.outer);
+  CopyInput(job, mine, staged);
   CommitCopies();
   AwaitCopies<0>();
   if (!input.norm.absent()) {
     const bool copies = blockIdx.x == 0 && !input.copy.absent();
     for (int token = 0; token < mine.tokens; ++token) {
-      NormaliseRow(staged + token * (cols + kStagePadding), cols, input.norm.eps, gains,
+      NormaliseRow(staged + token * job.staged_stride, cols, input.norm.eps, gains,
                    copies ? input.copy.Row<Bf16>(token) : nullptr);
     }
   }
+#pragma unroll 1
+  for (int token = 0; kInF16 && token < mine.tokens; ++token)
+    ConvertRowToF16(staged + token * job.staged_stride, cols);
   __syncthreads();
 }
 
@@ -240,6 +246,7 @@ __global__ void __launch_bounds__(kThreads, ResidentWarps(kRuns, kStrips) / kWar
   const int warp_row = mine.row_block * job.block_rows + (WarpIndex() >> job.split_bits);
   const int first_unit = (mine.part << job.split_bits) + (WarpIndex() & (job.splits - 1));
   constexpr bool kHasBook = Ring<kStrips>::kHasBook;
+  constexpr bool kInF16 = Ring<kStrips>::kInF16;  // Then no product is routed, and all are staged.
   Ring<kStrips> ring;
   ring.ring = shared + WarpIndex() * kRingBytes;
   ring.step = 1 << job.step_bits;
@@ -251,7 +258,7 @@ __global__ void __launch_bounds__(kThreads, ResidentWarps(kRuns, kStrips) / kWar
     ring.units[i] = matrix.Units(0, strip) + first_unit * matrix.unit_bytes;
     ring.scales[i] = matrix.BlockScales(0, strip) + first_unit;
   }
-  if (gemm.routed()) ReadTile(gemm, mine);
+  if (!kInF16 && gemm.routed()) ReadTile(gemm, mine);
   AdmitNextKernel();
   if (mine.tokens == 0) return;
   int units = job.units;
@@ -274,13 +281,13 @@ __global__ void __launch_bounds__(kThreads, ResidentWarps(kRuns, kStrips) / kWar
   Bf16* staged =
       reinterpret_cast<Bf16*>(shared + kWarps * kRingBytes + (kHasBook ? all.book_bytes : 0));
   if constexpr (kHasBook) job.book.CopyTo(book);  // As part of the ring's first stage.
-  const bool is_staged = kRuns == 1 && mine.tokens <= job.staged_tokens;
+  const bool is_staged = kInF16 || (kRuns == 1 && mine.tokens <= job.staged_tokens);
   // A block that has already waited sends for its input first, as part of the ring's first stage.
-  const bool input_first = is_staged && gemm.routed() && !gemm.routing.awaited;
-  if (input_first) CopyInput(gemm, mine, staged);
+  const bool input_first = !kInF16 && is_staged && gemm.routed() && !gemm.routing.awaited;
+  if (input_first) CopyInput(job, mine, staged);
   ring.Start(gemm.weight);
   // Shared experts find room while the router works, when memory has nothing else to do.
-  if (all.routed && !gemm.routed()) ring.PrefetchNext(gemm.weight, kPrefetchBytes);
+  if (!kInF16 && all.routed && !gemm.routed()) ring.PrefetchNext(gemm.weight, kPrefetchBytes);
   // The first read of each line of the parameters is slow, so the end's are read before the wait.
   for (int word = threadIdx.x; word < sizeof(Job) / 4; word += kThreads) {
     job_copy[word] = reinterpret_cast<const uint32_t*>(&job)[word];
@@ -290,7 +297,7 @@ __global__ void __launch_bounds__(kThreads, ResidentWarps(kRuns, kStrips) / kWar
     ring.AwaitFirstStage(gemm.weight);
     __syncthreads();
   } else if (is_staged) {
-    StageInput(job, mine, all.input, staged);
+    StageInput<kInF16>(job, mine, all.input, staged);
   } else {
     job.link.AwaitInput(mine.outer);
     if (kHasBook && job.book.size > 0) {
@@ -298,18 +305,21 @@ __global__ void __launch_bounds__(kThreads, ResidentWarps(kRuns, kStrips) / kWar
       __syncthreads();
     }
   }
-  LaneInputs<kRuns> inputs;
-#pragma unroll
-  for (int run = 0; run < kRuns; ++run) {
-    const int token = run * kTokensPerMma + LaneIndex() / 4;
-    const bool present = token < mine.tokens;
-    inputs.end[run] = present ? gemm.weight.cols : 0;
-    inputs.rows[run] = is_staged ? staged + token * (gemm.weight.cols + kStagePadding)
-                                 : InputRow(gemm, mine, present ? token : 0);
-  }
-
   float sums[kStrips][kRuns][4] = {};
-  ring.Multiply(gemm.weight, first_unit, inputs, book, sums);
+  if constexpr (kInF16) {
+    ring.Multiply(first_unit, staged, job.staged_stride, gemm.weight.cols, mine.tokens, sums);
+  } else {
+    LaneInputs<kRuns> inputs;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int token = run * kTokensPerMma + LaneIndex() / 4;
+      const bool present = token < mine.tokens;
+      inputs.end[run] = present ? gemm.weight.cols : 0;
+      inputs.rows[run] = is_staged ? staged + token * job.staged_stride
+                                   : InputRow(gemm, mine, present ? token : 0);
+    }
+    ring.Multiply(gemm.weight, first_unit, inputs, book, sums);
+  }
 
   auto* partial = reinterpret_cast<float*>(ring.ring);
 #pragma unroll
@@ -322,7 +332,7 @@ __global__ void __launch_bounds__(kThreads, ResidentWarps(kRuns, kStrips) / kWar
   // By value, so that its fields are loaded together and not one after another.
   const Job copy = *reinterpret_cast<const Job*>(job_copy);
   ReduceAndStore<kRuns, kStrips>(copy, mine, shared);
-  copy.link.AnnounceOutput(mine.outer);
+  if (!kInF16) copy.link.AnnounceOutput(mine.outer);
 }
 
 using Kernel = void (*)(Jobs);

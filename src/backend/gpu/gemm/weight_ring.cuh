@@ -21,6 +21,7 @@ struct LaneInputs {
 template <int kStrips>
 struct WeightRing {
   static constexpr bool kHasBook = false;
+  static constexpr bool kInF16 = false;  // As in f16_ring.cuh.
 
   std::byte* ring;
   const std::byte* units[kStrips];

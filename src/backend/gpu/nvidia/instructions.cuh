@@ -68,6 +68,22 @@ __device__ inline uint32_t WidenE4m3(uint32_t word) {
   return extended << 4 & 0x87f087f0U;
 }
 
+// The same two bytes as F16, with their own values.
+template <int kPair>
+__device__ inline uint32_t E4m3ToF16(uint32_t word) {
+#if __CUDA_ARCH__ >= 890
+  // With a shift in place of this move, the assembler would spend an instruction on it.
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  const __half2 pair = __nv_cvt_fp8x2_to_halfraw2(halves[kPair], __NV_E4M3);
+#else
+  const uint32_t bits = WidenE4m3<kPair>(word);
+  const uint32_t tiny = (bits & 0x80008000U) | (bits << 3 & 0x3f803f80U);
+  const __half2 pair = __hmul2(reinterpret_cast<const __half2&>(tiny), __float2half2_rn(256));
+#endif
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
 // The low two bytes of `bits`.
 __device__ inline float2 UnpackE4m3(uint32_t bits) {
   return __half22float2(__nv_cvt_fp8x2_to_halfraw2(bits & 0xffff, __NV_E4M3));
@@ -187,6 +203,13 @@ __device__ inline void CopyAsync16With(uint64_t policy, void* shared, const void
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
       "l"(global), "l"(policy)
       : "memory");
+}
+
+// Returns `shared`; whole warps call it. If the assembler of CUDA 13.0 sees that part of its target
+// is the same in all lanes, it may make an illegal instruction of CopyAsync16With().
+__device__ inline std::byte* HideFromAssembler(std::byte* shared) {
+  return static_cast<std::byte*>(
+      __cvta_shared_to_generic(__shfl_sync(0xffffffffU, SharedAddress(shared), threadIdx.x)));
 }
 
 __device__ inline void CopyAsync4(void* shared, const void* global) {

@@ -17,7 +17,7 @@ namespace hadal::gpu::sm90 {
 namespace {
 
 bool TakesGemm(const Gemm& gemm, bool beside_routed) {
-  constexpr int kMaxStreamedFp8Tokens = 4;
+  constexpr int kMaxStreamedFp8Tokens = 6;
   if (gemm.routed()) return gemm.routing.capacity == kTileTokens;
   if (gemm.parts > 1 || gemm.weight.element == Element::kSplitF32) return false;
   const bool skinny = TakesFp8(gemm) && !beside_routed;

@@ -20,14 +20,6 @@ __device__ inline void MmaBytes(int (&d)[4], const uint32_t (&a)[4], uint32_t b0
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Four values from E4M3 to two pairs of F16.
-__device__ inline void E4m3ToF16(uint32_t word, uint32_t* pairs) {
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; "
-      "cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(pairs[0]), "=r"(pairs[1])
-      : "r"(word));
-}
-
 struct SliceInShared {
   const std::byte* weights;
   const std::byte* input;
@@ -91,7 +83,10 @@ __device__ HADAL_INLINE float2 MultiplyNarrowFloats(const SliceInShared& slice) 
                     words + 4 * i);
         }
 #pragma unroll
-        for (int i = 0; i < 8; ++i) E4m3ToF16(words[i], pairs[row] + 2 * i);
+        for (int i = 0; i < 8; ++i) {
+          pairs[row][2 * i] = E4m3ToF16<0>(words[i]);
+          pairs[row][2 * i + 1] = E4m3ToF16<1>(words[i]);
+        }
         scales[row] =
             kElement == Element::kE4m3Small
                 ? reinterpret_cast<const float*>(unit + kSmallScalesOffset)[LaneSubBlock()]

@@ -5,13 +5,6 @@
 
 namespace hadal::gpu::sm90::one_token {
 
-// If the assembler of CUDA 13.0 sees that part of its target is the same in all lanes, it makes an
-// illegal instruction of CopyAsync16With().
-__device__ inline std::byte* HideFromAssembler(std::byte* shared) {
-  return static_cast<std::byte*>(
-      __cvta_shared_to_generic(__shfl_sync(kAllLanes, SharedAddress(shared), LaneIndex())));
-}
-
 // A lane's pieces of a slot, those before `end`. With branches, the compiler would work out both
 // addresses anew for each.
 template <int kOffset = 0>
