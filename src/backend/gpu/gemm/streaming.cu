@@ -52,8 +52,7 @@ Job PlanJob(const Gemm& gemm, int tile_tokens, int strips_per_warp, int num_sms,
             int resident_blocks) {
   constexpr int kShortShareBytes = 25 << 10;
   constexpr int kEnoughWarps = 12;  // For each SM.
-  // With this many, several rounds of experts' blocks overlap, and their starts cost more than a
-  // tail.
+  // With this many, the starts of experts' blocks cost more than a long tail.
   constexpr int kPlentyOfWarps = 20;
   constexpr int kLongShareBytes = 96 << 10;
   const PackedMatrix& weight = gemm.weight;
@@ -138,8 +137,8 @@ class Launch {
   }
 
  private:
-  static constexpr size_t kOtherSharedBytes =
-      2300;  // The kernel's own variables, and the driver's.
+  // The kernel's own variables, and the driver's.
+  static constexpr size_t kOtherSharedBytes = 2300;
 
   size_t shared_bytes() const {
     return size_t{kWarps} * kRingBytes + all_.book_bytes + staged_bytes_;
