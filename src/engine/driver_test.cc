@@ -251,7 +251,8 @@ TEST(Driver, PaddedGraphsLeaveTheOtherSequencesAlone) {
   ExpectSameAsAlone(rig.harness, options);
 }
 
-TEST(Driver, ASteadyDecodeStepIsOneGraphAndOneCopy) {
+// On a GPU, a copy would wait behind those of experts.
+TEST(Driver, ASteadyDecodeStepIsOneGraphAndOneOpWithNoCopy) {
   const TinyModel model("deepseek_v3");
   EngineOptions options = model.options();
   options.speculative_num_steps = 2;
@@ -264,8 +265,8 @@ TEST(Driver, ASteadyDecodeStepIsOneGraphAndOneCopy) {
     ASSERT_EQ(rig.driver.steps_in_flight(), 1);
   }
   EXPECT_EQ(rig.counts.graph_launches, 20);
-  EXPECT_EQ(rig.counts.copies, 20);
-  EXPECT_EQ(rig.counts.ops, 0);
+  EXPECT_EQ(rig.counts.copies, 0);
+  EXPECT_EQ(rig.counts.ops, 20);
   EXPECT_EQ(rig.counts.synchronizations, 0);
 }
 
@@ -324,7 +325,7 @@ TEST(Driver, AConstrainedStepIsTwoGraphsAndKeepsTheDeviceBusy) {
     ASSERT_EQ(rig.driver.steps_in_flight(), 1);
   }
   EXPECT_EQ(rig.counts.graph_launches, 40);
-  EXPECT_EQ(rig.counts.ops, 0);
+  EXPECT_EQ(rig.counts.ops, 40);  // These bring back the results and the drafts.
   EXPECT_EQ(rig.counts.synchronizations, 0);
 }
 
