@@ -58,7 +58,7 @@ class Consumer {
           return gemm_.gated() ? StoreBoxes<true>(tile, sums) : StoreBoxes<false>(tile, sums);
         }
       }
-      StoreTile<false>(gemm_, tile, sums);
+      StoreTile<false, true>(gemm_, tile, sums);
     });
     if (warpgroup_ == 0) AwaitTurn();
     AwaitStoreSources<0>();
@@ -191,13 +191,14 @@ class Consumer {
     }
   }
 
-  // Warpgroup i of block i gets the sums of the other block's, and returns true.
+  // Warpgroup i of block i gets the sums of the other block's, and returns true. Pairs travel
+  // swapped, for the same reason as in Copied().
   __device__ bool JoinSums(float (&sums)[C::kN / 2]) {
     auto* pairs = reinterpret_cast<float2*>(shared_.outputs()) + threadIdx.x % kWarpgroupThreads;
     if (warpgroup_ != Rank()) {
 #pragma unroll
       for (int i = 0; i < C::kN / 4; ++i)
-        SendTo(warpgroup_, &pairs[i * kWarpgroupThreads].x, {sums[2 * i], sums[2 * i + 1]},
+        SendTo(warpgroup_, &pairs[i * kWarpgroupThreads].x, {sums[2 * i + 1], sums[2 * i]},
                shared_.received);
       return false;
     }
@@ -206,7 +207,7 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < C::kN / 4; ++i) {
       const float2 pair = pairs[i * kWarpgroupThreads];
-      sums[2 * i] += pair.x, sums[2 * i + 1] += pair.y;
+      sums[2 * i + 1] += pair.x, sums[2 * i] += pair.y;
     }
     return true;
   }

@@ -61,8 +61,14 @@ __device__ inline float4 QuadOf(const float (&sums)[kCount], int strip, int half
   return {d[0], d[1], d[4], d[5]};
 }
 
-// kFinish: the sums still need FinishSums().
-template <bool kFinish, int kCount>
+// The same values in other registers. A wide store straight from the sums would tie each to the
+// register bank of the unscaled sum that is added to it, which slows every such addition.
+__device__ inline float4 Copied(float4 v) {
+  return {__fadd_rn(v.x, 0), __fadd_rn(v.y, 0), __fadd_rn(v.z, 0), __fadd_rn(v.w, 0)};
+}
+
+// kFinish: the sums still need FinishSums(). kCopy: wide stores take them Copied().
+template <bool kFinish, bool kCopy = false, int kCount>
 __device__ inline void StoreTile(const Gemm& gemm, const Tile& tile, const float (&sums)[kCount]) {
   constexpr int kStrips = 2 * kCount / kStripRows;
   const int tile_strips = gemm.gated() ? kStrips / 2 : kStrips;
@@ -100,7 +106,8 @@ __device__ inline void StoreTile(const Gemm& gemm, const Tile& tile, const float
       for (int strip = 0; strip < kStrips; ++strip) {
         const int row = first_row + strip * kStripRows;
         if (row >= rows) break;
-        StoreOutputs(gemm, token, tile.io_group, row, quad(gemm.weight, strip, half, row));
+        const float4 values = quad(gemm.weight, strip, half, row);
+        StoreOutputs(gemm, token, tile.io_group, row, kCopy ? Copied(values) : values);
       }
     }
   }
