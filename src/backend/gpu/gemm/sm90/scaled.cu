@@ -272,6 +272,8 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     if (threadIdx.x == 0) shared.received.Init(1);
     FenceAsyncProxy();
   }
+  if (const int map = threadIdx.x - kTileConsumerThreads; map >= 0 && map < (params.boxed ? 3 : 2))
+    asm volatile("prefetch.tensormap [%0];" ::"l"(map < 2 ? params.halves + map : &params.out));
   AdmitBeside(params.overlap);
   ArriveInCluster();
   AwaitCluster();
@@ -338,7 +340,8 @@ void PlanAndLaunch(Stream& stream, const Gemm& gemm, const Fp8Input& input,
                    .input = input,
                    .overlap = overlap,
                    .token_tiles = TokenTiles(gemm),
-                   .pairing = pairs_tokens ? Pairing::kTokens : Pairing::kRows};
+                   .pairing = pairs_tokens ? Pairing::kTokens : Pairing::kRows,
+                   .reads_once = !gemm.routed() && rows <= kTileTokens};
   int width = ChooseWidth(gemm, tiles, 32, overlap.sms);
   // Narrow tiles are bound by loading their tokens, which halving the columns halves.
   constexpr int kFewestSplitUnits = 16;

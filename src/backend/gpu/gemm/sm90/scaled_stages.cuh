@@ -69,6 +69,7 @@ struct Params {
   int row_tiles;
   Pairing pairing;
   bool boxed;
+  bool reads_once;  // No weight is needed by two tiles.
 
   HADAL_HOST_DEVICE int pair_rows() const {
     return CeilDiv(token_tiles, pairing == Pairing::kTokens ? 2 : 1);
@@ -133,11 +134,22 @@ __device__ void ForEachWork(const Params& params, Run run) {
   }
 }
 
+// CopyGroupBox with a CachePolicy().
+__device__ inline void CopyGroupBoxWith(uint64_t policy, void* shared, const CUtensorMap& map,
+                                        int group, int row, int column, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(SharedAddress(shared)),
+      "l"(&map), "r"(column), "r"(row), "r"(group), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
 // One lane runs this for each half of the tile.
 template <typename C>
 __device__ void FetchWeights(const Params& params, typename C::Shared& shared, int half) {
   const Gemm& gemm = params.gemm;
   const PackedMatrix& matrix = gemm.gated() && half == 1 ? gemm.up : gemm.weight;
+  const uint64_t policy = CachePolicy(params.reads_once);
   if (gemm.routed()) AwaitBeside(params.overlap);
   Cursor<C::kStages> cursor;
   ForEachWork<false>(params, [&](const Work& work) {
@@ -155,7 +167,7 @@ __device__ void FetchWeights(const Params& params, typename C::Shared& shared, i
         if (half == Rank())
           CopyGroupBoxToPair(target, params.halves[half], tile.group, strip, column, full);
       } else if (tile.tokens > 0) {
-        CopyGroupBox(target, params.halves[half], tile.group, strip, column, full);
+        CopyGroupBoxWith(policy, target, params.halves[half], tile.group, strip, column, full);
       }
       CopyAsync4(&shared.weight_scales[cursor.stage].x + half, scales + unit);
       full.ArriveAfterCopies();
