@@ -65,6 +65,28 @@ class Consumer {
     AwaitOthers();
   }
 
+  // For one plain product whose outputs all leave in boxes, which end at the last token. A tile's
+  // sums are stored while the first products of the next one run.
+  __device__ void RunOverlapped() {
+    AwaitBeside(params_.overlap);
+    float sums[C::kN / 2] = {};
+    unstored_.row_tile = params_.row_tiles;
+    ForEachWork<true>(params_, [&](const Work& work) {
+      if (work.tile.tokens == 0) return Idle();
+      const int row_tile = Uniform(work.tile.row_tile);
+      if (row_tile * C::kN + C::kPassRows >= gemm_.weight.rows) {
+        MultiplyWide<1, false, true>(sums, params_.input.units);
+      } else {
+        MultiplyWide<2, false, true>(sums, params_.input.units);
+      }
+      unstored_ = work.tile;
+      unstored_.row_tile = row_tile;
+    });
+    StoreBoxes<false>(unstored_, sums);
+    AwaitStoreSources<0>();
+    AwaitOthers();
+  }
+
  private:
   // Either block may write to the stage next.
   __device__ void Release(int stage) {
@@ -100,8 +122,9 @@ class Consumer {
   __device__ void PassTurn() const { ArriveNamed(2 - warpgroup_, kTileConsumerThreads); }
 
   // While the other warpgroup has the tensor cores, there is time for little but the scaling. So
-  // the next stage is looked up while this one's last products run.
-  template <int kPasses, bool kTurns>
+  // the next stage is looked up while this one's last products run. With kOverlaps, `sums` still
+  // are those of `unstored_`, and the first unit replaces them.
+  template <int kPasses, bool kTurns, bool kOverlaps = false>
   __device__ void MultiplyWide(float (&sums)[C::kN / 2], int units) {
     constexpr int kCount = C::kPassRows / 2;
     uint32_t inputs, weights;
@@ -114,9 +137,7 @@ class Consumer {
     };
     // Only the low half of an operand's description varies.
     const auto operand = [&](uint32_t low) { return SwizzledOperand(&shared_) >> 32 << 32 | low; };
-    look_up();
-#pragma unroll 1
-    for (; units > 0; --units) {
+    const auto multiply_unit = [&](bool replaces) __attribute__((always_inline)) {
       const int stage = cursor_.stage;
       if (!ready) shared_.full[stage].Wait(cursor_.parity);
       float unscaled[kCount];
@@ -132,14 +153,21 @@ class Consumer {
         }
         CommitWgmma();
         if (kTurns) PassTurn();
+        if constexpr (kOverlaps) {
+          if (replaces) StoreBoxes<false>(unstored_, sums, pass, pass + 1 == kPasses ? 2 : 1);
+        }
         if (pass == 0) LoadFactors(stage, factors);
         if (pass == kPasses - 1) cursor_.Advance(), look_up();
         AwaitWgmma<0>();
         PinRegisters(unscaled);
         if (pass == kPasses - 1) Release(stage);
-        AddScaled(unscaled, factors, pass, sums);
+        AddScaled(unscaled, factors, pass, sums, replaces);
       }
-    }
+    };
+    look_up();
+    if constexpr (kOverlaps) multiply_unit(true), --units;
+#pragma unroll 1
+    for (; units > 0; --units) multiply_unit(false);
   }
 
   template <int kUnits>
@@ -182,12 +210,13 @@ class Consumer {
   }
 
   __device__ static void AddScaled(const float (&unscaled)[C::kPassRows / 2],
-                                   const float (&factors)[2][2], int pass,
-                                   float (&sums)[C::kN / 2]) {
+                                   const float (&factors)[2][2], int pass, float (&sums)[C::kN / 2],
+                                   bool replaces = false) {
 #pragma unroll
     for (int i = 0; i < C::kPassRows / 2; ++i) {
       const int sum = pass * C::kPassRows / 2 + i;
-      sums[sum] += unscaled[i] * factors[sum / (C::kN / 4)][i / 2 % 2];
+      const float factor = factors[sum / (C::kN / 4)][i / 2 % 2];
+      sums[sum] = replaces ? unscaled[i] * factor : fmaf(unscaled[i], factor, sums[sum]);
     }
   }
 
@@ -214,7 +243,8 @@ class Consumer {
 
   // The copy engine writes the outputs while the next tile is multiplied.
   template <bool kGated>
-  __device__ void StoreBoxes(const Tile& tile, const float (&sums)[C::kN / 2]) {
+  __device__ HADAL_INLINE void StoreBoxes(const Tile& tile, const float (&sums)[C::kN / 2],
+                                          int first_half = 0, int end_half = 2) {
     constexpr int kOutputStrips = kGated ? C::kHalfStrips : 2 * C::kHalfStrips;
     const auto packed = [&](int strip, int half) {
       float4 values = QuadOf(sums, strip, half);
@@ -226,7 +256,8 @@ class Consumer {
     // Odd tokens take the strips in another order, which keeps them out of the even ones' banks.
     const bool odd = LaneIndex() / 4 % 2 == 1;
 #pragma unroll
-    for (int first = 0; first < kOutputStrips; first += kBoxStrips) {
+    for (int first = first_half * kOutputStrips / 2; first < end_half * kOutputStrips / 2;
+         first += kBoxStrips) {
       const int row = (tile.row_tile * kOutputStrips + first) * kStripRows;
       if (row >= gemm_.weight.rows) break;
       std::byte* box = shared_.outputs() + (WarpIndex() * C::kBoxes + box_) * kBoxBytes;
@@ -250,6 +281,7 @@ class Consumer {
         StoreBox(params_.out, tile.first_token + WarpIndex() * kBoxTokens,
                  tile.io_group * gemm_.out_group_stride + row, box, gemm_.accumulate);
       }
+      __syncwarp();
     }
   }
 
@@ -259,9 +291,10 @@ class Consumer {
   const int warpgroup_;
   Cursor<C::kStages> cursor_;
   unsigned box_ = 0;
+  Tile unstored_ = {};  // Past the last row if there is none.
 };
 
-template <typename C>
+template <typename C, bool kOverlapped>
 __global__ void __launch_bounds__(kTileThreads, 1)
     ScaledGemmKernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) std::byte scaled_shared[];
@@ -286,7 +319,11 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     __syncwarp();
   } else {
     GrowRegisters<232>();
-    Consumer<C>(params, shared).Run();
+    if constexpr (kOverlapped) {
+      Consumer<C>(params, shared).RunOverlapped();
+    } else {
+      Consumer<C>(params, shared).Run();
+    }
   }
   // The other block's consumers may still release stages here.
   ArriveInCluster();
@@ -320,7 +357,9 @@ void Launch(Stream& stream, Params params) {
     params.out = MapSwizzledBoxes(gemm.out.Cols(0, last_group + gemm.weight.rows), kBoxTokens);
   params.row_tiles = RowTiles(gemm, kN);
   const int pairs = std::min(params.pair_rows() * params.pair_cols(), stream.num_sms() / 2);
-  stream.Launch(ScaledGemmKernel<C>,
+  const bool overlapped =
+      params.boxed && !gemm.routed() && !gemm.gated() && gemm.weight.groups == 1;
+  stream.Launch(overlapped ? ScaledGemmKernel<C, (C::kBoxes > 0)> : ScaledGemmKernel<C, false>,
                 {.grid = dim3(2 * pairs),
                  .block = kTileThreads,
                  .shared_bytes = sizeof(typename C::Shared),
