@@ -7,6 +7,7 @@
 
 #include "backend/gpu/gemm/sm90/decoding.cuh"
 #include "backend/gpu/gemm/sm90/decoding_outputs.cuh"
+#include "backend/gpu/gemm/sm90/widening_e2m1.cuh"
 #include "backend/gpu/gemm/sub_blocks.cuh"
 
 namespace hadal::gpu::sm90 {
@@ -127,6 +128,8 @@ void WideningGemm(Stream& stream, const Gemm& gemm, const OrderedInput& input,
                   const Overlap& overlap) {
   const BookRange book = BookRange::Of(gemm.weight);
   const DecodingPlan plan = PlanDecoding(stream, gemm, input, overlap, 4 * book.size);
+  if (gemm.weight.element == Element::kE2m1 && plan.halves == 2)
+    return WidenE2m1Tiles(stream, plan);
   stream.Launch(WideningKernel, ShapeOf(stream, plan, 4 * book.size), plan, book);
 }
 
