@@ -151,15 +151,15 @@ __device__ void AwaitHalf(Shared<Kind>& shared, int turn, int half) {
   if (!Kind::kPacked) FenceAsyncProxy();  // The copies could not.
 }
 
-// Starts the products of the queries with one half of a tile.
+// Starts the products of the queries with one half of a tile, or with some of its panels.
 template <typename Kind>
 __device__ void StartHalfScores(float (&scores)[kTileEntries / 2], Shared<Kind>& shared, int turn,
-                                int half) {
+                                int half, int first_panel = 0, int end_panel = kEntryPanels<Kind>) {
   const uint64_t a = SwizzledOperand(shared.q);
   const uint64_t b = SwizzledOperand(shared.stages[turn % kStages]);
   BeginWgmma();
 #pragma unroll
-  for (int step = 0; step < 4 * kEntryPanels<Kind>; ++step) {
+  for (int step = 4 * first_panel; step < 4 * end_panel; ++step) {
     if (HalfOf(step / 4) != half) continue;
     const int run = step / 4 * kRows * 8 + step % 4 * 2;  // Descriptors count in runs.
     WgmmaBf16(scores, a + run, b + run, step > 0);
@@ -204,16 +204,15 @@ __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Split
   }
 
   float out[kHalfDim / 2] = {};
-  // A tile that needs the fence is awaited behind the product before.
-  if (!Kind::kPacked) AwaitHalf(shared, turn, 0);
-  for (const int first = turn; turn < end; ++turn, visible -= kTileEntries) {
-    float scores[kTileEntries / 2];
-    if (Kind::kPacked) AwaitHalf(shared, turn, 0);
-    StartHalfScores(scores, shared, turn, 0);
-    AwaitHalf(shared, turn, 1);
-    StartHalfScores(scores, shared, turn, 1);
-    if (turn > first) SyncNamed(kWeightsTaken, kConsumerThreads);
-    AwaitWgmma<0>();
+  float scores[kTileEntries / 2];
+  const auto start_scores = [&]() __attribute__((always_inline)) {
+#pragma unroll
+    for (int half = 0; half < kConsumers; ++half) {
+      AwaitHalf(shared, turn, half);
+      StartHalfScores(scores, shared, turn, half);
+    }
+  };
+  const auto start_values = [&]() __attribute__((always_inline)) {
     PinRegisters(scores);
     if (turn + 1 == end && LaneIndex() == 0) shared.queries_free.Arrive();
     if (visible < kTileEntries) MaskScores(scores, visible, visible);
@@ -230,10 +229,38 @@ __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Split
     ArriveNamed(kWeightsReady, kConsumerThreads);
     DecayRows(out, decay);
     StartValues(out, weights, shared.stages[turn % kStages]);
-    if (!Kind::kPacked && turn + 1 < end) AwaitHalf(shared, turn + 1, 0);
+  };
+  if constexpr (Kind::kPacked) {
+    for (const int first = turn; turn < end; ++turn, visible -= kTileEntries) {
+      start_scores();
+      if (turn > first) SyncNamed(kWeightsTaken, kConsumerThreads);
+      AwaitWgmma<0>();
+      start_values();
+      AwaitWgmma<0>();
+      PinRegisters(out);
+      if (turn + 1 < end) shared.halves[0].Release(turn);
+    }
+  } else {
+    // This producer leaves enough registers to start the next scores right behind the values. Only
+    // their first panel comes before the release, which the next copies wait for.
+    start_scores();
+    AwaitWgmma<0>();
+    for (; turn + 1 < end; ++turn, visible -= kTileEntries) {
+      start_values();
+      AwaitHalf(shared, turn + 1, 0);
+      StartHalfScores(scores, shared, turn + 1, 0, 0, 1);
+      AwaitWgmma<1>();
+      shared.halves[0].Release(turn);
+      StartHalfScores(scores, shared, turn + 1, 0, 1);
+      AwaitHalf(shared, turn + 1, 1);
+      StartHalfScores(scores, shared, turn + 1, 1);
+      SyncNamed(kWeightsTaken, kConsumerThreads);
+      AwaitWgmma<0>();
+      PinRegisters(out);
+    }
+    start_values();
     AwaitWgmma<0>();
     PinRegisters(out);
-    if (turn + 1 < end) shared.halves[0].Release(turn);
   }
 
   float normalizer[2];
@@ -417,10 +444,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   if (const int warpgroup = WarpgroupIndex(); warpgroup == 0) {
-    ShrinkRegisters<128>();
+    ShrinkRegisters<Kind::kPacked ? 128 : 112>();
     Producer<Kind>(shared, args, splits, tasks.reuse).Run(tasks);
   } else if (warpgroup == 1) {
-    GrowRegisters<200>();
+    GrowRegisters<Kind::kPacked ? 200 : 216>();
     Consume(shared, args,
             [&](int parity, int turn, int end) { Lead(shared, args, splits, parity, turn, end); });
   } else {
