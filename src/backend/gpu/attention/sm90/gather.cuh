@@ -49,6 +49,28 @@ enum class Reuse {
   kRare,    // Scattered over memory. These are asked into L2 beforehand, as packed ones always are.
 };
 
+// For entries that lie side by side, a whole tile at a time. The producer's first thread brings the
+// place of the first.
+template <typename Kind>
+__device__ inline void FillInBoxes(EntryTile<Kind>& tile, int half, const CUtensorMap& entries,
+                                   int place, uint64_t policy, Barrier& full) {
+  if (threadIdx.x != 0) return full.Arrive();
+  int bytes = 0;
+#pragma unroll
+  for (int panel = 0; panel < kEntryPanels<Kind>; ++panel)
+    bytes += HalfOf(panel) == half ? sizeof(tile[0]) : 0;
+  full.ArriveExpecting(bytes);
+#pragma unroll
+  for (int panel = 0; panel < kEntryPanels<Kind>; ++panel) {
+    if (HalfOf(panel) != half) continue;
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(SharedAddress(tile + panel)),
+        "l"(&entries), "r"(panel * kPanelDim), "r"(place), "r"(full.address()), "l"(policy)
+        : "memory");
+  }
+}
+
 template <typename Kind>
 class Bf16Gather {
  public:
@@ -178,14 +200,27 @@ class TileGatherer {
 
   __device__ bool done() const { return tile_ == end_tile_; }
 
-  // `turn` counts the tiles that the block has gathered before.
+  // `turn` counts the tiles that the block has gathered before. With `boxes`, a map of the
+  // cache, the list is in order. A tile that is not full still repeats its last entry.
   __device__ void GatherNext(EntryTile<Kind> (&stages)[kStages], Pipeline (&halves)[kConsumers],
-                             int turn) {
+                             int turn, const CUtensorMap* boxes) {
     auto gather = NewGather();
     const std::byte* own = next_;
     next_ = list_.Entry(args_, paged_);
     paged_ = list_.FindPage(args_, selected_);
     selected_ = Select(3);
+    if (Kind::kMla && !Kind::kPacked && boxes != nullptr &&
+        (tile_ + 1) * kTileEntries <= list_.size()) {
+      ++tile_;
+      const int place = (own - Kind::AtPlace(args_, 0)) / Kind::kBytes;
+#pragma unroll
+      for (int half = 0; half < kConsumers; ++half) {
+        FillInBoxes<Kind>(stages[turn % kStages], half, *boxes, place,
+                          CachePolicy(reuse_ == Reuse::kNone), halves[half].BeginFill(turn));
+        __syncwarp();
+      }
+      return;
+    }
     gather.Fetch(own);
     if (++tile_ < end_tile_ && LaneIndex() < 16 && (Kind::kPacked || reuse_ == Reuse::kRare))
       PrefetchEntry<Kind>(next_);

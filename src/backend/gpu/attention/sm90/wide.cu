@@ -31,6 +31,8 @@ constexpr int kTicketDrawn = 5;
 
 // Tasks are numbered by piece, and then by a unit's tiles of rows.
 struct Tasks {
+  CUtensorMap entries;  // If `boxed`.
+  bool boxed;
   int row_tiles;
   int count;
   Reuse reuse;
@@ -344,16 +346,16 @@ template <typename Kind>
 class Producer {
  public:
   __device__ Producer(Shared<Kind>& shared, const SharedKvArgs& args, const Splits& splits,
-                      Reuse reuse)
-      : shared_(shared), args_(args), splits_(splits), reuse_(reuse) {}
+                      const Tasks& tasks)
+      : shared_(shared), args_(args), splits_(splits), tasks_(tasks) {}
 
-  __device__ void Run(const Tasks& tasks) {
-    for (int index = blockIdx.x, draws = 0; index < tasks.count; ++draws) {
-      Take(index / tasks.row_tiles, index % tasks.row_tiles * kRows);
+  __device__ void Run() {
+    for (int index = blockIdx.x, draws = 0; index < tasks_.count; ++draws) {
+      Take(index / tasks_.row_tiles, index % tasks_.row_tiles * kRows);
       AwaitInputs();
-      if (tasks.count == gridDim.x) break;
+      if (tasks_.count == gridDim.x) break;
       int& ticket = shared_.tickets[draws % 2];
-      if (threadIdx.x == 0) ticket = atomicInc(tasks.tickets, tasks.count - 1);
+      if (threadIdx.x == 0) ticket = atomicInc(tasks_.tickets, tasks_.count - 1);
       SyncNamed(kTicketDrawn, kWarpgroupThreads);
       index = gridDim.x + ticket;
     }
@@ -393,10 +395,11 @@ class Producer {
       if (Kind::kMla) Prefetch(args_.q_rope.Row<Bf16>(token) + head * (kNopeDim + kRopeDim));
     }
     piece.Announce(splits_);
-    TileGatherer<Kind> gatherer(args_, list, reuse_, piece.first_tile(), piece.end_tile());
+    TileGatherer<Kind> gatherer(args_, list, tasks_.reuse, piece.first_tile(), piece.end_tile());
 #pragma unroll 1
     for (bool needs_queries = round_ > 0; !gatherer.done(); needs_queries = false) {
-      gatherer.GatherNext(shared_.stages, shared_.halves, turn_++);
+      gatherer.GatherNext(shared_.stages, shared_.halves, turn_++,
+                          tasks_.boxed ? &tasks_.entries : nullptr);
       if (needs_queries) LoadQueries(task);
     }
     ++round_;
@@ -421,7 +424,7 @@ class Producer {
   Shared<Kind>& shared_;
   const SharedKvArgs& args_;
   const Splits& splits_;
-  Reuse reuse_;
+  const Tasks& tasks_;
   int round_ = 0;  // The tasks and the tiles so far.
   int turn_ = 0;
 };
@@ -445,7 +448,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   if (const int warpgroup = WarpgroupIndex(); warpgroup == 0) {
     ShrinkRegisters<Kind::kPacked ? 128 : 112>();
-    Producer<Kind>(shared, args, splits, tasks.reuse).Run(tasks);
+    Producer<Kind>(shared, args, splits, tasks).Run();
   } else if (warpgroup == 1) {
     GrowRegisters<Kind::kPacked ? 200 : 216>();
     Consume(shared, args,
@@ -498,11 +501,18 @@ void AttendWide(Stream& stream, const SharedKvArgs& args) {
                                              .resident_blocks = stream.num_sms()});
   HADAL_CHECK(splits.even_pieces > 0 || splits.units <= kMaxDealtUnits);
   // Chained products watch the first counters before they wait.
-  const Tasks tasks = {
+  Tasks tasks = {
+      .boxed = args.is_mla() && args.format == CacheFormat::kBf16 && args.selection.absent(),
       .row_tiles = row_tiles,
       .count = splits.num_pieces * row_tiles,
       .reuse = ReuseOf(args, row_tiles),
       .tickets = reinterpret_cast<uint32_t*>(stream.counters()) + Stream::kNumCounters - 1};
+  if (tasks.boxed && !stream.measuring()) {
+    // The page table may name any page.
+    tasks.entries = MapSwizzledBoxes(
+        Tensor::Dense(args.paged.data, DType::kBf16, INT32_MAX, kLatentDim + kRopeDim),
+        kTileEntries);
+  }
   WithEntryKind(args, [&]<typename Kind>(Kind) {
     static_assert(sizeof(Shared<Kind>) <= 227 << 10);
     stream.Launch(WideKernel<Kind>,
