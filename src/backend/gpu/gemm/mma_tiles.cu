@@ -74,6 +74,7 @@ class Bf16Inputs {
 struct PlainBf16 : tiles::ArithmeticOf<Element::kBf16> {
   using Copies = tiles::AsyncCopies<Bf16Inputs<UnitCols(kElement), kMaxRuns>>;
 
+  template <int kRuns>
   __device__ HADAL_INLINE void Load(const Params& /*params*/, const std::byte* slots,
                                     Sums<kMaxRuns>& /*sums*/) {
     tiles::LoadFragments(slots, a[0]);
@@ -136,14 +137,31 @@ struct Widened : Weights {
   }
 };
 
+// BlockScales::Adopt for the first kRuns runs.
+template <int kRuns, int kRoom>
+__device__ HADAL_INLINE float AdoptScale(BlockScales& scales, int strip, float scale,
+                                         Sums<kRoom>& sums) {
+  Sums<kRuns> used;
+#pragma unroll
+  for (int i = 0; i < 4 * kRuns; ++i) used[strip][i / 4][i % 4] = sums[strip][i / 4][i % 4];
+  const float power = scales.Adopt(strip, scale, used);
+#pragma unroll
+  for (int i = 0; i < 4 * kRuns; ++i) sums[strip][i / 4][i % 4] = used[strip][i / 4][i % 4];
+  return power;
+}
+
 struct E4m3Weights : tiles::ArithmeticOf<Element::kE4m3> {
+  template <int kRuns, int kRoom>
   __device__ HADAL_INLINE void Load(const Params& /*params*/, const std::byte* slots,
-                                    Sums<kMaxRuns>& sums) {
+                                    Sums<kRoom>& sums) {
+    // For whole tiles, leaving out the runs that they lack makes the longest loop spill registers.
+    constexpr int kRescaled = kRoom < kMaxRuns ? kRuns : kRoom;
     const float block_scales[2] = {tiles::ScaleIn(slots), tiles::ScaleIn(slots + kSlotBytes)};
     LoadPieces(slots, 0);
 #pragma unroll
     for (int strip = 0; strip < 2; ++strip)
-      powers[strip] = BlockScales::PowerForWidening(scales.Adopt(strip, block_scales[strip], sums));
+      powers[strip] = BlockScales::PowerForWidening(
+          AdoptScale<kRescaled>(scales, strip, block_scales[strip], sums));
   }
 
   // There are registers for only one of a quarter's two pieces.
@@ -169,9 +187,9 @@ struct E4m3Weights : tiles::ArithmeticOf<Element::kE4m3> {
 };
 
 struct E2m1Weights : tiles::ArithmeticOf<Element::kE2m1> {
-  template <int kRuns>
+  template <int kRuns, int kRoom>
   __device__ HADAL_INLINE void Load(const Params& /*params*/, const std::byte* slots,
-                                    Sums<kRuns>& /*sums*/) {
+                                    Sums<kRoom>& /*sums*/) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const std::byte* unit = slots + i / 2 * kSlotBytes;
@@ -204,6 +222,7 @@ struct SubBlocks : tiles::ArithmeticOf<Element::kBlocks> {
     __syncthreads();
   }
 
+  template <int kRuns>
   __device__ HADAL_INLINE void Load(const Params& params, const std::byte* slots,
                                     Sums<kMaxRuns>& /*sums*/) {
 #pragma unroll
@@ -236,6 +255,13 @@ struct SubBlocks : tiles::ArithmeticOf<Element::kBlocks> {
 
 constexpr int kHalfTileTokens = kTileTokens / 2;
 
+template <typename Weights>
+void LaunchWholeOrHalf(Stream& stream, const Params& params) {
+  if (params.gemm.routing.capacity == kHalfTileTokens)
+    return tiles::Launch<Widened<Weights, kHalfTileTokens / kRunTokens>>(stream, params);
+  tiles::Launch<Widened<Weights>>(stream, params);
+}
+
 TileKernel ChipKernelFor(const ChipKernels& chip, const Gemm& gemm) {
   if (!gemm.allow_fp8_input || gemm.weight.row_scales != nullptr || gemm.up.row_scales != nullptr)
     return nullptr;
@@ -251,11 +277,9 @@ void MultiplyInBf16(Queue& stream, const Gemm& gemm) {
   const Element element = gemm.weight.element;
   const Params params = {.gemm = gemm};
   if (element == Element::kBf16) return tiles::Launch<PlainBf16>(stream, params);
-  if (element == Element::kE4m3) return tiles::Launch<Widened<E4m3Weights>>(stream, params);
+  if (element == Element::kE4m3) return LaunchWholeOrHalf<E4m3Weights>(stream, params);
   if (HasSubBlocks(element)) return tiles::Launch<Widened<SubBlocks>>(stream, params);
-  if (gemm.routing.capacity == kHalfTileTokens)
-    return tiles::Launch<Widened<E2m1Weights, kHalfTileTokens / kRunTokens>>(stream, params);
-  tiles::Launch<Widened<E2m1Weights>>(stream, params);
+  LaunchWholeOrHalf<E2m1Weights>(stream, params);
 }
 
 }  // namespace
@@ -269,9 +293,10 @@ int RoutedTileTokens(const Stream& stream, WeightFormat format, double mean_toke
   if (IsBlockFormat(format) && format != WeightFormat::kMxfp4Blocks &&
       mean_tokens <= kMaxStreamedBlockTokens)
     return kMaxStreamedTokens;
-  // With few tokens, MXFP4 takes as long to decode as to read. Two blocks on a multiprocessor then
+  // With few tokens, these take as long to decode as to read. Two blocks on a multiprocessor then
   // fill each other's gaps.
-  const bool halves = format == WeightFormat::kMxfp4 && mean_tokens < 0.75 * kHalfTileTokens &&
+  const bool halves = (format == WeightFormat::kMxfp4 || format == WeightFormat::kFp8Block) &&
+                      mean_tokens < 0.75 * kHalfTileTokens &&
                       tiles::CardOf(stream).shared_bytes >= 160 << 10;
   return halves ? kHalfTileTokens : kTileTokens;
 }

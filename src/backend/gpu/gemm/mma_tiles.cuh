@@ -24,7 +24,7 @@ using Sums = float[2][kRuns][4];
 
 // An Arithmetic has these, or its own in their place, and
 //   Copies                               like AsyncCopies
-//   Load(params, slots, sums)            takes a step's two units into registers
+//   Load<runs>(params, slots, sums)      takes a step's two units into registers
 //   Multiply<runs>(inputs, part, sums)   adds their products, a part at a time
 template <Element kStored>
 struct ArithmeticOf {
@@ -112,7 +112,7 @@ class Block {
 #pragma unroll 1
     for (int stage = 0, slot = 0; target.step < end; ++target.step) {
       copies.Await(depth, stage);
-      if constexpr (kMultiplies) arithmetic.Load(params_, target.slots, sums);
+      if constexpr (kMultiplies) arithmetic.template Load<kRuns>(params_, target.slots, sums);
       __syncthreads();  // This step's inputs are here, and every warp has left the last's.
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {

@@ -118,6 +118,7 @@ struct BlockScaled : tiles::ArithmeticOf<kStored> {
 };
 
 struct ScaledE4m3 : BlockScaled<Element::kE4m3, Operands::kE4m3> {
+  template <int kRuns>
   __device__ HADAL_INLINE void Load(const Params& params, const std::byte* slots, AllSums& sums) {
 #pragma unroll
     for (int strip = 0; strip < 2; ++strip) {
@@ -143,6 +144,7 @@ __device__ void SpreadE2m1(uint32_t word, uint32_t& first, uint32_t& second) {
 }
 
 struct ScaledE2m1 : BlockScaled<Element::kE2m1, Operands::kE2m1> {
+  template <int kRuns>
   __device__ HADAL_INLINE void Load(const Params& params, const std::byte* slots,
                                     AllSums& /*sums*/) {
 #pragma unroll

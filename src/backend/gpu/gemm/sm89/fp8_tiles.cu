@@ -106,6 +106,7 @@ struct InE4m3 : tiles::ArithmeticOf<kStored> {
 };
 
 struct PlainE4m3 : InE4m3<Element::kE4m3> {
+  template <int kRuns>
   __device__ HADAL_INLINE void Load(const Params& /*params*/, const std::byte* slots,
                                     AllSums& /*sums*/) {
 #pragma unroll
@@ -119,6 +120,7 @@ struct PlainE4m3 : InE4m3<Element::kE4m3> {
 // E2M1 is exact in E4M3, with room to spare. So a row's four scales in a unit become one, the
 // largest, and the values take the rest. Only those over 2^14 times smaller lose bits.
 struct E2m1AsE4m3 : InE4m3<Element::kE2m1> {
+  template <int kRuns>
   __device__ HADAL_INLINE void Load(const Params& /*params*/, const std::byte* slots,
                                     AllSums& /*sums*/) {
     // The largest scale becomes 2^6. With it, WidenE2m1 gives a BF16 that has an E4M3's bits.
