@@ -40,6 +40,7 @@ struct ChipKernels {
   // In place of the portable tiles, for weights whose input may be rounded to E4M3.
   TileKernel fp8_tiles = nullptr;
   TileKernel mxfp4_tiles = nullptr;
+  TileKernel nvfp4_tiles = nullptr;  // Its input must stay as close as BF16.
 
   // RunChainedGemms for a single token's experts, of which the routed ones come last. It may
   // decline.

@@ -266,7 +266,10 @@ TileKernel ChipKernelFor(const ChipKernels& chip, const Gemm& gemm) {
   if (!gemm.allow_fp8_input || gemm.weight.row_scales != nullptr || gemm.up.row_scales != nullptr)
     return nullptr;
   if (gemm.weight.element == Element::kE4m3) return chip.fp8_tiles;
-  return gemm.weight.element == Element::kE2m1 ? chip.mxfp4_tiles : nullptr;
+  if (gemm.weight.element == Element::kE2m1) return chip.mxfp4_tiles;
+  const WeightFormat format = gemm.weight.format;
+  const bool nvfp4 = format == WeightFormat::kNvfp4 || format == WeightFormat::kNvfp4Blocks;
+  return nvfp4 ? chip.nvfp4_tiles : nullptr;
 }
 
 // AMD's chips have too little shared memory. This is a template so that they get no code.

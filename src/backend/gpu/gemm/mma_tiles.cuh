@@ -32,6 +32,7 @@ struct ArithmeticOf {
   static constexpr int kSlotBytes = SlotBytes(kElement, hadal::UnitBytes(kElement));
   static constexpr int kMaxRuns = kTileTokens / kRunTokens;  // With half, two blocks share an SM.
   static constexpr bool kFewLoops = false;                   // See RunsFor().
+  static constexpr bool kScalesTokens = false;               // By Params::token_scales.
 
   __device__ static int UnitBytes(const Params& /*params*/) { return hadal::UnitBytes(kElement); }
   // The whole block calls this first. What it copies is there by the first Load().
@@ -166,8 +167,12 @@ class Block {
       const int end = inside ? min(first + kStoredTokens, tile_.tokens) : 0;
       const int start = first + (LaneIndex() >> quad_bits);
       const auto scaled = [&](int token, int at, float4 by) {
-        const float4 v =
-            reinterpret_cast<const float4*>(staged + (token - first) * kStoredStride)[at];
+        float4 v = reinterpret_cast<const float4*>(staged + (token - first) * kStoredStride)[at];
+        if constexpr (Arithmetic::kScalesTokens) {
+          const float scale =
+              params_.token_scales[tile_.first_token + min(token, tile_.tokens - 1)];
+          v = {v.x * scale, v.y * scale, v.z * scale, v.w * scale};
+        }
         return float4{v.x * by.x, v.y * by.y, v.z * by.z, v.w * by.w};
       };
       const auto gated = [&](int token) {

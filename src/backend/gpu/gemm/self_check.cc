@@ -31,9 +31,10 @@ struct Trial {
 };
 
 // Each way of decoding that a chip has, and for AMD's the sums that wavefronts share.
-constexpr std::array<Trial, 8> kTrials = {{
+constexpr std::array<Trial, 9> kTrials = {{
     {&ChipKernels::fp8_tiles, WeightFormat::kFp8Block, kTileTokens},
     {&ChipKernels::mxfp4_tiles, WeightFormat::kMxfp4, kTileTokens},
+    {&ChipKernels::nvfp4_tiles, WeightFormat::kNvfp4, kTileTokens},
     {nullptr, WeightFormat::kBf16, kTileTokens},
     {nullptr, WeightFormat::kFp8Block, kTileTokens},
     {nullptr, WeightFormat::kF16, 32},

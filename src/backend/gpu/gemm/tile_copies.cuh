@@ -16,6 +16,7 @@ struct Params {
   Plan plan;
   // The input, if it has been rounded (rounded_input.cuh).
   const std::byte* rounded = nullptr;
+  const float* token_scales = nullptr;  // [gemm.out.rows]: what the rounded input lacks.
 };
 
 // A warp's two strips.

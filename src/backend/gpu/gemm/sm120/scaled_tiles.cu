@@ -1,8 +1,9 @@
-// Many tokens times weights in FP8 blocks or MXFP4, for the workstation Blackwell. Its
+// Many tokens times weights in FP8 blocks, MXFP4 or NVFP4, for the workstation Blackwell. Its
 // matrix instruction takes the weights and their scales as they are, and bulk copies bring them.
 #include "backend/gpu/core/sm90.cuh"
 #include "backend/gpu/gemm/block_scales.cuh"
 #include "backend/gpu/gemm/sm120/block_scaled_mma.cuh"
+#include "backend/gpu/gemm/sm120/nvfp4_input.h"
 #include "backend/gpu/gemm/sm120/rounding.cuh"
 
 namespace hadal::gpu::sm120 {
@@ -28,9 +29,10 @@ __device__ void CopyToOwnBlock(void* shared, const void* global, uint32_t bytes,
 
 // One barrier for each stage of inputs counts that step's weights too. Each warp's first lane
 // arrives for its own copies.
+template <int kTokenBytes>
 class BulkCopies {
  public:
-  static constexpr int kInputBytes = kRoundedBytes;
+  static constexpr int kInputBytes = kTokenBytes;
 
   __device__ BulkCopies(const Params& /*params*/, const Tile& tile, const tiles::Strips& strips)
       : strips_(strips), first_token_(tile.first_token), bytes_(tile.tokens * kInputBytes) {
@@ -57,8 +59,8 @@ class BulkCopies {
         CopyAsync4(slot + bytes, strips_.scales[strip] + target.step);
     }
     if (threadIdx.x == 0) {
-      CopyToOwnBlock(target.inputs, tiles::RoundedStep(params, target.step, first_token_), bytes_,
-                     barrier);
+      const int64_t row = target.step * params.gemm.out.rows + first_token_;
+      CopyToOwnBlock(target.inputs, params.rounded + row * kInputBytes, bytes_, barrier);
     }
     barrier.ArriveAfterCopies();
   }
@@ -80,11 +82,12 @@ class BulkCopies {
   uint32_t parity_ = 0;
 };
 
-// What the two Arithmetics share: the weights of a step, as the instructions take them.
+// What the Arithmetics for inputs in E4M3 share: the weights of a step, as the instructions take
+// them.
 template <Element kStored, Operands kOperands>
 struct BlockScaled : tiles::ArithmeticOf<kStored> {
   static constexpr bool kFewLoops = true;
-  using Copies = BulkCopies;
+  using Copies = BulkCopies<kRoundedBytes>;
 
   template <int kRuns>
   __device__ HADAL_INLINE void Multiply(const std::byte* inputs, int part, AllSums& sums) const {
@@ -167,12 +170,84 @@ struct ScaledE2m1 : BlockScaled<Element::kE2m1, Operands::kE2m1> {
   __device__ static float Factor(int /*strip*/) { return 1 / kE2m1SumFactor; }
 };
 
+struct ScaledNvfp4 : tiles::ArithmeticOf<Element::kBlocks> {
+  using Copies = BulkCopies<kNvfp4InputBytes>;
+  static constexpr bool kFewLoops = true;
+  static constexpr bool kScalesTokens = true;
+  static constexpr blocks::UnitLayout kLayout = blocks::LayoutOf(WeightFormat::kNvfp4);
+
+  __device__ static int UnitBytes(const Params& /*params*/) { return kLayout.bytes; }
+
+  template <int kRuns>
+  __device__ HADAL_INLINE void Load(const Params& params, const std::byte* slots,
+                                    AllSums& /*sums*/) {
+    const int word = LaneIndex() % 4;
+#pragma unroll
+    for (int strip = 0; strip < 2; ++strip) {
+      const std::byte* unit = slots + strip * UnitBytes(params);
+#pragma unroll
+      for (int k = 0; k < 2; ++k) {
+        uint32_t sides[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int field =
+              (2 * k + i / 2) * blocks::kUnitRows + LogicalRow(i % 2 * 8 + LaneIndex() / 4);
+          sides[i] = reinterpret_cast<const uint16_t*>(unit + kLayout.side_offset)[field];
+          // The instruction's scales have no sign, so the values take it.
+          a[strip][k][i] =
+              reinterpret_cast<const uint32_t*>(unit)[word * blocks::kUnitFields + field] ^
+              (sides[i] >> (word / 2 * 8 + 7) & 1) * 0x88888888U;
+        }
+        a_scales[strip][k] =
+            (word % 2 == 0 ? sides[0] | sides[2] << 16 : sides[1] | sides[3] << 16) & 0x7f7f7f7fU;
+      }
+      tensor_scales[strip] = *reinterpret_cast<const float*>(unit + kLayout.head_offset);
+    }
+  }
+
+  template <int kRuns>
+  __device__ HADAL_INLINE void Multiply(const std::byte* inputs, int part, AllSums& sums) const {
+#pragma unroll
+    for (int run = part; run < kRuns; run += tiles::kParts) {
+      const std::byte* tokens = inputs + run * tiles::kRunTokens * kNvfp4InputBytes;
+#pragma unroll
+      for (int term = 0; term < kNvfp4Terms; ++term) {
+        uint32_t b[4];
+        LoadMatrices(b, tokens + LaneIndex() % 8 * kNvfp4InputBytes + term * kNvfp4TermBytes +
+                            LaneIndex() / 8 * 16);
+        const uint2 scales = reinterpret_cast<const uint2*>(
+            tokens + LaneIndex() / 4 * kNvfp4InputBytes + kNvfp4ScalesOffset)[term];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int strip = i % 2, k = i / 2;
+          MmaBlockScaled<Operands::kNvfp4>(sums[strip][run], a[strip][k], b[2 * k], b[2 * k + 1],
+                                           a_scales[strip][k], k == 0 ? scales.x : scales.y);
+        }
+      }
+    }
+  }
+
+  __device__ float Factor(int strip) const { return tensor_scales[strip] / kSubBlockSumFactor; }
+
+  uint32_t a[2][2][4];
+  uint32_t a_scales[2][2];
+  float tensor_scales[2];
+};
+
+void MultiplyNvfp4(Stream& stream, const Gemm& gemm) {
+  Scratch scratch(stream);
+  const Nvfp4Input input = RoundToNvfp4(stream, scratch, gemm);
+  tiles::Launch<ScaledNvfp4>(
+      stream, {.gemm = gemm, .rounded = input.steps, .token_scales = input.token_scales});
+}
+
 }  // namespace
 
 const ChipKernels kKernels = {.name = "block-scaled FP8",
                               .checks_itself = true,
                               .max_tile_bytes = 99 << 10,
                               .fp8_tiles = tiles::RoundAndLaunch<RoundToMxfp8<false>, ScaledE4m3>,
-                              .mxfp4_tiles = tiles::RoundAndLaunch<RoundToMxfp8<true>, ScaledE2m1>};
+                              .mxfp4_tiles = tiles::RoundAndLaunch<RoundToMxfp8<true>, ScaledE2m1>,
+                              .nvfp4_tiles = MultiplyNvfp4};
 
 }  // namespace hadal::gpu::sm120
