@@ -111,7 +111,7 @@ check-python: build tools wheel
 check-hip: configure tools
 	scripts/check-hip.sh $(JOBS)
 
-check-chips: configure tools
+check-chips: build tools
 	scripts/check-chips.sh $(JOBS)
 
 check-emulated: configure tools

@@ -31,10 +31,10 @@ struct WeightRing {
   uint64_t cache_policy;
 
   // A slot of an E4M3 unit has the unit's scale after it.
-  __device__ static constexpr int SlotBytes(Element element) {
+  HADAL_HOST_DEVICE static constexpr int SlotBytes(Element element) {
     return (element == Element::kE2m1 ? 1 : 2) * UnitBytes(Element::kE2m1);
   }
-  __device__ static constexpr int Stages(Element element) {
+  HADAL_HOST_DEVICE static constexpr int Stages(Element element) {
     return kRingBytes / SlotBytes(element) / kStrips;
   }
   __device__ std::byte* Slot(Element element, int index, int strip) const {

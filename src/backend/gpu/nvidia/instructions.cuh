@@ -198,15 +198,21 @@ __device__ inline uint64_t CachePolicy(bool read_once) {
   return policy;
 }
 
+// If the assembler of CUDA 13.0 sees that part of the target is the same in all lanes, it may make
+// an illegal instruction of this; scripts/check-chips.sh looks for those. For chips after Hopper it
+// often does, so they go without the policy.
 __device__ inline void CopyAsync16With(uint64_t policy, void* shared, const void* global) {
+#if __CUDA_ARCH__ > 900
+  CopyAsync16(shared, global);
+#else
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
       "l"(global), "l"(policy)
       : "memory");
+#endif
 }
 
-// Returns `shared`; whole warps call it. If the assembler of CUDA 13.0 sees that part of its target
-// is the same in all lanes, it may make an illegal instruction of CopyAsync16With().
+// Returns `shared`, as a safe target for CopyAsync16With(). Whole warps call it.
 __device__ inline std::byte* HideFromAssembler(std::byte* shared) {
   return static_cast<std::byte*>(
       __cvta_shared_to_generic(__shfl_sync(0xffffffffU, SharedAddress(shared), threadIdx.x)));
