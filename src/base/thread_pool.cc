@@ -43,6 +43,7 @@ ThreadPool::ThreadPool(int num_threads, std::chrono::microseconds spin_time)
 ThreadPool::~ThreadPool() { Stop(); }
 
 void ThreadPool::Stop() {
+  Rest();
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -57,6 +58,7 @@ void ThreadPool::Run(const Loop& loop) {
     return;
   }
   loop_ = loop;
+  if (resting_) resting_ = false;
   unfinished_ = loop.count;
   unclaimed_ = loop.count;
   if (num_sleeping_ > 0) {
@@ -79,7 +81,8 @@ void ThreadPool::RunUnclaimed(int thread) {
 }
 
 bool ThreadPool::WaitForLoop() {
-  if (SpinUntil(spin_time_, [this] { return unclaimed_ > 0; })) return true;
+  if (SpinUntil(spin_time_, [this] { return unclaimed_ > 0 || resting_; }) && !resting_)
+    return true;
   std::unique_lock lock(mutex_);
   ++num_sleeping_;
   wake_.wait(lock, [this] { return stopping_ || unclaimed_ > 0; });

@@ -40,6 +40,10 @@ class ThreadPool {
          }});
   }
 
+  // No loop will come for a while, so the workers go to sleep at once.
+  void Rest() { resting_ = true; }
+  int num_sleeping() const { return num_sleeping_; }
+
  private:
   struct Loop {
     int64_t count = 0;
@@ -57,6 +61,7 @@ class ThreadPool {
   alignas(64) std::atomic<int64_t> unclaimed_ = 0;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
   alignas(64) std::atomic<int> num_sleeping_ = 0;
+  std::atomic<bool> resting_ = false;
   std::mutex mutex_;
   std::condition_variable wake_;
   bool stopping_ = false;

@@ -20,9 +20,10 @@ TEST(ThreadPool, RunsEachIterationOnceInLoopAfterLoop) {
   }
 }
 
-TEST(ThreadPool, WakesSleepingWorkers) {
-  ThreadPool pool(3);
-  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+TEST(ThreadPool, WakesWorkersThatItHasPutToSleep) {
+  ThreadPool pool(3, std::chrono::hours(1));
+  pool.Rest();
+  while (pool.num_sleeping() < 2) std::this_thread::yield();
   // The loop can end only if each iteration has its own thread.
   std::atomic<int> threads_seen = 0;
   pool.ParallelFor(3, [&](int64_t, int thread) {

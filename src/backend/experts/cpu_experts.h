@@ -56,6 +56,8 @@ class CpuExperts final : private Phases::Work {
 
   // Does not allocate or throw.
   void Run(const ExpertJob& job);
+  // Its threads sleep until the next job.
+  void Rest() { phases_.Rest(); }
 
  private:
   // Prepared inputs, on cache lines of their own.

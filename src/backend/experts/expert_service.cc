@@ -179,6 +179,8 @@ void ExpertService::AnswerUnlisted(const Request& request, std::span<Tile> tiles
     for (size_t i = 0; i < tiles.size(); ++i) {
       if (needs[i].reading != reading) continue;
       const std::span tokens(mailbox_.row_tokens + tiles[i].first_row, tiles[i].rows);
+      // This leaves the cores to the disk's threads, and to a virtual machine's host.
+      if (reading) cpu_.Rest();
       if (tiers_.Await(request.layer, needs[i], request.step, tokens)) {
         ready.push_back({needs[i].place, tiles[i].first_row, tiles[i].rows});
       }

@@ -34,6 +34,7 @@ class Phases {
       : shares_(num_threads), pool_(num_threads, spin_time) {}
 
   void Run(Work& work);
+  void Rest() { pool_.Rest(); }
 
  private:
   struct alignas(128) Share {
