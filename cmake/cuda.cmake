@@ -86,7 +86,11 @@ if(HADAL_CUDA)
   if(usable_nvcc)
     set(CMAKE_CUDA_COMPILER ${usable_nvcc} CACHE FILEPATH "nvcc")
     message(STATUS "CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES}")
+    # Here alone, an older CMake refuses the suffix "f".
+    set(exact_chips ${CMAKE_CUDA_ARCHITECTURES})
+    list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "f-real$" "-real")
     enable_language(CUDA)
+    set(CMAKE_CUDA_ARCHITECTURES ${exact_chips})
     # CMake before 3.25.2 does not know this flag.
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
