@@ -20,6 +20,7 @@ namespace {
 constexpr int64_t kRowsPerReadTask = 32;
 constexpr int kRowReaders = 8;
 constexpr int64_t kTablePieceBytes = 4 << 20;
+constexpr int64_t kRowCacheBytes = 256 << 20;
 
 // Made-up rows are E4M3 from 1/2 to 2 in magnitude, with scales of 1.
 constexpr std::byte kScaleOfOne{127};
@@ -55,12 +56,20 @@ void RowTable::Open() {
   }
   pool_ = std::make_unique<ThreadPool>(kRowReaders, std::chrono::microseconds(0));
   while (std::ssize(readers_) < kRowReaders) readers_.emplace_back(2 * kRowsPerReadTask);
+  OpenCache();
+}
+
+void RowTable::OpenCache() {
+  if (is_made_up()) return;
+  const int64_t row_bytes = planes_[kValues].row_bytes + planes_[kScales].row_bytes;
+  cache_.emplace(std::min(rows_, kRowCacheBytes / row_bytes), row_bytes);
 }
 
 void RowTable::KeepInMemory(Plane plane) {
   PlaneFile& kept = planes_[plane];
   if (!kept.file) return;
   kept.filler = {};
+  if (plane == kValues) cache_.reset();
   kept.file.emplace(kept.place.path, DirectFile::Cache::kUse);
   kept.filler = std::jthread([&kept, size = std::min(rows_, rows_in_files_) *
                                             kept.row_bytes](const std::stop_token& stop) {
@@ -98,27 +107,33 @@ void RowTable::WriteStandIn(const std::filesystem::path& folder, int64_t most_by
   }
   fdatasync(file.descriptor());
   posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_DONTNEED);
+  OpenCache();
 }
 
 void RowTable::Read(std::span<const int32_t> rows, const Tensor& out) noexcept {
   std::vector<std::pair<int32_t, int32_t>> by_row(rows.size());  // With its index.
   for (int32_t i = 0; i < std::ssize(rows); ++i) by_row[i] = {rows[i], i};
   std::ranges::sort(by_row);
-  std::vector<int32_t> distinct;
+  std::vector<Wanted> distinct;
   std::vector<std::pair<int32_t, int32_t>> repeats;  // An index, and the one that it repeats.
+  if (cache_) cache_->Begin();
   for (const auto& [row, index] : by_row) {
-    if (!distinct.empty() && rows[distinct.back()] == row) {
-      repeats.emplace_back(index, distinct.back());
+    if (!distinct.empty() && distinct.back().row == row) {
+      repeats.emplace_back(index, distinct.back().index);
     } else {
-      distinct.push_back(index);
+      distinct.push_back(
+          {row, index, cache_ && row != kZeros ? cache_->Place(row) : RowCache::Entry{}});
     }
   }
+  // So that each task has as many reads in flight as it can.
+  std::ranges::stable_partition(distinct, [](const Wanted& wanted) { return !wanted.kept.filled; });
   const int64_t count = std::ssize(distinct);
   pool_->ParallelFor(CeilDiv(count, kRowsPerReadTask), [&](int64_t task, int thread) {
     const int64_t first = task * kRowsPerReadTask;
-    ReadSome(rows, std::span(distinct).subspan(first, std::min(kRowsPerReadTask, count - first)),
-             out, readers_[thread]);
+    ReadSome(std::span(distinct).subspan(first, std::min(kRowsPerReadTask, count - first)), out,
+             readers_[thread]);
   });
+  if (has_failed_.exchange(false) && cache_) cache_->Clear();
 
   const int64_t per_row = out.cols / width_;
   const int64_t value_bytes = ElementBytes(out.dtype);
@@ -136,17 +151,15 @@ std::optional<std::string> RowTable::TakeFailure() {
   return std::exchange(failure_, std::nullopt);
 }
 
-void RowTable::ReadSome(std::span<const int32_t> rows, std::span<const int32_t> indices,
-                        const Tensor& out, DirectReader& reader) {
+void RowTable::ReadSome(std::span<const Wanted> some, const Tensor& out, DirectReader& reader) {
   std::vector<Extent> extents;
   int64_t bytes = 0;
   std::array<size_t, 2> next = {};  // For each plane: its next row's extent.
   for (const Plane which : {kValues, kScales}) {
     const PlaneFile& plane = planes_[which];
     next[which] = extents.size();
-    for (const int32_t index : indices) {
-      const int32_t row = rows[index];
-      if (!plane.file || row == kZeros) continue;
+    for (const auto& [row, index, kept] : some) {
+      if (!plane.file || row == kZeros || kept.filled) continue;
       extents.emplace_back(*plane.file, plane.place.offset + row % rows_in_files_ * plane.row_bytes,
                            plane.row_bytes);
       bytes += plane.row_bytes;
@@ -158,26 +171,30 @@ void RowTable::ReadSome(std::span<const int32_t> rows, std::span<const int32_t> 
   const auto take = [&](Plane which, int32_t row) -> const std::byte* {
     const Extent& extent = extents[next[which]++];
     if (!extent.failed()) return extent.data();
+    has_failed_ = true;
     const std::lock_guard lock(mutex_);
     failure_ = fmt::format("{}: cannot read row {} of a table: {}",
                            planes_[which].place.path.filename().string(), row, extent.cause());
     return nullptr;
   };
   const int64_t per_row = out.cols / width_;
-  for (const int32_t index : indices) {
-    const int32_t row = rows[index];
+  const int64_t value_bytes = planes_[kValues].row_bytes;
+  for (const auto& [row, index, kept] : some) {
     std::array<float, kMaxWidth> found;
     std::fill_n(found.data(), width_, 0.0F);
-    if (row != kZeros && is_made_up()) {
-      std::array<std::byte, kMaxWidth> values;
-      std::array<std::byte, kMaxWidth / kFp8SmallBlockSize> scales;
-      MakeUpValues(row, std::span(values).first(width_));
-      scales.fill(kScaleOfOne);
-      Decode(values.data(), scales.data(), found.data());
+    if (kept.filled) {
+      Decode(kept.bytes, kept.bytes + value_bytes, found.data());
+    } else if (row != kZeros && is_made_up()) {
+      MakeUp(row, found.data());
     } else if (row != kZeros) {
       const std::byte* values = take(kValues, row);
       const std::byte* scales = planes_[kScales].file ? take(kScales, row) : values;
-      if (values != nullptr && scales != nullptr) Decode(values, scales, found.data());
+      const bool is_read = values != nullptr && scales != nullptr;
+      if (is_read) Decode(values, scales, found.data());
+      if (is_read && kept.bytes != nullptr) {
+        std::copy_n(values, value_bytes, kept.bytes);
+        std::copy_n(scales, planes_[kScales].row_bytes, kept.bytes + value_bytes);
+      }
     }
     const int64_t col = index % per_row * width_;
     if (out.dtype == DType::kF32) {
@@ -187,6 +204,14 @@ void RowTable::ReadSome(std::span<const int32_t> rows, std::span<const int32_t> 
                      FloatToBf16);
     }
   }
+}
+
+void RowTable::MakeUp(int32_t row, float* out) const {
+  std::array<std::byte, kMaxWidth> values;
+  std::array<std::byte, kMaxWidth / kFp8SmallBlockSize> scales;
+  MakeUpValues(row, std::span(values).first(width_));
+  scales.fill(kScaleOfOne);
+  Decode(values.data(), scales.data(), out);
 }
 
 void RowTable::Decode(const std::byte* values, const std::byte* scales, float* out) const {

@@ -1,5 +1,5 @@
 // A table too large to load, of which a token reads a few rows. They come from the checkpoint's
-// files past the page cache, unless there is memory to spare for them.
+// files past the page cache, unless there is memory to spare for them. The latest ones are kept.
 //
 // One thread at a time uses it; any thread may call TakeFailure and bytes_read.
 #pragma once
@@ -19,6 +19,7 @@
 #include "base/file.h"
 #include "base/tensor.h"
 #include "checkpoint/direct_reader.h"
+#include "checkpoint/row_cache.h"
 #include "checkpoint/row_table_files.h"
 
 namespace hadal {
@@ -70,8 +71,15 @@ class RowTable {
     std::jthread filler;
   };
 
-  void ReadSome(std::span<const int32_t> rows, std::span<const int32_t> indices, const Tensor& out,
-                DirectReader& reader);
+  struct Wanted {
+    int32_t row;
+    int32_t index;  // In the output.
+    RowCache::Entry kept;
+  };
+
+  void OpenCache();
+  void ReadSome(std::span<const Wanted> some, const Tensor& out, DirectReader& reader);
+  void MakeUp(int32_t row, float* out) const;
   // `scales` is not read if they lie among the values.
   void Decode(const std::byte* values, const std::byte* scales, float* out) const;
 
@@ -82,7 +90,9 @@ class RowTable {
   int width_;
   std::optional<File> stand_in_;
   std::array<PlaneFile, 2> planes_;
-  std::deque<DirectReader> readers_;  // One for each of the pool's threads.
+  std::optional<RowCache> cache_;         // While the values are read from the disk.
+  std::atomic<bool> has_failed_ = false;  // In this Read.
+  std::deque<DirectReader> readers_;      // One for each of the pool's threads.
   std::unique_ptr<ThreadPool> pool_;
   std::atomic<int64_t> bytes_read_ = 0;
   std::mutex mutex_;

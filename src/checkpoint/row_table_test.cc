@@ -41,10 +41,26 @@ TEST(RowTable, GivesTheSameRowsFromTheDiskAndFromMemory) {
     }
   }
   EXPECT_EQ(RowsOfTable(table, rows), wanted);
+  EXPECT_EQ(RowsOfTable(table, rows), wanted);
+  EXPECT_EQ(table.bytes_read(), table.bytes());
   for (const RowTable::Plane plane : {RowTable::kScales, RowTable::kValues}) {
     table.KeepInMemory(plane);
     EXPECT_EQ(RowsOfTable(table, rows), wanted);
   }
+}
+
+TEST(RowTable, DoesNotKeepARowThatCouldNotBeRead) {
+  const std::string bytes = std::string(kTableWidth, 0x38) + std::string(3, 127);
+  const TempFolder folder;
+  const std::filesystem::path path = folder.path() / "table";
+  WriteFile(path, "");
+  RowTable table({.values = {path, 0}, .scales = {path, kTableWidth}}, 1, kTableWidth);
+  table.Open();
+  std::vector<float> out(kTableWidth);
+  table.Read(std::vector{0}, Tensor::Dense(out.data(), DType::kF32, 1, kTableWidth));
+  EXPECT_NE(table.TakeFailure(), std::nullopt);
+  File(path, File::Mode::kAppend).Append(bytes);
+  EXPECT_EQ(RowsOfTable(table, {0}), std::vector<float>(kTableWidth, 1));
 }
 
 TEST(RowTable, ReadsARepeatedRowOnceAndCountsItsBytes) {
