@@ -1,5 +1,5 @@
-// Engram. Kernels hash the n-grams and post their rows' numbers to the host, and a later one takes
-// the answer, so a graph can hold the whole look-up. It is bound by the disk's latency.
+// Engram. A kernel hashes the n-grams and posts their rows' numbers to the host, and a later one
+// takes the answer, so a graph can hold the whole look-up. It is bound by the disk's latency.
 #include <algorithm>
 
 #include "backend/gpu/attention/entries.cuh"
@@ -12,7 +12,6 @@
 namespace hadal::gpu {
 namespace {
 
-constexpr int kKeepThreads = 128;
 constexpr int kMemoryThreads = 256;
 constexpr int kTakeThreads = 256;
 constexpr int kMostTakeBlocks = 64;        // Each one watches the mailbox over the bus.
@@ -43,32 +42,34 @@ __device__ int32_t TableRow(const Batch& batch, const LookUpNgramsArgs& args, in
   });
 }
 
-// One block for each token, and one thread for each column.
-__global__ void HashNgramsKernel(Batch batch, LookUpNgramsArgs args, int32_t* rows) {
+// One block for each token, and one thread for each column. The last block to finish posts the
+// request. It then keeps the classes of each sequence's last `capacity` tokens.
+__global__ void RequestRowsKernel(Batch batch, LookUpNgramsArgs args, RowMailbox mailbox,
+                                  int32_t* counter) {
   BeginKernel();
+  volatile uint32_t& posted = mailbox.header->posted;
+  const bool alone = gridDim.x == 1;
+  // Reading host memory takes as long as hashing.
+  const uint32_t early = alone && threadIdx.x == 0 ? posted : 0;
   const int columns = args.hash.columns();
-  if (threadIdx.x >= columns) return;
-  rows[blockIdx.x * columns + threadIdx.x] = TableRow(batch, args, blockIdx.x, threadIdx.x);
-  __threadfence_system();
-}
-
-// The first thread posts the request. Each then keeps the class of one token, if that is among its
-// sequence's last `capacity`.
-__global__ void PostNgramsKernel(Batch batch, LookUpNgramsArgs args, RowMailbox mailbox) {
-  BeginKernel();
-  if (blockIdx.x == 0 && threadIdx.x == 0) {
-    mailbox.header->request = {args.table, batch.num_tokens, args.hash.columns()};
-    volatile uint32_t& posted = mailbox.header->posted;
-    const uint32_t number = posted + 1;
+  if (const int column = threadIdx.x; column < columns) {
+    mailbox.rows[blockIdx.x * columns + column] = TableRow(batch, args, blockIdx.x, column);
+  }
+  __syncthreads();
+  if (!alone && threadIdx.x == 0) __threadfence_system();
+  if (!alone && !ArrivesLast(counter, gridDim.x)) return;
+  if (threadIdx.x == 0) {
+    mailbox.header->request = {args.table, batch.num_tokens, columns};
+    const uint32_t number = (alone ? early : posted) + 1;
     __threadfence_system();
     posted = number;
   }
   const RingCache& recent = args.recent;
-  const int row = blockIdx.x * kKeepThreads + threadIdx.x;
-  if (row >= batch.num_tokens) return;
-  const int successor = row + recent.capacity;
-  if (successor < batch.num_tokens && batch.offsets[successor] >= recent.capacity) return;
-  KeptClass(batch, recent, row, 0) = ClassBefore(batch, args, row, 0);
+  for (int row = threadIdx.x; row < batch.num_tokens; row += blockDim.x) {
+    const int successor = row + recent.capacity;
+    if (successor < batch.num_tokens && batch.offsets[successor] >= recent.capacity) continue;
+    KeptClass(batch, recent, row, 0) = ClassBefore(batch, args, row, 0);
+  }
 }
 
 // Waits for the latest request. Bound by the bus.
@@ -129,10 +130,8 @@ __global__ void __launch_bounds__(kMemoryThreads) AddMemoryKernel(AddMemoryArgs 
 void RequestNgrams(Stream& stream, const Batch& batch, const LookUpNgramsArgs& args,
                    const RowMailbox& mailbox) {
   HADAL_CHECK(int64_t{batch.num_tokens} * args.hash.columns() <= mailbox.max_rows);
-  stream.Launch(HashNgramsKernel, {dim3(batch.num_tokens), kMaxNgramColumns}, batch, args,
-                mailbox.rows);
-  stream.Launch(PostNgramsKernel, {dim3(CeilDiv(batch.num_tokens, kKeepThreads)), kKeepThreads},
-                batch, args, mailbox);
+  stream.Launch(RequestRowsKernel, {dim3(batch.num_tokens), kMaxNgramColumns}, batch, args, mailbox,
+                stream.counters());
 }
 
 void TakeNgramRows(Stream& stream, const RowMailbox& mailbox, const Tensor& out) {
