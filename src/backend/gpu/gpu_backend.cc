@@ -20,7 +20,6 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/machine.h"
-#include "base/scoped_flag.h"
 
 namespace hadal {
 namespace {
@@ -168,13 +167,10 @@ class GpuBackend : public Backend, public KernelProbe, public SideQueue, public 
     return std::make_unique<GpuEvent>(stream_.handle());
   }
   std::unique_ptr<Graph> Capture(std::function<void()> step) override {
-    std::optional<ScopedFlag> forking;
-    if (stream_.chip().forks_graphs) forking.emplace(forks_);
-    return std::make_unique<GpuGraph>(stream_.handle(), step);
+    return std::make_unique<GpuGraph>(stream_.handle(), [&] { stream_.LaunchForGraph(step); });
   }
 
-  // Only in a graph, where the host pays nothing for it.
-  void Fork(const std::function<void()>& ops) override { forks_ ? stream_.Fork(ops) : ops(); }
+  void Fork(const std::function<void()>& ops) override { stream_.Fork(ops); }
   void Join() override { stream_.Join(); }
 
   void RunStage(OpStage stage, const std::function<void()>& ops) override {
@@ -257,7 +253,6 @@ class GpuBackend : public Backend, public KernelProbe, public SideQueue, public 
   BackendInfo info_;
   std::optional<int> node_;
   Buffer transit_;
-  bool forks_ = false;
   std::optional<gpu::RowService> rows_;
 };
 

@@ -46,9 +46,17 @@ void Stream::AwaitOtherQueue() {
   CheckCuda(cudaStreamWaitEvent(handle_, crossing_, 0));
 }
 
+void Stream::LaunchForGraph(const std::function<void()>& step) {
+  if (!chip_.forks_graphs) return step();
+  const ScopedFlag forking(forks_);
+  step();
+  Join();
+}
+
 // A branch's first kernel must not start early. If it does, the driver moves the main queue's next
 // kernel off that queue, and the one after Join() starts only when both branches have ended.
 void Stream::Fork(const std::function<void()>& launches) {
+  if (!forks_) return launches();
   if (!scratch_before_fork_) scratch_before_fork_ = scratch_used_;
   scratch_peak_ = scratch_used_;
   const ScopedFlag opening(opens_fork_);

@@ -65,6 +65,10 @@ class Stream {
     LaunchKernel(reinterpret_cast<const void*>(kernel), shape, pointers);
   }
 
+  // Launches `step`, which is being captured, with forks where the chip gains by them. Only in a
+  // graph does the host pay nothing for those.
+  void LaunchForGraph(const std::function<void()>& step);
+  bool forks() const { return forks_; }
   // As in SideQueue. Forked kernels have their own counters, and keep their scratch until Join().
   void Fork(const std::function<void()>& launches);
   void Join();
@@ -88,7 +92,8 @@ class Stream {
   cudaStream_t handle_ = nullptr;
   cudaStream_t other_handle_ = nullptr;  // The side queue or, inside Fork(), the main one.
   cudaEvent_t crossing_ = nullptr;       // From one of the two to the other.
-  bool opens_fork_ = false;              // The next launch does.
+  bool forks_ = false;
+  bool opens_fork_ = false;  // The next launch does.
   std::optional<size_t> scratch_before_fork_;
   int num_sms_;
   size_t max_shared_bytes_;

@@ -1,6 +1,8 @@
 // mHC in two kernels. The first applies hc_post and projects the new streams by `fn`, split over
 // slices of the hidden width. The second adds up the slices and finishes hc_pre. The norm before
 // `fn` is one factor per token, so it is applied after the projection.
+//
+// Only the next connection reads `mix`. In a graph, a third kernel makes it beside the sublayer.
 #include <algorithm>
 
 #include "backend/gpu/core/block.cuh"
@@ -131,11 +133,28 @@ class Logits {
 
 // One warp writes a token's row of `mix`. Its lanes all compute the same values.
 __device__ void WriteMix(const HyperConnectArgs& args, const float* slice_sums, int slices,
-                         int64_t token) {
+                         int64_t token, bool leaves_logits) {
   Logits<kStreams, kHyperMixWidth> logits(args);
   AwaitInputs();
   logits.Add(args, slice_sums + token * slices * kSumsWidth, slices);
-  FinishMix(args, logits, token, LaneIndex() == 0);
+  if (!leaves_logits) return FinishMix(args, logits, token, LaneIndex() == 0);
+  if (LaneIndex() != 0) return;
+  auto* out = reinterpret_cast<float4*>(args.mix.Row<float>(token));
+#pragma unroll
+  for (int i = 0; i < kHyperMixWidth; i += 4) {
+    out[i / 4] = {logits[i], logits[i + 1], logits[i + 2], logits[i + 3]};
+  }
+}
+
+// One thread turns a token's logits into its row of `mix`, in place.
+__global__ void SinkhornKernel(HyperConnectArgs args) {
+  BeginKernel();
+  const int token = blockIdx.x * kWarpSize + threadIdx.x;
+  if (token >= args.streams.rows) return;
+  float logits[kHyperMixWidth];
+#pragma unroll
+  for (int i = 0; i < kHyperMixWidth; ++i) logits[i] = args.mix.Row<float>(token)[i];
+  FinishMix(args, logits, token, true);
 }
 
 // The weights with which a block collapses a token's streams, in PreWeights::kOwn.
@@ -232,7 +251,8 @@ __device__ void Collapse(const HyperConnectArgs& args, const float* slice_sums, 
 // start from the last token, whose streams are most likely still in L2.
 template <typename Weights>
 __global__ void __launch_bounds__(kMaxBlockThreads)
-    FinishKernel(HyperConnectArgs args, const float* slice_sums, int slices, int mix_blocks) {
+    FinishKernel(HyperConnectArgs args, const float* slice_sums, int slices, int mix_blocks,
+                 bool leaves_logits) {
   AdmitNextKernel();
   if (blockIdx.x >= mix_blocks) {
     Collapse<Weights>(args, slice_sums, slices, gridDim.x - 1 - blockIdx.x);
@@ -240,23 +260,15 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   }
   const int token = blockIdx.x * kMixesPerBlock + WarpIndex();
   if (WarpIndex() < kMixesPerBlock && token < args.streams.rows) {
-    WriteMix(args, slice_sums, slices, token);
+    WriteMix(args, slice_sums, slices, token, leaves_logits);
   } else {
     AwaitInputs();
   }
 }
 
-}  // namespace
-
-void HyperConnect(Stream& stream, const HyperConnectArgs& args) {
+void Connect(Stream& stream, const HyperConnectArgs& args, bool leaves_logits) {
   const int num_tokens = args.streams.rows;
   const int width = args.streams.cols / kStreams;
-  if (width > kMaxWidth) {
-    Fail(ErrorCode::kUnsupported, "mHC on the GPU takes a hidden size of at most {}, not {}",
-         kMaxWidth, width);
-  }
-  if (const auto tuned = stream.chip().connect_many; tuned != nullptr && tuned(stream, args))
-    return;
   const int slices = CeilDiv(width, kSliceColumns);
   Scratch scratch(stream);
   float* slice_sums = scratch.Take<float>(int64_t{num_tokens} * slices * kSumsWidth);
@@ -271,7 +283,25 @@ void HyperConnect(Stream& stream, const HyperConnectArgs& args) {
   const auto finish = args.pre_weights == PreWeights::kOwn ? FinishKernel<OwnWeights>
                                                            : FinishKernel<DelayedWeights>;
   stream.Launch(finish, {dim3(mix_blocks + num_tokens), dim3(threads)}, args, slice_sums, slices,
-                mix_blocks);
+                mix_blocks, leaves_logits);
+}
+
+}  // namespace
+
+void HyperConnect(Stream& stream, const HyperConnectArgs& args) {
+  if (const int width = args.streams.cols / kStreams; width > kMaxWidth) {
+    Fail(ErrorCode::kUnsupported, "mHC on the GPU takes a hidden size of at most {}, not {}",
+         kMaxWidth, width);
+  }
+  stream.Join();
+  if (const auto tuned = stream.chip().connect_many; tuned != nullptr && tuned(stream, args))
+    return;
+  const bool forks = stream.forks() && args.fn_rows == kFnRows;
+  Connect(stream, args, forks);
+  if (!forks) return;
+  stream.Fork([&] {
+    stream.Launch(SinkhornKernel, {dim3(CeilDiv(args.streams.rows, kWarpSize)), kWarpSize}, args);
+  });
 }
 
 }  // namespace hadal::gpu
