@@ -38,20 +38,22 @@ void Indexer::Select(const Pass& pass, const PagedCache& keys) const {
 
 void ProjectQueries(const Pass& pass, const Tensor& latent, const Norm& norm,
                     const LinearLayer& queries, const Indexer* indexer, const PagedCache* keys) {
-  // With few tokens, selecting takes as long as reading the larger matrix, and needs little memory.
-  const bool overlaps = indexer != nullptr && pass.batch.num_tokens <= kMaxDecodeRows;
   Projections of_latent(pass);
   of_latent.Add(queries);
-  if (overlaps) {
+  // With few tokens, selecting takes longer than reading the larger matrix, and needs little
+  // memory.
+  if (indexer != nullptr && pass.batch.num_tokens <= kMaxDecodeRows) {
     const LinearLayer& own = indexer->wq_b();
     Project(pass.backend, latent, norm, {.weight = own.weight, .out = pass.Rows(own.out)});
-    Fork(pass.backend, [&] { indexer->Select(pass, *keys); });
-  } else if (indexer != nullptr) {
-    of_latent.Add(indexer->wq_b());
+    Join(pass.backend);
+    Fork(pass.backend, [&] { of_latent.Run(latent, norm); });
+    indexer->Select(pass, *keys);
+    return Join(pass.backend);
   }
+  if (indexer != nullptr) of_latent.Add(indexer->wq_b());
   of_latent.Run(latent, norm);
   Join(pass.backend);
-  if (indexer != nullptr && !overlaps) indexer->Select(pass, *keys);
+  if (indexer != nullptr) indexer->Select(pass, *keys);
 }
 
 }  // namespace hadal
