@@ -85,6 +85,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
     const Job& job = plan.jobs[index];
     job.book.CopyTo(reinterpret_cast<uint32_t*>(shared + job.book_offset));
   }
+  CommitCopies();
   WarpSlices slices(plan, shared);
   // The first warp does not sleep, so that it can tell the others when the inputs are there.
   const uint32_t start = clock64();
@@ -98,25 +99,28 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
     slices.Fetch(fetched, fetched);
   }
   const Output output(plan, threadIdx.x);
+  InputPiece pieces[kInputPieces];
+#pragma unroll
+  for (int i = 0; i < kInputPieces; ++i) pieces[i] = InputPiece(plan, i * blockDim.x + threadIdx.x);
   AwaitInputs();
   if (threadIdx.x == 0) *static_cast<volatile int*>(&ready) = 1;
   // Admitting the next kernel only now is what lets it read the tiles at once.
   if (follows_router) AdmitNextKernel();
 
   const int4 tile = slices.LoadTile();
-#pragma unroll 1
-  for (int i = 0; i < plan.num_inputs; ++i) InputPieces(plan, plan.inputs[i]).StartCopies(shared);
-  CommitCopies();
+#pragma unroll
+  for (InputPiece& piece : pieces) piece.Load();
   slices.ResolveTheRest(tile);
 #pragma unroll 1
   for (int stage = fetched; stage < kStages; ++stage) slices.Fetch(stage, stage);
-  // The input's group comes before those.
-  static_assert(kStages == 2);
-  if (fetched == 0) AwaitCopies<2>();
-  if (fetched == 1) AwaitCopies<1>();
-  if (fetched == 2) AwaitCopies<0>();
 #pragma unroll 1
-  for (int i = 0; i < plan.num_inputs; ++i) InputPieces(plan, plan.inputs[i]).Convert(shared);
+  while (!pieces[0].absent()) {
+    pieces[0].Store(plan, shared);
+#pragma unroll
+    for (int i = 0; i < kInputPieces; ++i)
+      pieces[i] = i + 1 < kInputPieces ? pieces[i + 1] : InputPiece();
+  }
+  AwaitCopies<kStages>();  // The books.
   __syncthreads();
   if (!follows_router) AdmitNextKernel();
 

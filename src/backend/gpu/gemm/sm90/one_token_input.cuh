@@ -27,67 +27,57 @@ HADAL_HOST_DEVICE constexpr int VectorBytes(int cols) {
   return CeilDiv(cols, kRecordCols) * kRecordBytes;
 }
 
-// The block's vectors of one input, as pieces of eight columns.
-class InputPieces {
+// An input's pieces of eight columns take whole warps.
+HADAL_HOST_DEVICE constexpr int InputThreads(int vectors, int cols) {
+  return RoundUp(vectors * CeilDiv(cols, kRecordCols) * kRecordPieces, kWarpSize);
+}
+
+// Eight columns of one of the block's vectors, which one thread converts.
+class InputPiece {
  public:
-  __device__ InputPieces(const Plan& plan, const Input& input)
-      : input_(input), vector_pieces_(CeilDiv(input.cols, kRecordCols) * kRecordPieces) {
-    if (input.stride == 0) return;
-    const Job& job = plan.jobs[input.job];
-    const Share share = job.ShareOf(blockIdx.x, gridDim.x);
-    first_ = job.strips.Quotient(share.first);
-    count_ = share.count == 0 ? 0 : job.strips.Quotient(share.first + share.count - 1) + 1 - first_;
-  }
+  InputPiece() = default;
 
-  // Each thread's pieces go where it will convert them.
-  __device__ void StartCopies(std::byte* shared) const {
-    std::byte* target = shared + input_.raw_offset;
-    const int cols = input_.cols;
+  // `number` counts through all inputs. Reads only the plan.
+  __device__ InputPiece(const Plan& plan, int number) {
 #pragma unroll 1
-    for (int vector = 0; vector < count_; ++vector) {
-      const Bf16* x = input_.x + (first_ + vector) * input_.stride;
-#pragma unroll 1
-      for (int piece = threadIdx.x; piece < vector_pieces_; piece += blockDim.x) {
-        const bool inside = 8 * piece < cols;
-        CopyAsync16(target + Offset(vector * vector_pieces_ + piece), x + (inside ? 8 * piece : 0),
-                    inside);
+    for (int i = 0; i < plan.num_inputs && number >= 0; ++i) {
+      const Input& input = plan.inputs[i];
+      const Share vectors =
+          input.stride == 0 ? Share{0, 1} : plan.jobs[input.job].ExpertsOf(blockIdx.x, gridDim.x);
+      const int threads = InputThreads(vectors.count, input.cols);
+      if (number < threads) {
+        const int vector = input.vector_pieces.Quotient(number);
+        const int col = 8 * (number - vector * input.vector_pieces.value);
+        input_ = i;
+        index_ = vector < vectors.count ? number : -1;
+        if (index_ >= 0 && col < input.cols)
+          source_ = input.x + (vectors.first + vector) * input.stride + col;
       }
+      number -= threads;
     }
   }
 
-  __device__ void Convert(std::byte* shared) const {
-#pragma unroll 1
-    for (int vector = 0; vector < count_; ++vector) {
-#pragma unroll 1
-      for (int first = WarpIndex() * kWarpSize; first < vector_pieces_; first += blockDim.x) {
-        const int piece = first + LaneIndex();
-        const bool present = piece < vector_pieces_;
-        const int index = vector * vector_pieces_ + piece;
-        float values[8] = {};
-        if (present) {
-          Load8(reinterpret_cast<const Bf16*>(shared + input_.raw_offset + Offset(index)), values);
-        }
-        Store(values, present, index, shared);
-      }
-    }
-  }
+  // The same in all lanes.
+  __device__ bool absent() const { return input_ < 0; }
 
- private:
-  __device__ static int Offset(int index) {
-    return index / kRecordPieces * kRecordBytes + index % kRecordPieces * 16;
+  __device__ void Load() {
+    if (source_ != nullptr) words_ = LoadInOrder(source_);
   }
 
   // The whole warp calls this. Four lanes have a sub-block.
-  __device__ void Store(const float (&values)[8], bool present, int index,
-                        std::byte* shared) const {
+  __device__ void Store(const Plan& plan, std::byte* shared) const {
+    const Input& input = plan.inputs[input_];
+    const bool present = index_ >= 0;
+    const uint32_t index = index_;
+    float values[8];
+    Unpack8(reinterpret_cast<const uint4&>(words_), values);
     constexpr uint32_t kLeastBits = (127 - 60) << 23;
     uint32_t largest = kLeastBits;  // As bits, so that what is no number stays so.
 #pragma unroll
     for (const float value : values) largest = max(largest, __float_as_uint(value) & 0x7fffffffU);
     largest = WarpMax<4>(largest);
-    __syncwarp();  // The others have read what is overwritten.
     const int quarter = index % 4;
-    const int piece_offset = Offset(index);
+    const int piece_offset = index / kRecordPieces * kRecordBytes + index % kRecordPieces * 16;
     const int header_offset =
         index / kRecordPieces * kRecordBytes + kHeadersOffset + index % kRecordPieces / 4 * 16;
     const auto store_header = [&](int offset, SubBlockHeader header) {
@@ -96,7 +86,7 @@ class InputPieces {
     };
 #pragma unroll
     for (const Layout layout : {Layout::kBf16, Layout::kF16}) {
-      const int offset = input_.offsets[static_cast<int>(layout)];
+      const int offset = input.offsets[static_cast<int>(layout)];
       if (offset == 0 || !present) continue;
       // E2M1's weights are 2^126 times too small, and F16 must stay below 2^16.
       const uint32_t top = (layout == Layout::kBf16 ? 60 : 14) << 23;
@@ -115,8 +105,8 @@ class InputPieces {
       store_header(offset, {.scale = __uint_as_float(scale_bits)});
     }
 
-    const int plain = input_.offsets[static_cast<int>(Layout::kBytes)];
-    const int shuffled = input_.offsets[static_cast<int>(Layout::kShuffledBytes)];
+    const int plain = input.offsets[static_cast<int>(Layout::kBytes)];
+    const int shuffled = input.offsets[static_cast<int>(Layout::kShuffledBytes)];
     if (plain == 0 && shuffled == 0) return;
     constexpr float kLargestInteger = 127 * 256;
     // The sum's low 16 bits are the integer and 128, so its second byte is the high one, and its
@@ -152,10 +142,11 @@ class InputPieces {
     }
   }
 
-  const Input& input_;
-  int vector_pieces_;
-  int first_ = 0;
-  int count_ = 1;
+ private:
+  const Bf16* source_ = nullptr;  // Null past the last column.
+  int4 words_ = {};
+  int input_ = -1;
+  int index_ = -1;  // Among the pieces of its input.
 };
 
 }  // namespace hadal::gpu::sm90::one_token

@@ -56,6 +56,12 @@ int InputStride(const Gemm& gemm) {
   return gemm.weight.groups > 1 ? gemm.x_group_stride : 0;
 }
 
+// A block that leaves part of its SM free is not held up by the small kernels before and after it,
+// nor they by it. With still fewer warps, decoding cannot hide the memory's latency.
+int BestWarps(const Gemm& routed) {
+  return routed.weight.element == Element::kE2m1 && !routed.gated() ? 12 : 16;
+}
+
 class Planner {
  public:
   Planner(const Stream& stream, std::span<const Gemm> gemms)
@@ -76,17 +82,20 @@ class Planner {
     }
 
     // The slots get the room that the rest leaves.
+    constexpr int kFewestWarps = 8;
     constexpr int kStaticBytes = sizeof(Plan) + 256;
     const Plan unplaced = plan_;
     Place(0, most_slices);
     const int room = static_cast<int>(stream.max_shared_bytes()) - kStaticBytes - shared_bytes_;
-    warps_ = std::min(kMaxWarps, room / (kStages * kSlotBytes));
+    // Each thread describes a slice, converts a few pieces of the input, and stores an output.
+    const int fewest_threads =
+        std::max({most_slices, CeilDiv(input_threads_, kInputPieces), most_items * kStripRows});
+    const int fewest_warps = std::max(CeilDiv(fewest_threads, kWarpSize), kFewestWarps);
+    warps_ = std::min({std::max(BestWarps(gemms.back()), fewest_warps), kMaxWarps,
+                       room / (kStages * kSlotBytes)});
+    fits_ = warps_ >= fewest_warps;
     plan_ = unplaced;
     Place(warps_ * kStages * kSlotBytes, most_slices);
-    // Each thread describes a slice, and stores an output.
-    constexpr int kFewestWarps = 8;
-    fits_ = warps_ >= kFewestWarps &&
-            std::max(most_slices, most_items * kStripRows) <= warps_ * kWarpSize;
   }
 
   bool fits() const { return fits_; }
@@ -108,6 +117,7 @@ class Planner {
   // Lays out the shared memory that follows the slots.
   void Place(int slots_bytes, int most_slices) {
     shared_bytes_ = slots_bytes;
+    input_threads_ = 0;
     plan_.sums_offset = Take(most_slices * kStripRows * sizeof(float));
     for (int i = 0; i < plan_.num_jobs; ++i) {
       PlaceInput(i);
@@ -118,31 +128,32 @@ class Planner {
   // Jobs with the same single vector share its conversions.
   void PlaceInput(int index) {
     Job& job = plan_.jobs[index];
-    const Input wanted = {.x = job.gemm.x.Row<Bf16>(0),
-                          .stride = InputStride(job.gemm),
-                          .cols = job.gemm.weight.cols,
-                          .job = index};
+    const Input wanted = {
+        .x = job.gemm.x.Row<Bf16>(0),
+        .stride = InputStride(job.gemm),
+        .cols = job.gemm.weight.cols,
+        .vector_pieces = Divisor::Of(CeilDiv(job.gemm.weight.cols, kRecordCols) * kRecordPieces),
+        .job = index};
     const Input& first = plan_.inputs[0];
-    if (index == 0 || first.x != wanted.x || first.stride + wanted.stride != 0) {
-      plan_.inputs[plan_.num_inputs++] = wanted;
-    }
     int vectors = 1;
     for (int block = 0; block < blocks_ && wanted.stride != 0; ++block) {
-      const auto [item, count] = job.ShareOf(block, blocks_);
-      if (count == 0) continue;
-      vectors =
-          std::max(vectors, job.strips.Quotient(item + count - 1) + 1 - job.strips.Quotient(item));
+      vectors = std::max(vectors, job.ExpertsOf(block, blocks_).count);
+    }
+    if (index == 0 || first.x != wanted.x || first.stride + wanted.stride != 0) {
+      plan_.inputs[plan_.num_inputs++] = wanted;
+      input_threads_ += InputThreads(vectors, wanted.cols);
     }
     job.vector_bytes = wanted.stride != 0 ? VectorBytes(wanted.cols) : 0;
     Input& input = plan_.inputs[plan_.num_inputs - 1];
     int& offset = input.offsets[static_cast<int>(LayoutFor(job.gemm.weight))];
-    if (offset == 0) input.raw_offset = offset = Take(vectors * VectorBytes(wanted.cols));
+    if (offset == 0) offset = Take(vectors * VectorBytes(wanted.cols));
     job.input_offset = offset;
   }
 
   Plan plan_;
   int blocks_;
   int warps_ = 0;
+  int input_threads_ = 0;
   int shared_bytes_ = 0;
   bool fits_ = false;
 };

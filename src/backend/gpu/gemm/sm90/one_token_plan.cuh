@@ -14,13 +14,14 @@ namespace hadal::gpu::sm90::one_token {
 inline constexpr int kMaxWarps = 24;
 inline constexpr int kStages = 2;                                 // Slots of each warp.
 inline constexpr int kSlotBytes = 2 * blocks::kLargestUnitBytes;  // Holds a slice.
+inline constexpr int kInputPieces = 3;                            // Of each thread.
 inline constexpr int kMaxJobs = 2;  // Shared experts, then routed ones.
 
 // What an input is converted to. See one_token_input.cuh.
 enum class Layout { kBf16, kF16, kBytes, kShuffledBytes };
 inline constexpr int kLayouts = 4;
 
-// Adjacent items.
+// Adjacent items, or experts.
 struct Share {
   int first;
   int count;
@@ -46,6 +47,11 @@ struct Job {
     const int place = block - first_extra + (block < first_extra ? blocks : 0);
     return {place * fewest + (place < extra ? place : extra), fewest + (place < extra)};
   }
+  HADAL_HOST_DEVICE Share ExpertsOf(int block, int blocks) const {
+    const auto [item, count] = ShareOf(block, blocks);
+    const int first = strips.Quotient(item);
+    return {first, count == 0 ? 0 : strips.Quotient(item + count - 1) + 1 - first};
+  }
 };
 
 // Vectors that some jobs multiply.
@@ -53,9 +59,9 @@ struct Input {
   const Bf16* x;
   int stride;  // To the next expert's. 0: there is one.
   int cols;
+  Divisor vector_pieces;
   int job;                // Whose share says which of them a block needs.
   int offsets[kLayouts];  // In shared memory; 0 for a layout that is not wanted.
-  int raw_offset;         // One of those.
 };
 
 struct Plan {

@@ -61,7 +61,7 @@ __device__ HADAL_INLINE float2 MultiplyNarrowFloats(const SliceInShared& slice) 
   constexpr int kBytes = kElement == Element::kE4m3Small ? kSmallUnitBytes : UnitBytes(kElement);
   float2 sums = {};
   LaneInput x;
-#pragma unroll 1
+#pragma unroll 2
   for (int index = 0; index < slice.units; ++index) {
     const std::byte* unit = slice.weights + index * kBytes;
     x.Load(slice.input + index * kRecordBytes);
