@@ -25,27 +25,39 @@ __device__ inline void ConvertRowToF16(Bf16* row, int cols) {
   constexpr uint32_t kPeakExponent = 14;   // In F16.
   auto* scales = reinterpret_cast<float*>(row + F16RowCols(cols));
   const int place = LaneIndex() / 4 * 32 + LaneIndex() % 2 * 16 + LaneIndex() / 2 % 2 * 4;
+  const int warps = blockDim.x / kWarpSize;
+  // A step waits for this chain of instructions, so two spans go through it side by side.
+  constexpr int kAtOnce = 2;
 #pragma unroll 1
-  for (int span = WarpIndex(); span * kF16Span < cols; span += blockDim.x / kWarpSize) {
-    const int first = span * kF16Span;
-    float values[8] = {};
-    if (first + 8 * LaneIndex() < cols) Load8(row + first + 8 * LaneIndex(), values);
-    float peak = 0;
+  for (int span = WarpIndex(); span * kF16Span < cols; span += kAtOnce * warps) {
+    uint32_t exponents[kAtOnce];
+    uint32_t pairs[kAtOnce][4];
 #pragma unroll
-    for (const float value : values) peak = fmaxf(peak, fabsf(value));
-    const uint32_t exponent =
-        max(__reduce_max_sync(kAllLanes, __float_as_uint(peak) >> 23), kLeastExponent);
-    const float inverse = __uint_as_float((254 + kPeakExponent - exponent) << 23);
-    uint32_t pairs[4];
+    for (int s = 0; s < kAtOnce; ++s) {
+      const int col = (span + s * warps) * kF16Span + 8 * LaneIndex();
+      float values[8];
+      Unpack8(col < cols ? *reinterpret_cast<const uint4*>(row + col) : uint4{}, values);
+      float peak = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const __half2 pair = __floats2half2_rn(values[2 * i] * inverse, values[2 * i + 1] * inverse);
-      pairs[i] = reinterpret_cast<const uint32_t&>(pair);
+      for (const float value : values) peak = fmaxf(peak, fabsf(value));
+      exponents[s] = max(__reduce_max_sync(kAllLanes, __float_as_uint(peak) >> 23), kLeastExponent);
+      const float inverse = __uint_as_float((254 + kPeakExponent - exponents[s]) << 23);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const __half2 pair =
+            __floats2half2_rn(values[2 * i] * inverse, values[2 * i + 1] * inverse);
+        pairs[s][i] = reinterpret_cast<const uint32_t&>(pair);
+      }
     }
     __syncwarp();  // Lanes write where other lanes read.
-    *reinterpret_cast<uint2*>(row + first + place) = {pairs[0], pairs[1]};
-    *reinterpret_cast<uint2*>(row + first + place + 8) = {pairs[2], pairs[3]};
-    if (LaneIndex() == 0) scales[span] = __uint_as_float((exponent - kPeakExponent) << 23);
+#pragma unroll
+    for (int s = 0; s < kAtOnce; ++s) {
+      const int own = span + s * warps;
+      if (own * kF16Span >= cols) break;
+      *reinterpret_cast<uint2*>(row + own * kF16Span + place) = {pairs[s][0], pairs[s][1]};
+      *reinterpret_cast<uint2*>(row + own * kF16Span + place + 8) = {pairs[s][2], pairs[s][3]};
+      if (LaneIndex() == 0) scales[own] = __uint_as_float((exponents[s] - kPeakExponent) << 23);
+    }
   }
 }
 
@@ -78,49 +90,45 @@ __device__ inline void MultiplyUnitInF16(const uint32_t (&words)[4][4], const ui
   }
 }
 
-template <Element kElement, int kStrips>
-struct F16Ring : WeightRing<kStrips> {
+template <Element kElement>
+struct F16Ring : WeightRing<1> {
   static constexpr bool kInF16 = true;
   static constexpr bool kSmall = kElement == Element::kE4m3Small;
-  static constexpr int kStages = WeightRing<kStrips>::Stages(kElement);
+  static constexpr int kStages = Stages(kElement);
   static constexpr int kUnitBytes = kSmall ? kSmallUnitBytes : UnitBytes(kElement);
   static constexpr int kLineBytes = 128;
 
   // Copies are slower if they do not take whole lines of memory, so a unit keeps its place in one.
-  __device__ int Lead(int index, int strip) const {
-    const auto first = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(this->units[strip]));
-    return kSmall ? (first + index * this->step * kUnitBytes) % kLineBytes : 0;
+  __device__ int Lead(int index) const {
+    const auto first = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(units[0]));
+    return kSmall ? (first + index * step * kUnitBytes) % kLineBytes : 0;
   }
 
   __device__ void Fetch(int index) const {
-    if (index < this->count) {
+    if (index < count) {
+      const int own = LaneIndex() * 16;
+      const int lead = Lead(index);
+      std::byte* slot = Slot(kElement, index, 0) + own;
+      const std::byte* line = units[0] + (index * step * kUnitBytes - lead + own);
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-        const int own = LaneIndex() * 16;
-        const int lead = Lead(index, strip);
-        std::byte* slot = this->Slot(kElement, index, strip) + own;
-        const std::byte* line = this->units[strip] + (index * this->step * kUnitBytes - lead + own);
-#pragma unroll
-        for (int offset = 0; offset < kUnitBytes; offset += kWarpSize * 16) {
-          if (offset == 0 ? own >= lead : offset < kSmallScalesOffset || own <= lead)
-            CopyAsync16With(this->cache_policy, slot + offset, line + offset);
-        }
-        if (!kSmall && own == 0)
-          CopyAsync4(slot + kUnitBytes, this->scales[strip] + index * this->step);
+      for (int offset = 0; offset < kUnitBytes; offset += kWarpSize * 16) {
+        if (offset == 0 ? own >= lead : offset < kSmallScalesOffset || own <= lead)
+          CopyAsync16With(cache_policy, slot + offset, line + offset);
       }
+      if (!kSmall && own == 0) CopyAsync4(slot + kUnitBytes, scales[0] + index * step);
     }
     CommitCopies();
   }
 
   __device__ void Start(const PackedMatrix& /*matrix*/) {
-    this->ring = HideFromAssembler(this->ring);
+    ring = HideFromAssembler(ring);
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) Fetch(stage);
   }
 
   // As WeightRing's, for `tokens` converted rows that lie `stride` apart.
   __device__ void Multiply(int first_unit, const Bf16* rows, int stride, int cols, int tokens,
-                           float (&sums)[kStrips][1][4]) const {
+                           float (&sums)[1][1][4]) const {
     constexpr int kCols = UnitCols(kElement);
     const auto row = [&](int token) { return rows + min(token, tokens - 1) * stride; };
     const Bf16* x_row = row(LaneIndex() / 4) + LaneIndex() % 4 * 8;
@@ -130,7 +138,7 @@ struct F16Ring : WeightRing<kStrips> {
         reinterpret_cast<const float*>(row(LaneIndex() % 4 * 2 + 1) + F16RowCols(cols));
     const int piece = PieceOffset(LaneIndex() % kStripRows, LaneIndex() / kStripRows);
 #pragma unroll 1
-    for (int index = 0, unit = first_unit; index < this->count; ++index, unit += this->step) {
+    for (int index = 0, unit = first_unit; index < count; ++index, unit += step) {
       uint4 x[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i)
@@ -140,27 +148,22 @@ struct F16Ring : WeightRing<kStrips> {
 
       AwaitCopies<kStages - 1>();
       __syncwarp();  // Lanes read what other lanes copied.
-      uint32_t words[kStrips][4][4];
-      float4 block_scales[kStrips];
+      const std::byte* slot = Slot(kElement, index, 0) + Lead(index);
+      uint32_t words[4][4];
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-        const std::byte* slot = this->Slot(kElement, index, strip) + Lead(index, strip);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) LoadMatrices(words[strip][i], slot + (piece ^ 32 * i));
-        block_scales[strip] = *reinterpret_cast<const float4*>(slot + kSmallScalesOffset);
-      }
+      for (int i = 0; i < 4; ++i) LoadMatrices(words[i], slot + (piece ^ 32 * i));
+      const float4 block_scales = *reinterpret_cast<const float4*>(slot + kSmallScalesOffset);
       __syncwarp();
       Fetch(index + kStages);
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip)
-        MultiplyUnitInF16<kSmall>(words[strip], x, block_scales[strip], x_scales, sums[strip][0]);
+      MultiplyUnitInF16<kSmall>(words, x, block_scales, x_scales, sums[0][0]);
     }
   }
 };
 
-template <int kStrips>
-using E4m3Ring = F16Ring<Element::kE4m3, kStrips>;
-template <int kStrips>
-using SmallE4m3Ring = F16Ring<Element::kE4m3Small, kStrips>;
+// They have one strip.
+template <int>
+using E4m3Ring = F16Ring<Element::kE4m3>;
+template <int>
+using SmallE4m3Ring = F16Ring<Element::kE4m3Small>;
 
 }  // namespace hadal::gpu
