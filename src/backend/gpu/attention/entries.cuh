@@ -74,17 +74,26 @@ __device__ inline uint32_t E4m3ScaleCode(float peak) {
   return ((__float_as_uint(fmaxf(peak, 1e-4F)) + 0x1fffffU) >> 23) - 8;
 }
 
-// Rounds this lane's values as a kWindowFp8 entry would. Each four lanes have a group.
-__device__ inline void RoundLikeWindowFp8(float (&values)[8]) {
+// This lane's values as E4M3, with the scale that the lanes of each kGroup columns share.
+template <int kGroup>
+__device__ inline uint2 QuantizeRun(const float (&v)[8], uint32_t& scale_code) {
   float peak = 0;
 #pragma unroll
-  for (const float value : values) peak = fmaxf(peak, fabsf(value));
-  const uint32_t scale_code = E4m3ScaleCode(WarpMax<4>(peak));
-  const float scale = __uint_as_float(scale_code << 23);
+  for (const float value : v) peak = fmaxf(peak, fabsf(value));
+  scale_code = E4m3ScaleCode(WarpMax<kGroup / 8>(peak));
   const float inverse = __uint_as_float((254 - scale_code) << 23);
+  return {PackE4m3(v[0] * inverse, v[1] * inverse, v[2] * inverse, v[3] * inverse),
+          PackE4m3(v[4] * inverse, v[5] * inverse, v[6] * inverse, v[7] * inverse)};
+}
+
+// Rounds this lane's values as a kWindowFp8 entry would.
+__device__ inline void RoundLikeWindowFp8(float (&values)[8]) {
+  uint32_t scale_code;
+  const uint2 bytes = QuantizeRun<32>(values, scale_code);
+  const float scale = __uint_as_float(scale_code << 23);
 #pragma unroll
   for (int i = 0; i < 8; i += 2) {
-    const float2 rounded = UnpackE4m3(PackE4m3(values[i] * inverse, values[i + 1] * inverse, 0, 0));
+    const float2 rounded = UnpackE4m3((i < 4 ? bytes.x : bytes.y) >> i % 4 * 8);
     values[i] = rounded.x * scale;
     values[i + 1] = rounded.y * scale;
   }
@@ -151,19 +160,6 @@ struct WarpVector {
     for (int run = 0; run < kRuns; ++run) Store8(destination + Column(run), values[run]);
   }
 
-  // This lane's values of `run` as E4M3, with the scale that each kGroup columns share.
-  template <int kGroup>
-  __device__ uint2 Quantize(int run, uint32_t& scale_code) const {
-    const float(&v)[8] = values[run];
-    float peak = 0;
-#pragma unroll
-    for (const float value : v) peak = fmaxf(peak, fabsf(value));
-    scale_code = E4m3ScaleCode(WarpMax<kGroup / 8>(peak));
-    const float inverse = __uint_as_float((254 - scale_code) << 23);
-    return {PackE4m3(v[0] * inverse, v[1] * inverse, v[2] * inverse, v[3] * inverse),
-            PackE4m3(v[4] * inverse, v[5] * inverse, v[6] * inverse, v[7] * inverse)};
-  }
-
   float values[kRuns][8];
 };
 
@@ -177,7 +173,7 @@ __device__ inline void StoreEntry(const WarpVector& vector, CacheFormat format, 
   for (int run = 0; run < WarpVector::kRuns; ++run) {
     const int column = WarpVector::Column(run);
     uint32_t scale_code;
-    const uint2 bytes = vector.Quantize<64>(run, scale_code);
+    const uint2 bytes = QuantizeRun<64>(vector.values[run], scale_code);
     if (column < kEntryFp8Rope) {
       *reinterpret_cast<uint2*>(entry + column) = bytes;
     } else {
@@ -197,7 +193,7 @@ __device__ inline void StoreWindowFp8(const WarpVector& vector, std::byte* entry
   for (int run = 0; run < WarpVector::kRuns; ++run) {
     const int column = WarpVector::Column(run);
     uint32_t scale_code;
-    *reinterpret_cast<uint2*>(entry + column) = vector.Quantize<32>(run, scale_code);
+    *reinterpret_cast<uint2*>(entry + column) = QuantizeRun<32>(vector.values[run], scale_code);
     if (column % 32 == 0)
       entry[kWindowFp8Scales + column / 32] = static_cast<std::byte>(scale_code);
   }

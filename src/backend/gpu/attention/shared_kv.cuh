@@ -164,7 +164,7 @@ __device__ inline void StoreLatent(const WarpVector& latent, uint32_t rope_pair,
   for (int run = 0; run < WarpVector::kRuns; ++run) {
     const int column = WarpVector::Column(run);
     uint32_t scale_code;
-    *reinterpret_cast<uint2*>(entry + column) = latent.Quantize<128>(run, scale_code);
+    *reinterpret_cast<uint2*>(entry + column) = QuantizeRun<128>(latent.values[run], scale_code);
     if (column % 128 == 0) {
       reinterpret_cast<uint32_t*>(entry + kLatentFp8Scales)[column / 128] = scale_code << 23;
     }
