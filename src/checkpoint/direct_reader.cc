@@ -2,38 +2,25 @@
 
 #include <fcntl.h>
 #include <liburing.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <new>
 #include <system_error>
 #include <utility>
 
 #include "base/error.h"
+#include "base/huge_pages.h"
 #include "base/portable.h"
 
 namespace hadal {
 namespace {
 
 constexpr int64_t kDirectAlignment = 4096;
-constexpr int64_t kHugePageBytes = 2 << 20;
 // A disk delivers about this much in the time that a further request takes.
 constexpr int64_t kMostSkippedBytes = 16 << 10;
 
 int64_t AlignmentOf(const DirectFile& file) { return file.bypasses_cache() ? kDirectAlignment : 1; }
-
-// Each small page would be a transfer of its own, which makes a virtual machine's disk several
-// times slower. The heap's memory may already be in small pages.
-std::shared_ptr<std::byte> MapHugePages(int64_t bytes) {
-  size_t length = bytes + kHugePageBytes;
-  void* region = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (region == MAP_FAILED) throw std::bad_alloc();
-  madvise(region, length, MADV_HUGEPAGE);
-  const std::shared_ptr<void> owner(region, [length](void* start) { munmap(start, length); });
-  return {owner, static_cast<std::byte*>(std::align(kHugePageBytes, bytes, region, length))};
-}
 
 }  // namespace
 
@@ -119,7 +106,8 @@ void DirectReader::PlaceReads() {
   int64_t bytes = 0;
   for (const Extent& read : reads_) bytes += RoundUp(read.length_, kDirectAlignment);
   if (bytes > buffer_bytes_) {
-    bytes = RoundUp(bytes, kHugePageBytes);
+    // Each small page would be a transfer of its own, which slows a virtual machine's disk.
+    bytes = RoundUp(bytes, int64_t{kHugePageBytes});
     buffer_ = MapHugePages(bytes);
     buffer_bytes_ = bytes;
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/huge_pages.h"
 #include "base/portable.h"
 
 namespace hadal {
@@ -9,8 +10,7 @@ namespace hadal {
 RowCache::RowCache(int64_t rows, int64_t row_bytes)
     : row_bytes_(row_bytes),
       sets_(CeilDiv(rows, kWays)),
-      // NOLINTNEXTLINE(modernize-avoid-c-arrays): left uninitialised.
-      bytes_(std::make_unique_for_overwrite<std::byte[]>(sets_.size() * kWays * row_bytes)) {}
+      bytes_(MapHugePages(sets_.size() * kWays * row_bytes)) {}
 
 RowCache::Entry RowCache::Place(int32_t row) {
   const int64_t index = row % std::ssize(sets_);
@@ -22,7 +22,7 @@ RowCache::Entry RowCache::Place(int32_t row) {
     if (way->round == round_) return {};
   }
   *way = {row, round_};
-  return {&bytes_[((way - set.begin()) * std::ssize(sets_) + index) * row_bytes_], filled};
+  return {bytes_.get() + (index * kWays + (way - set.begin())) * row_bytes_, filled};
 }
 
 void RowCache::Clear() { std::ranges::fill(sets_, std::array<Way, kWays>{}); }

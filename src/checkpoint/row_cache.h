@@ -19,7 +19,6 @@ class RowCache {
     bool filled = false;         // Otherwise the caller fills it, or calls Clear.
   };
 
-  // It takes its memory as rows arrive.
   RowCache(int64_t rows, int64_t row_bytes);
 
   // Entries last until the next call of this.
@@ -38,7 +37,7 @@ class RowCache {
 
   int64_t row_bytes_;
   std::vector<std::array<Way, kWays>> sets_;
-  std::unique_ptr<std::byte[]> bytes_;  // NOLINT(modernize-avoid-c-arrays): left uninitialised.
+  std::shared_ptr<std::byte> bytes_;
   uint32_t round_ = 0;
 };
 

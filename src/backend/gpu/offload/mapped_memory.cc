@@ -2,8 +2,6 @@
 // fault in huge pages, and the driver only pins them.
 #include "backend/gpu/offload/mapped_memory.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
@@ -15,6 +13,7 @@
 #include "backend/experts/numa.h"
 #include "backend/gpu/core/stream.h"
 #include "base/error.h"
+#include "base/huge_pages.h"
 #include "base/log.h"
 #include "base/thread_pool.h"
 
@@ -22,7 +21,6 @@ namespace hadal::gpu {
 namespace {
 
 constexpr size_t kPageBytes = 4096;
-constexpr size_t kHugePageBytes = size_t{2} << 20;
 constexpr size_t kGib = size_t{1} << 30;
 
 void Touch(std::byte* data, size_t bytes) {
@@ -54,21 +52,13 @@ Buffer AllocateMapped(std::span<const int64_t> pieces, std::optional<int> node) 
     starts.push_back(starts.back() + RoundUp(std::max<size_t>(piece, 1), kPageBytes));
   }
   const size_t bytes = starts.back();
-  const size_t length = bytes + kHugePageBytes;
-  void* region = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (region == MAP_FAILED) {
-    Fail(ErrorCode::kOutOfMemory, "cannot allocate {} MiB of host memory", bytes >> 20);
-  }
-  const auto address = reinterpret_cast<uintptr_t>(region);
-  Buffer buffer(static_cast<std::byte*>(region) + (RoundUp(address, kHugePageBytes) - address),
-                [region, length, starts](std::byte* data) {
-                  for (size_t i = 0; i + 1 < starts.size(); ++i) {
-                    if (cudaHostUnregister(data + starts[i]) != cudaSuccess) cudaGetLastError();
-                  }
-                  munmap(region, length);
-                });
-  madvise(region, length, MADV_HUGEPAGE);
-  madvise(region, length, MADV_DONTDUMP);
+  const std::shared_ptr<std::byte> pages = MapHugePages(bytes);
+  Buffer buffer(pages.get(), [owner = pages, starts](std::byte* data) mutable {
+    for (size_t i = 0; i + 1 < starts.size(); ++i) {
+      if (cudaHostUnregister(data + starts[i]) != cudaSuccess) cudaGetLastError();
+    }
+    owner.reset();
+  });
   experts::PlaceOnNodes({buffer.get(), bytes}, node);
 
   const LogLevel level = bytes >= kGib ? LogLevel::kInfo : LogLevel::kDebug;
