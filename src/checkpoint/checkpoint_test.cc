@@ -162,6 +162,7 @@ TEST_F(CheckpointTest, ATableIsReadRowByRowAndReportsAFileThatWasCut) {
   EXPECT_EQ((std::vector{out[0], out[63], out[64], out[127]}), (std::vector<float>{32, 64, 2, 4}));
 
   std::filesystem::resize_file(file, std::filesystem::file_size(file) - 1);
+  table.StopKeepingRows();
   table.Read(std::vector{0, 2}, Tensor::Dense(out.data(), kF32, 1, 128));
   EXPECT_TRUE(
       table.TakeFailure().value_or("").ends_with("row 2 of a table: the file has been cut short"));

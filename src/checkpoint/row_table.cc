@@ -69,7 +69,7 @@ void RowTable::KeepInMemory(Plane plane) {
   PlaneFile& kept = planes_[plane];
   if (!kept.file) return;
   kept.filler = {};
-  if (plane == kValues) cache_.reset();
+  if (plane == kValues) StopKeepingRows();
   kept.file.emplace(kept.place.path, DirectFile::Cache::kUse);
   kept.filler = std::jthread([&kept, size = std::min(rows_, rows_in_files_) *
                                             kept.row_bytes](const std::stop_token& stop) {
@@ -116,6 +116,7 @@ void RowTable::Read(std::span<const int32_t> rows, const Tensor& out) noexcept {
   std::ranges::sort(by_row);
   std::vector<Wanted> distinct;
   std::vector<std::pair<int32_t, int32_t>> repeats;  // An index, and the one that it repeats.
+  if (!keeps_rows_) cache_.reset();
   if (cache_) cache_->Begin();
   for (const auto& [row, index] : by_row) {
     if (!distinct.empty() && distinct.back().row == row) {

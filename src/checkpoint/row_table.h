@@ -1,7 +1,7 @@
 // A table too large to load, of which a token reads a few rows. They come from the checkpoint's
 // files past the page cache, unless there is memory to spare for them. The latest ones are kept.
 //
-// One thread at a time uses it; any thread may call TakeFailure and bytes_read.
+// One thread at a time uses it; any thread may call StopKeepingRows, TakeFailure and bytes_read.
 #pragma once
 
 #include <array>
@@ -57,6 +57,8 @@ class RowTable {
   // read once.
   void Read(std::span<const int32_t> rows, const Tensor& out) noexcept;
 
+  void StopKeepingRows() { keeps_rows_ = false; }
+
   // From the files. It grows during a Read.
   int64_t bytes_read() const { return bytes_read_; }
 
@@ -90,7 +92,8 @@ class RowTable {
   int width_;
   std::optional<File> stand_in_;
   std::array<PlaneFile, 2> planes_;
-  std::optional<RowCache> cache_;         // While the values are read from the disk.
+  std::optional<RowCache> cache_;  // While the values are read from the disk.
+  std::atomic<bool> keeps_rows_ = true;
   std::atomic<bool> has_failed_ = false;  // In this Read.
   std::deque<DirectReader> readers_;      // One for each of the pool's threads.
   std::unique_ptr<ThreadPool> pool_;

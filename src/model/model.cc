@@ -218,6 +218,10 @@ int64_t Model::TableBytesRead() const {
   return bytes;
 }
 
+void Model::StopKeepingTableRows() {
+  for (const auto& table : state_->builder->weights().tables()) table->StopKeepingRows();
+}
+
 void Model::CountExperts(bool enabled) { state_->count_experts = enabled; }
 
 std::vector<std::vector<int32_t>> Model::TakeExpertCounts() {

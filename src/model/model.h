@@ -158,6 +158,8 @@ class Model {
   std::optional<std::string> TakeReadFailure();
   // What has been read of those tables. Once the model is loaded, any thread may ask.
   int64_t TableBytesRead() const;
+  // For good: steps that are enqueued from now on read every row anew.
+  void StopKeepingTableRows();
 
   // Whether steps enqueued or captured from now on count the router's choices.
   void CountExperts(bool enabled);

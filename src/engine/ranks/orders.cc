@@ -161,6 +161,7 @@ void WriteStep(const Step& step, WireWriter& order) {
               request->prompt.size());
     order.PutArray(request->logit_bias);
     order.PutArray(request->stop_token_ids);
+    order.PutArray(request->cache_salt);
     PutImages(request->images, order);
     order.PutArray(tokens);
   }
@@ -191,6 +192,7 @@ Step StepReader::Read(WireReader& order) {
     order.Get(start.slot, request.sampling, request.min_tokens, request.max_tokens, prompt_length);
     order.GetArray(request.logit_bias);
     order.GetArray(request.stop_token_ids);
+    order.GetArray(request.cache_salt);
     request.images = GetImages(order);
     std::vector<int32_t>& tokens = tokens_by_slot_[start.slot];
     order.GetArray(tokens);

@@ -321,6 +321,8 @@ void StepRunner::UploadDecodeSlots(const Step& step, const StepShape& shape) {
 }
 
 void StepRunner::StartSlot(const SlotStart& start) {
+  // The time of a prompt would show one tenant what text another has sent.
+  if (!start.request->cache_salt.empty()) model_.StopKeepingTableRows();
   const SamplingParams& params = start.request->sampling;
   const std::vector<LogitBias> biases = BiasesOf(*start.request);
   const SlotSampling settings{.num_biases = static_cast<int32_t>(biases.size()),

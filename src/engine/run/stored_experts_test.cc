@@ -111,6 +111,26 @@ TEST(StoredTables, AFailedReadEndsOnlyItsRequest) {
   ExpectAFailedReadToLeaveNothingWrongBehind(options, "model.safetensors: cannot read row");
 }
 
+TEST(StoredTables, KeepRowsOnlyUntilARequestHasASalt) {
+  const TinyModel model("deepseek_v41");
+  Driver driver(WithExpertsOnDisk(model));
+  Harness harness(driver);
+  Request request = RequestFor(driver, 20, 1);
+  const auto bytes_to_run = [&](const std::string& salt) {
+    request.cache_salt = salt;
+    const int64_t before = driver.rank().model().TableBytesRead();
+    harness.Run(request);
+    return driver.rank().model().TableBytesRead() - before;
+  };
+  const int64_t cold = bytes_to_run("");
+  EXPECT_GT(cold, 0);
+  EXPECT_EQ(bytes_to_run(""), 0);
+  const int64_t salted = bytes_to_run("one");
+  EXPECT_GE(salted, cold);
+  EXPECT_EQ(bytes_to_run("another"), salted);
+  EXPECT_EQ(bytes_to_run(""), salted);
+}
+
 TEST(StoredExperts, StartWarmOnlyFromAWholeProfile) {
   const TinyModel model("deepseek_v3");
   const EngineOptions options = WithExpertsOnDisk(model);
