@@ -16,6 +16,16 @@ __device__ inline void CopyBox(void* shared, const CUtensorMap& map, int row, in
       : "memory");
 }
 
+// `policy` is a CachePolicy(), here and below.
+__device__ inline void CopyBoxWith(uint64_t policy, void* shared, const CUtensorMap& map, int row,
+                                   int column, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(SharedAddress(shared)),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
 // Likewise from one group of a map of MapLargeBoxes.
 __device__ inline void CopyGroupBox(void* shared, const CUtensorMap& map, int group, int row,
                                     int column, Barrier& barrier) {
@@ -23,6 +33,15 @@ __device__ inline void CopyGroupBox(void* shared, const CUtensorMap& map, int gr
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
       "[%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(shared)),
       "l"(&map), "r"(column), "r"(row), "r"(group), "r"(barrier.address())
+      : "memory");
+}
+
+__device__ inline void CopyGroupBoxWith(uint64_t policy, void* shared, const CUtensorMap& map,
+                                        int group, int row, int column, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(SharedAddress(shared)),
+      "l"(&map), "r"(column), "r"(row), "r"(group), "r"(barrier.address()), "l"(policy)
       : "memory");
 }
 
@@ -45,7 +64,6 @@ __device__ inline void CopyBulkToPair(void* shared, const void* global, uint32_t
       : "memory");
 }
 
-// `policy` is a CachePolicy().
 __device__ inline void CopyBulkWith(uint64_t policy, void* shared, const void* global,
                                     uint32_t bytes, Barrier& barrier) {
   asm volatile(

@@ -62,12 +62,8 @@ __device__ inline void FillInBoxes(EntryTile<Kind>& tile, int half, const CUtens
   full.ArriveExpecting(bytes);
 #pragma unroll
   for (int panel = 0; panel < kEntryPanels<Kind>; ++panel) {
-    if (HalfOf(panel) != half) continue;
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(SharedAddress(tile + panel)),
-        "l"(&entries), "r"(panel * kPanelDim), "r"(place), "r"(full.address()), "l"(policy)
-        : "memory");
+    if (HalfOf(panel) == half)
+      CopyBoxWith(policy, tile + panel, entries, place, panel * kPanelDim, full);
   }
 }
 

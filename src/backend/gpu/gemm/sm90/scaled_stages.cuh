@@ -134,16 +134,6 @@ __device__ void ForEachWork(const Params& params, Run run) {
   }
 }
 
-// CopyGroupBox with a CachePolicy().
-__device__ inline void CopyGroupBoxWith(uint64_t policy, void* shared, const CUtensorMap& map,
-                                        int group, int row, int column, Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(SharedAddress(shared)),
-      "l"(&map), "r"(column), "r"(row), "r"(group), "r"(barrier.address()), "l"(policy)
-      : "memory");
-}
-
 // One lane runs this for each half of the tile.
 template <typename C>
 __device__ void FetchWeights(const Params& params, typename C::Shared& shared, int half) {
