@@ -143,6 +143,30 @@ __global__ void __launch_bounds__(2 * kWarpSize)
   StoreSum(sum, row, queries[row]);
 }
 
+// A block takes a run of kBlockQueries. Whole rounds of blocks take all of their keys. The runs
+// that are left would fill only a part of the chip, so several blocks share the keys of each.
+struct Grid {
+  static Grid For(int num_rows, int tiles, int num_sms) {
+    // What it costs a block to fetch its queries and to start with empty stages, in tiles.
+    constexpr int kStartTiles = 6;
+    const int runs = CeilDiv(num_rows, kBlockQueries);
+    Grid grid = {.whole_runs = runs - runs % num_sms, .shared_runs = runs % num_sms, .shares = 1};
+    const auto cost = [&](int shares) {
+      return CeilDiv(grid.shared_runs * shares, num_sms) * (CeilDiv(tiles, shares) + kStartTiles);
+    };
+    for (int shares = 2; shares <= std::min(tiles / kStages, num_sms); ++shares) {
+      if (cost(shares) < cost(grid.shares)) grid.shares = shares;
+    }
+    return grid;
+  }
+
+  int blocks() const { return whole_runs + shared_runs * shares; }
+
+  int whole_runs;
+  int shared_runs;
+  int shares;
+};
+
 struct ScoreParams {
   SelectEntriesArgs args;
   int first_position;
@@ -150,6 +174,7 @@ struct ScoreParams {
   const VectorTile* key_tiles;
   const float* key_scales;
   Scores scores;
+  Grid grid;
 };
 
 // A warpgroup's B operand.
@@ -265,7 +290,7 @@ __device__ void ScoreTiles(const ScoreParams& params, SharedState& shared, int f
   store(first_tile + num_tiles - 1, visible);
 }
 
-// Blocks are [queries, share of their keys], the queries that see most first.
+// The queries that see most come first.
 template <bool kUsesSum>
 __global__ void __launch_bounds__(kMathThreads + kWarpSize, 1)
     PrefillScoresKernel(ScoreParams params) {
@@ -280,14 +305,19 @@ __global__ void __launch_bounds__(kMathThreads + kWarpSize, 1)
   }
   __syncthreads();
   BeginKernel();
-  const int first_row = (gridDim.x - 1 - blockIdx.x) * kBlockQueries;
+  const Grid& grid = params.grid;
+  const int past_whole = blockIdx.x - grid.whole_runs;
+  const int shares = past_whole < 0 ? 1 : grid.shares;
+  const int share = past_whole < 0 ? 0 : past_whole / grid.shared_runs;
+  const int run = blockIdx.x - share * grid.shared_runs;
+  const int first_row = (grid.whole_runs + grid.shared_runs - 1 - run) * kBlockQueries;
   const int last_row = min(first_row + kBlockQueries, static_cast<int>(params.args.q.rows)) - 1;
   const int tiles =
       CeilDiv(params.args.keys.VisibleEntries(params.first_position + last_row), kTileKeys);
-  const int first_tile = tiles * blockIdx.y / gridDim.y;
-  const int num_tiles = tiles * (blockIdx.y + 1) / gridDim.y - first_tile;
+  const int first_tile = Uniform(tiles * share / shares);
+  const int num_tiles = Uniform(tiles * (share + 1) / shares) - first_tile;
   if (num_tiles == 0) return;
-  if (threadIdx.x < kMathThreads) {
+  if (WarpgroupIndex() < kWarpgroups) {
     ScoreTiles<kUsesSum>(params, shared, first_row, first_tile, num_tiles);
   } else if (threadIdx.x == kMathThreads) {
     FetchQueries(params, shared, first_row, last_row);
@@ -317,19 +347,14 @@ void ScorePrompt(Stream& stream, const int32_t* pages, int first_position,
                                                          : RoundQueriesKernel<false>,
                 {dim3(num_rows), 2 * kWarpSize}, args, first_position, rounded);
 
-  // Each share fetches its queries again and starts with empty stages. That is always worth it to
-  // use idle SMs, but to even out the last round of blocks only if the shares stay long.
-  const int query_blocks = CeilDiv(num_rows, kBlockQueries);
-  const int shares =
-      std::max({std::min(stream.num_sms() / query_blocks, tiles / 8),
-                std::min(CeilDiv(8 * stream.num_sms(), query_blocks), tiles / 256), 1});
+  const Grid grid = Grid::For(num_rows, tiles, stream.num_sms());
   stream.Launch(
       args.weights.cols >= kMinHeadsToSum ? PrefillScoresKernel<true> : PrefillScoresKernel<false>,
-      {.grid = dim3(query_blocks, shares),
+      {.grid = dim3(grid.blocks()),
        .block = kMathThreads + kWarpSize,
        .shared_bytes = sizeof(SharedState) + 1024,
        .stage = OpStage::kScores},
-      {args, first_position, rounded, key_tiles, keys.scales, scores});
+      {args, first_position, rounded, key_tiles, keys.scales, scores, grid});
 }
 
 }  // namespace hadal::gpu::sm90
