@@ -195,6 +195,7 @@ class TileGatherer {
   }
 
   __device__ bool done() const { return tile_ == end_tile_; }
+  __device__ bool at_last() const { return tile_ + 1 == end_tile_; }
 
   // `turn` counts the tiles that the block has gathered before. With `boxes`, a map of the
   // cache, the list is in order. A tile that is not full still repeats its last entry.

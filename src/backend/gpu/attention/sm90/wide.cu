@@ -7,7 +7,8 @@
 // busy with the next softmax.
 //
 // A third warpgroup gathers the entries (gather.cuh). A block stays for one task after another, and
-// that warpgroup finds the next and loads its queries while the other two finish the last.
+// that warpgroup finds the next and copies its queries while the other two finish the last. It is
+// short of time there, so V4's norms of the queries fall to the follower, during the first scores.
 #include <algorithm>
 
 #include "backend/gpu/attention/sm90/gather.cuh"
@@ -26,8 +27,9 @@ constexpr int kFirstQueriesReady = 1;
 constexpr int kWeightsReady = 2;
 constexpr int kWeightsTaken = 3;      // Also: the next scores are on their way.
 constexpr int kNormalizersReady = 4;  // Also: the last tile is no longer needed.
+constexpr int kScalesReady = 5;
 // and in the producer.
-constexpr int kTicketDrawn = 5;
+constexpr int kTicketDrawn = 6;
 
 // Tasks are numbered by piece, and then by a unit's tiles of rows.
 struct Tasks {
@@ -66,7 +68,7 @@ struct Shared {
   float2 normalizers[2][kRows / 2];  // These pairs are for even and odd rounds.
   Task tasks[2];
   int tickets[2];
-  float scales[kRows];
+  float scales[kRows];  // V4: of each row's scores.
   uint16_t unit_tiles[kMaxDealtUnits];
   Pipeline halves[kConsumers];
   Barrier task_ready;  // With its queries, except in round 0.
@@ -84,73 +86,110 @@ __device__ float SumOfSquares(uint4 run) {
   return sum;
 }
 
-// A warp brings in eight heads of one token. V4's norm of a head is left as a factor on its scores.
+// A warp starts copying kCount heads of one token, as one group of copies.
+template <int kCount, typename Kind>
+__device__ void StartQueries(Shared<Kind>& shared, const SharedKvArgs& args, const Task& task,
+                             int first_row) {
+  const int token = task.Token(args, first_row);
+  const int first_head = task.Head(args, first_row);
+  const auto* heads =
+      reinterpret_cast<const uint4*>(args.q.Row<Bf16>(token) + first_head * kLatentDim);
+  unsigned lane = LaneIndex();
+  asm volatile("" : "+r"(lane));  // Or the addresses would take registers from task to task.
+  const int panel = lane / 8;
+  const int run = lane % 8;
+#pragma unroll 4
+  for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      CopyAsync16(&shared.q[half * kHalfPanels + panel].Run(first_row + i, run),
+                  heads + (2 * i + half) * kWarpSize + lane);
+    }
+  }
+  if constexpr (Kind::kMla) {
+#pragma unroll
+    for (int i = lane / 8, pass = 0; pass < kCount / 4; ++pass, i += 4) {
+      CopyAsync16(
+          &shared.q[kEntryPanels<Kind> - 1].Run(first_row + i, run),
+          args.q_rope.Row<Bf16>(token) + (first_head + i) * (kNopeDim + kRopeDim) + 8 * run);
+    }
+  }
+  CommitCopies();
+}
+
+// Waits for them, but not for the kLater groups since, and rotates them.
+template <int kCount, int kLater, typename Kind>
+__device__ void FinishQueries(Shared<Kind>& shared, const SharedKvArgs& args, const Task& task,
+                              int first_row) {
+  const int position = task.last_position - task.last_token + task.Token(args, first_row);
+  const Turn turn = TurnOf(args.rope, position, LaneIndex());
+  AwaitCopies<kLater>();
+  __syncwarp();
+  auto& rotary = shared.q[kEntryPanels<Kind> - 1];
+#pragma unroll 1
+  for (int row = first_row; row < first_row + kCount; row += 8) {
+    const auto pair = [&](int i) -> uint32_t& {
+      return reinterpret_cast<uint32_t*>(rotary.runs[row + i])[LaneIndex() ^ 4 * i];
+    };
+    uint32_t pairs[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) pairs[i] = pair(i);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) pair(i) = RotateBf16(pairs[i], turn);
+  }
+  FenceAsyncProxy();
+}
+
+// V4's norm of a head is left as a factor on its scores. Two lanes take half of a row each.
 template <typename Kind>
-class QueryRows {
- public:
-  static constexpr int kCount = 8;
-
-  __device__ QueryRows(const SharedKvArgs& args, const Task& task, int first_row)
-      : first_row_(first_row) {
-    const int token = task.Token(args, first_row);
-    const int first_head = task.Head(args, first_row);
+__device__ void FindScales(Shared<Kind>& shared, const SharedKvArgs& args) {
+  const int row = FirstWarpRow() + LaneIndex() % 16;
+  float sum = 0;
+#pragma unroll 1
+  for (int i = 0; i < kHalfPanels; ++i) {
+    const int panel = LaneIndex() / 16 * kHalfPanels + i;
+    float squares = 0;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const Bf16* q = args.q.Row<Bf16>(token) + (first_head + i) * kLatentDim;
-      const Bf16* tail =
-          Kind::kMla ? args.q_rope.Row<Bf16>(token) + (first_head + i) * (kNopeDim + kRopeDim)
-                     : q + kLatentDim - kRopeDim;
-      runs_[i][0] = reinterpret_cast<const uint4*>(q)[LaneIndex()];
-      runs_[i][1] = reinterpret_cast<const uint4*>(q)[LaneIndex() + kWarpSize];
-      tails_[i] = reinterpret_cast<const uint32_t*>(tail)[LaneIndex()];
-    }
-    turn_ = TurnOf(args.rope, task.last_position - task.last_token + token, LaneIndex());
+    for (int run = 0; run < 8; ++run) squares += SumOfSquares(shared.q[panel].Run(row, run));
+    const bool rotated = panel == kEntryPanels<Kind> - 1;
+    sum += __fdividef(squares, rotated ? args.rope.magnitude * args.rope.magnitude : 1);
   }
+  sum += __shfl_xor_sync(kAllLanes, sum, 16);
+  if (LaneIndex() < 16)
+    shared.scales[row] = args.scale * kLog2E * rsqrtf(sum / kLatentDim + args.q_eps);
+}
 
-  __device__ void Store(Shared<Kind>& shared, const SharedKvArgs& args) const {
-    constexpr int kTailPanel = kEntryPanels<Kind> - 1;
-    float squares[kCount];
+// RunningSoftmax::Advance and DecayRows in one. The lanes of a row compare their scores only if one
+// of the warp's exceeds the slack.
+__device__ HADAL_INLINE void AdvanceSoftmax(RunningSoftmax& softmax,
+                                            float (&scores)[kTileEntries / 2],
+                                            const float (&scale)[2], float (&decay)[2],
+                                            float (&out)[kHalfDim / 2]) {
+  float top[2][2];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int row = first_row_ + i;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int panel = half * kHalfPanels + LaneIndex() / 8;
-        if (panel < kTailPanel) shared.q[panel].Run(row, LaneIndex() % 8) = runs_[i][half];
-      }
-      shared.q[kTailPanel].Pair(row, LaneIndex()) = RotateBf16(tails_[i], turn_);
-      squares[i] = SumOfSquares(runs_[i][0]) + SumOfSquares(runs_[i][1]);
-    }
-    float scale = args.scale * kLog2E;
-    if constexpr (!Kind::kMla) scale *= rsqrtf(SumEachRow(squares) / kLatentDim + args.q_eps);
-    if (LaneIndex() % 4 == 0) shared.scales[first_row_ + LaneIndex() / 4] = scale;
+  for (int i = 0; i < kTileEntries / 2; ++i) {
+    float& own = top[RowHalf(i)][i % 2];
+    own = i < 4 ? scores[i] : fmaxf(own, scores[i]);
   }
-
- private:
-  // Returns the warp's sum of values[i] in lanes 4i to 4i + 3.
-  __device__ static float SumEachRow(float (&values)[kCount]) {
+  const float highest[2] = {fmaxf(top[0][0], top[0][1]) * scale[0],
+                            fmaxf(top[1][0], top[1][1]) * scale[1]};
+  decay[0] = decay[1] = 1;
+  if (__any_sync(kAllLanes, highest[0] > softmax.peak[0] + RunningSoftmax::kSlack ||
+                                highest[1] > softmax.peak[1] + RunningSoftmax::kSlack)) {
 #pragma unroll
-    for (int half = kCount / 2; half > 0; half /= 2) {
-      const bool high = (LaneIndex() & 4 * half) != 0;
-#pragma unroll
-      for (int i = 0; i < half; ++i) {
-        values[i] = (high ? values[i + half] : values[i]) +
-                    __shfl_xor_sync(kAllLanes, high ? values[i] : values[i + half], 4 * half);
-      }
+    for (int half = 0; half < 2; ++half) {
+      const float raised = fmaxf(WarpMax<4>(highest[half]), softmax.peak[half]);
+      decay[half] = Exp2(softmax.peak[half] - raised);
+      softmax.peak[half] = raised;
+      softmax.sum[half] *= decay[half];
     }
-    return WarpSum<4>(values[0]);
+    ScaleRows(out, decay);
   }
-
-  int first_row_;
-  uint4 runs_[kCount][2];
-  uint32_t tails_[kCount];
-  Turn turn_;
-};
-
-template <typename Kind>
-__device__ void AwaitHalf(Shared<Kind>& shared, int turn, int half) {
-  shared.halves[half].Await(turn);
-  if (!Kind::kPacked) FenceAsyncProxy();  // The copies could not.
+#pragma unroll
+  for (int i = 0; i < kTileEntries / 2; ++i) {
+    scores[i] = Exp2(fmaf(scores[i], scale[RowHalf(i)], -softmax.peak[RowHalf(i)]));
+    softmax.sum[RowHalf(i)] += scores[i];
+  }
 }
 
 // Starts the products of the queries with one half of a tile, or with some of its panels.
@@ -191,7 +230,13 @@ __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Split
                      int parity, int turn, int end) {
   const Task& task = shared.tasks[parity];
   const int row = FirstWarpRow() + LaneIndex() / 4;
-  const float scale[2] = {shared.scales[row], shared.scales[row + 8]};
+  float scale[2] = {args.scale * kLog2E, args.scale * kLog2E};
+  const auto await_scales = [&] {
+    if constexpr (!Kind::kMla) {
+      SyncNamed(kScalesReady, kConsumerThreads);
+      scale[0] = shared.scales[row], scale[1] = shared.scales[row + 8];
+    }
+  };
   // A warp's rows are of one token.
   int visible = task.num_entries - (task.last_token - task.Token(args, row)) -
                 task.piece.first_tile() * kTileEntries;
@@ -210,7 +255,7 @@ __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Split
   const auto start_scores = [&]() __attribute__((always_inline)) {
 #pragma unroll
     for (int half = 0; half < kConsumers; ++half) {
-      AwaitHalf(shared, turn, half);
+      shared.halves[half].Await(turn);
       StartHalfScores(scores, shared, turn, half);
     }
   };
@@ -219,7 +264,7 @@ __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Split
     if (turn + 1 == end && LaneIndex() == 0) shared.queries_free.Arrive();
     if (visible < kTileEntries) MaskScores(scores, visible, visible);
     float decay[2];
-    softmax.Advance(scores, scale, decay);
+    AdvanceSoftmax(softmax, scores, scale, decay, out);
     uint32_t weights[kWeightSteps][4];
     PackOperands(scores, weights);
 #pragma unroll
@@ -229,13 +274,12 @@ __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Split
     }
     if (LaneIndex() % 4 == 0) shared.decays[ConsumerThread() / 4] = {decay[0], decay[1]};
     ArriveNamed(kWeightsReady, kConsumerThreads);
-    DecayRows(out, decay);
     StartValues(out, weights, shared.stages[turn % kStages]);
   };
   if constexpr (Kind::kPacked) {
     for (const int first = turn; turn < end; ++turn, visible -= kTileEntries) {
       start_scores();
-      if (turn > first) SyncNamed(kWeightsTaken, kConsumerThreads);
+      turn > first ? SyncNamed(kWeightsTaken, kConsumerThreads) : await_scales();
       AwaitWgmma<0>();
       start_values();
       AwaitWgmma<0>();
@@ -246,15 +290,16 @@ __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Split
     // This producer leaves enough registers to start the next scores right behind the values. Only
     // their first panel comes before the release, which the next copies wait for.
     start_scores();
+    await_scales();
     AwaitWgmma<0>();
     for (; turn + 1 < end; ++turn, visible -= kTileEntries) {
       start_values();
-      AwaitHalf(shared, turn + 1, 0);
+      shared.halves[0].Await(turn + 1);
       StartHalfScores(scores, shared, turn + 1, 0, 0, 1);
       AwaitWgmma<1>();
       shared.halves[0].Release(turn);
       StartHalfScores(scores, shared, turn + 1, 0, 1);
-      AwaitHalf(shared, turn + 1, 1);
+      shared.halves[1].Await(turn + 1);
       StartHalfScores(scores, shared, turn + 1, 1);
       SyncNamed(kWeightsTaken, kConsumerThreads);
       AwaitWgmma<0>();
@@ -282,6 +327,10 @@ template <typename Kind>
 __device__ void Follow(Shared<Kind>& shared, const SharedKvArgs& args, const Splits& splits,
                        int parity, int turn, int end) {
   const Task& task = shared.tasks[parity];
+  if constexpr (!Kind::kMla) {
+    FindScales(shared, args);
+    ArriveNamed(kScalesReady, kConsumerThreads);
+  }
   if (LaneIndex() == 0) shared.queries_free.Arrive();  // And so is the task before this.
   const Turn own_turn = Kind::kMla ? Turn{} : TurnOf(args.rope, task.last_position, LaneIndex());
   float out[kHalfDim / 2] = {};
@@ -322,10 +371,10 @@ __device__ void Consume(Shared<Kind>& shared, const SharedKvArgs& args, Run run)
   AwaitInputs();
   shared.task_ready.Wait(0);
   if (Uniform(shared.tasks[0].num_tiles) == 0) return;
-  constexpr int kCount = QueryRows<Kind>::kCount;
-  QueryRows<Kind>(args, shared.tasks[0], (WarpIndex() - kWarpgroupWarps) * kCount)
-      .Store(shared, args);
-  FenceAsyncProxy();
+  constexpr int kCount = kRows * kWarpSize / kConsumerThreads;
+  const int first_row = (WarpIndex() - kWarpgroupWarps) * kCount;
+  StartQueries<kCount>(shared, args, shared.tasks[0], first_row);
+  FinishQueries<kCount, 0>(shared, args, shared.tasks[0], first_row);
   SyncNamed(kFirstQueriesReady, kConsumerThreads);
   for (int parity = 0, turn = 0;;) {
     const int tiles = Uniform(shared.tasks[parity].num_tiles);
@@ -352,10 +401,9 @@ class Producer {
   __device__ void Run() {
     for (int index = blockIdx.x, draws = 0; index < tasks_.count; ++draws) {
       Take(index / tasks_.row_tiles, index % tasks_.row_tiles * kRows);
-      AwaitInputs();
       if (tasks_.count == gridDim.x) break;
       int& ticket = shared_.tickets[draws % 2];
-      if (threadIdx.x == 0) ticket = atomicInc(tasks_.tickets, tasks_.count - 1);
+      if (threadIdx.x == 0) ticket = ticket_;
       SyncNamed(kTicketDrawn, kWarpgroupThreads);
       index = gridDim.x + ticket;
     }
@@ -367,13 +415,24 @@ class Producer {
   }
 
  private:
+  static constexpr int kWarpRows = kRows / kWarpgroupWarps;
+
   __device__ void AwaitRoom() { shared_.queries_free.Wait((round_ + 1) % 2); }
 
+  __device__ void DrawTicket() {
+    if (threadIdx.x == 0 && tasks_.count > gridDim.x)
+      ticket_ = atomicInc(tasks_.tickets, tasks_.count - 1);
+  }
+
+  // Also draws the next ticket, early enough to hide the wait for it.
   __device__ void Take(int piece_id, int first_row) {
     Piece piece(splits_, piece_id, [&](int unit) -> int { return shared_.unit_tiles[unit]; });
     const int last_token = LastToken(args_, splits_, piece.unit());
     const EntryList<Kind> list(args_, last_token);
-    if (!piece.Claim(CeilDiv(list.size(), kTileEntries))) return;
+    if (!piece.Claim(CeilDiv(list.size(), kTileEntries))) {
+      AwaitInputs();
+      return DrawTicket();
+    }
     const Task task = {.piece = piece,
                        .first_row = first_row,
                        .first_token = piece.unit() * splits_.unit_tokens,
@@ -388,7 +447,9 @@ class Producer {
         PrefetchEntry<Kind>(list.Entry(args_, index));
       }
       AwaitInputs();
-    } else if (threadIdx.x < kRows) {
+    } else if (!Kind::kPacked) {
+      StartLoading(task);
+    } else if (threadIdx.x < kRows) {  // Unpacking the first tile must not wait for room.
       const int token = task.Token(args_, threadIdx.x);
       const int head = task.Head(args_, threadIdx.x);
       PrefetchBulk(args_.q.Row<Bf16>(token) + head * kLatentDim, kLatentDim * sizeof(Bf16));
@@ -398,22 +459,21 @@ class Producer {
     TileGatherer<Kind> gatherer(args_, list, tasks_.reuse, piece.first_tile(), piece.end_tile());
 #pragma unroll 1
     for (bool needs_queries = round_ > 0; !gatherer.done(); needs_queries = false) {
+      if (gatherer.at_last()) DrawTicket();
       gatherer.GatherNext(shared_.stages, shared_.halves, turn_++,
                           tasks_.boxed ? &tasks_.entries : nullptr);
-      if (needs_queries) LoadQueries(task);
+      if (!needs_queries) continue;
+      if (Kind::kPacked) StartLoading(task);
+      CommitCopies();
+      FinishQueries<kWarpRows, 1>(shared_, args_, task, FirstWarpRow());
+      Publish(task);
     }
     ++round_;
   }
 
-  __device__ void LoadQueries(const Task& task) {
-#pragma unroll 1
-    for (int row = 0; row < 16; row += QueryRows<Kind>::kCount) {
-      const QueryRows<Kind> rows(args_, task, FirstWarpRow() + row);
-      AwaitRoom();
-      rows.Store(shared_, args_);
-    }
-    FenceAsyncProxy();
-    Publish(task);
+  __device__ void StartLoading(const Task& task) {
+    AwaitRoom();
+    StartQueries<kWarpRows>(shared_, args_, task, FirstWarpRow());
   }
 
   __device__ void Publish(const Task& task) {
@@ -427,6 +487,7 @@ class Producer {
   const Tasks& tasks_;
   int round_ = 0;  // The tasks and the tiles so far.
   int turn_ = 0;
+  int ticket_ = 0;  // In the first thread.
 };
 
 template <typename Kind>
