@@ -10,7 +10,8 @@
 // weight);
 // - PublishQuery(), the barrier after the query's copy;
 // - Score(query, heads, keys), which returns the score of key 8t + g in lane 4g + t. All warps of
-//   a block call it together, and a key that was never written spoils only its own score.
+//   a block call it together, and a key that was never written spoils only its own score;
+// - perhaps PrefetchKeys(tile), to take the place of PrefetchTile within a row.
 #pragma once
 
 #include <algorithm>
@@ -120,7 +121,11 @@ __device__ void ScoreRange(const Batch& batch, const SelectEntriesArgs& args,
   Scorer::PublishQuery();
   for (int first = begin; first < end; first += kRoundKeys) {
     const bool continues = first + kRoundKeys < end;
-    if (continues) PrefetchTile<kLayout>(next);
+    if constexpr (requires { Scorer::PrefetchKeys(next); }) {
+      if (continues) Scorer::PrefetchKeys(next);
+    } else {
+      if (continues) PrefetchTile<kLayout>(next);
+    }
     const KeyAddress after_next = locate(first + 2 * kRoundKeys);
     const float score = Scorer::Score(query, args.weights.cols, keys);
     if (continues) keys = TileKeys<kLayout>(next);

@@ -1,6 +1,6 @@
 // Hopper's scorer for paged_scores.cuh, on the FP8 tensor cores. Keys go to them from registers:
 // E4M3 as it was loaded, and E2M1 scaled as in prefill_scores.cu.
-#include "backend/gpu/core/sm90.cuh"
+#include "backend/gpu/core/sm90_copies.cuh"
 #include "backend/gpu/indexer/paged_scores.cuh"
 #include "backend/gpu/indexer/sm90/kernels.h"
 
@@ -50,6 +50,14 @@ struct Fp8Scorer {
     query.words[head][4 * (2 * step ^ head % 8) + t] = bytes.x;
     query.words[head][4 * ((2 * step + 1) ^ head % 8) + t] = bytes.y;
     if (IndexLane() == 0) query.weights[head] = weight * scale;
+  }
+
+  __device__ static void PrefetchKeys(KeyAddress tile) {
+    if (LaneIndex() == 0) {
+      PrefetchBulk(tile.values, paged_scores::kTileKeys * KeyValueBytes(kLayout));
+      PrefetchBulk(tile.scales, paged_scores::kTileKeys * sizeof(*tile.scales));
+    }
+    __syncwarp();
   }
 
   __device__ static void PublishQuery() {
