@@ -39,7 +39,7 @@ class Consumer {
     constexpr int kPasses = C::kN / C::kPassRows;
     if (warpgroup_ == 1) PassTurn();
     AwaitBeside(params_.overlap);
-    ForEachWork<true>(params_, [&](const Work& work) {
+    ForEachWork(params_, [&](const Work& work) {
       const Tile& tile = work.tile;
       if (warpgroup_ * kWarpgroupTokens >= tile.tokens) return Idle();
       float sums[C::kN / 2] = {};
@@ -71,7 +71,7 @@ class Consumer {
     AwaitBeside(params_.overlap);
     float sums[C::kN / 2] = {};
     unstored_.row_tile = params_.row_tiles;
-    ForEachWork<true>(params_, [&](const Work& work) {
+    ForEachWork(params_, [&](const Work& work) {
       if (work.tile.tokens == 0) return Idle();
       const int row_tile = Uniform(work.tile.row_tile);
       if (row_tile * C::kN + C::kPassRows >= gemm_.weight.rows) {
@@ -312,10 +312,9 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   AwaitCluster();
   if (WarpgroupIndex() == 2) {
     ShrinkRegisters<40>();
-    if (const int role = Uniform(WarpIndex()) - kConsumerWarps; LaneIndex() == 0) {
-      if (role < 2) FetchWeights<C>(params, shared, role);
-      if (role == 2) FetchTokens<C>(params, shared);
-    }
+    const int role = Uniform(WarpIndex()) - kConsumerWarps;
+    if (role < 2) FetchWeights<C>(params, shared, role);
+    if (role == 2) FetchTokens<C>(params, shared);
     __syncwarp();
   } else {
     GrowRegisters<232>();

@@ -92,21 +92,21 @@ struct Work {
   bool shares_tokens;
 };
 
-// Calls `run` for each of the pair's turns in which either block has tokens.
-template <bool kWholeWarp, typename Run>
+// Calls `run` for each of the pair's turns in which either block has tokens. The whole warp calls
+// this.
+template <typename Run>
 __device__ void ForEachWork(const Params& params, Run run) {
   const int turns = params.pair_rows() * params.pair_cols();
   const int step = gridDim.x / 2;
   int2 lane_place = {};
   for (int turn = blockIdx.x / 2, index = 0; turn < turns; turn += step, ++index) {
     // The divisions would hold up the tensor cores, so a warp's lanes do those of 32 turns at once.
-    if (!kWholeWarp || index % kWarpSize == 0) {
+    if (index % kWarpSize == 0) {
       lane_place = PlaceInBands(min(turn + LaneIndex() * step, turns - 1), params.pair_rows(),
                                 params.pair_cols());
     }
-    const int2 place = kWholeWarp ? int2{__shfl_sync(kAllLanes, lane_place.x, index),
-                                         __shfl_sync(kAllLanes, lane_place.y, index)}
-                                  : lane_place;
+    const int2 place = {__shfl_sync(kAllLanes, lane_place.x, index),
+                        __shfl_sync(kAllLanes, lane_place.y, index)};
     const auto token_tile = [&](int rank) {
       return params.pairing == Pairing::kTokens ? 2 * place.x + rank : place.x;
     };
@@ -122,8 +122,7 @@ __device__ void ForEachWork(const Params& params, Run run) {
     };
     Tile own = tile_of(Rank());
     Tile other = tile_of(1 - Rank());
-    if constexpr (kWholeWarp)
-      own.tokens = Uniform(own.tokens), other.tokens = Uniform(other.tokens);
+    own.tokens = Uniform(own.tokens), other.tokens = Uniform(other.tokens);
     if (own.tokens == 0 && other.tokens == 0) continue;
     const bool both = own.tokens > 0 && other.tokens > 0;
     run(Work{
@@ -134,7 +133,16 @@ __device__ void ForEachWork(const Params& params, Run run) {
   }
 }
 
-// One lane runs this for each half of the tile.
+// True in one lane. A producer's warp stays whole, since a lane that waits alone at a Barrier keeps
+// asking, which takes issue slots from the consumers.
+__device__ inline bool Elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+// A warp runs this for each half of the tile.
 template <typename C>
 __device__ void FetchWeights(const Params& params, typename C::Shared& shared, int half) {
   const Gemm& gemm = params.gemm;
@@ -142,7 +150,7 @@ __device__ void FetchWeights(const Params& params, typename C::Shared& shared, i
   const uint64_t policy = CachePolicy(params.reads_once);
   if (gemm.routed()) AwaitBeside(params.overlap);
   Cursor<C::kStages> cursor;
-  ForEachWork<false>(params, [&](const Work& work) {
+  ForEachWork(params, [&](const Work& work) {
     const Tile& tile = work.tile;
     const int strip =
         matrix.Strip((gemm.gated() ? tile.row_tile : 2 * tile.row_tile + half) * C::kHalfStrips);
@@ -150,44 +158,51 @@ __device__ void FetchWeights(const Params& params, typename C::Shared& shared, i
     for (int unit = params.first_unit(); unit < params.end_unit(); ++unit, cursor.Advance()) {
       shared.empty[cursor.stage].Wait(cursor.parity ^ 1);
       Barrier& full = shared.full[cursor.stage];
-      full.ArriveExpecting(tile.tokens > 0 ? C::kHalfBytes : 0);
-      std::byte* target = shared.weights(cursor.stage) + half * C::kHalfBytes;
-      const int column = unit * (kUnitBytes / kLargeBoxWordBytes);
-      if (work.shares_weights) {
-        if (half == Rank())
-          CopyGroupBoxToPair(target, params.halves[half], tile.group, strip, column, full);
-      } else if (tile.tokens > 0) {
-        CopyGroupBoxWith(policy, target, params.halves[half], tile.group, strip, column, full);
+      if (Elected()) {
+        full.ArriveExpecting(tile.tokens > 0 ? C::kHalfBytes : 0);
+        std::byte* target = shared.weights(cursor.stage) + half * C::kHalfBytes;
+        const int column = unit * (kUnitBytes / kLargeBoxWordBytes);
+        if (work.shares_weights) {
+          if (half == Rank())
+            CopyGroupBoxToPair(target, params.halves[half], tile.group, strip, column, full);
+        } else if (tile.tokens > 0) {
+          CopyGroupBoxWith(policy, target, params.halves[half], tile.group, strip, column, full);
+        }
+        CopyAsync4(&shared.weight_scales[cursor.stage].x + half, scales + unit);
+        full.ArriveAfterCopies();
       }
-      CopyAsync4(&shared.weight_scales[cursor.stage].x + half, scales + unit);
-      full.ArriveAfterCopies();
+      __syncwarp();
     }
   });
   CommitCopies();
   AwaitCopies<0>();
 }
 
-// One lane runs this.
+// A warp runs this.
 template <typename C>
 __device__ void FetchTokens(const Params& params, typename C::Shared& shared) {
   constexpr int kScaleBytes = sizeof(shared.token_scales[0]);
   AwaitBeside(params.overlap);
   Cursor<C::kStages> cursor;
-  ForEachWork<false>(params, [&](const Work& work) {
+  ForEachWork(params, [&](const Work& work) {
     const int bytes = work.tile.tokens * kRowBytes;
     const std::byte* block = params.input.Block(work.token_tile, params.first_unit());
     for (int unit = params.first_unit(); unit < params.end_unit(); ++unit, cursor.Advance()) {
       shared.empty[cursor.stage].Wait(cursor.parity ^ 1);
       Barrier& full = shared.full[cursor.stage];
-      full.ArriveExpecting(bytes > 0 ? bytes + kScaleBytes : 0);
-      if (bytes == 0) continue;
-      // Stale rows reach only outputs that are not stored.
-      if (const int offset = Rank() * bytes / 2; work.shares_tokens) {
-        CopyBulkToPair(shared.inputs[cursor.stage] + offset, block + offset, bytes / 2, full);
-      } else {
-        CopyBulk(shared.inputs[cursor.stage], block, bytes, full);
+      if (Elected()) {
+        full.ArriveExpecting(bytes > 0 ? bytes + kScaleBytes : 0);
+        if (bytes > 0) {
+          // Stale rows reach only outputs that are not stored.
+          if (const int offset = Rank() * bytes / 2; work.shares_tokens) {
+            CopyBulkToPair(shared.inputs[cursor.stage] + offset, block + offset, bytes / 2, full);
+          } else {
+            CopyBulk(shared.inputs[cursor.stage], block, bytes, full);
+          }
+          CopyBulk(shared.token_scales[cursor.stage], block + C::kInputBytes, kScaleBytes, full);
+        }
       }
-      CopyBulk(shared.token_scales[cursor.stage], block + C::kInputBytes, kScaleBytes, full);
+      __syncwarp();
       block += C::kInputBytes + kScaleBytes;
     }
   });
