@@ -122,8 +122,8 @@ class Consumer {
   __device__ void PassTurn() const { ArriveNamed(2 - warpgroup_, kTileConsumerThreads); }
 
   // While the other warpgroup has the tensor cores, there is time for little but the scaling. So
-  // the next stage is looked up while this one's last products run. With kOverlaps, `sums` still
-  // are those of `unstored_`, and the first unit replaces them.
+  // the next stage is looked up while this one's last products run. With kOverlaps it is also
+  // awaited then, `sums` still are those of `unstored_`, and the first unit replaces them.
   template <int kPasses, bool kTurns, bool kOverlaps = false>
   __device__ void MultiplyWide(float (&sums)[C::kN / 2], int units) {
     constexpr int kCount = C::kPassRows / 2;
@@ -132,14 +132,14 @@ class Consumer {
     const auto look_up = [&] {
       inputs = SwizzledOperand(Inputs(cursor_.stage));
       weights = SwizzledOperand(shared_.weights(cursor_.stage));
-      ready = HasEnded(shared_.full[cursor_.stage], cursor_.parity);
+      if (!kOverlaps) ready = HasEnded(shared_.full[cursor_.stage], cursor_.parity);
       asm volatile("" : "+r"(inputs), "+r"(weights));  // Or the compiler would put this off.
     };
     // Only the low half of an operand's description varies.
     const auto operand = [&](uint32_t low) { return SwizzledOperand(&shared_) >> 32 << 32 | low; };
     const auto multiply_unit = [&](bool replaces) __attribute__((always_inline)) {
       const int stage = cursor_.stage;
-      if (!ready) shared_.full[stage].Wait(cursor_.parity);
+      if (kOverlaps ? replaces : !ready) shared_.full[stage].Wait(cursor_.parity);
       float unscaled[kCount];
       float factors[2][2];
 #pragma unroll
@@ -157,7 +157,11 @@ class Consumer {
           if (replaces) StoreBoxes<false>(unstored_, sums, pass, pass + 1 == kPasses ? 2 : 1);
         }
         if (pass == 0) LoadFactors(stage, factors);
-        if (pass == kPasses - 1) cursor_.Advance(), look_up();
+        if (pass == kPasses - 1) {
+          cursor_.Advance();
+          look_up();
+          if (kOverlaps && units > 1) shared_.full[cursor_.stage].Wait(cursor_.parity);
+        }
         AwaitWgmma<0>();
         PinRegisters(unscaled);
         if (pass == kPasses - 1) Release(stage);
@@ -166,7 +170,7 @@ class Consumer {
     };
     look_up();
     if constexpr (kOverlaps) multiply_unit(true), --units;
-#pragma unroll 1
+#pragma unroll(kOverlaps ? 4 : 1)
     for (; units > 0; --units) multiply_unit(false);
   }
 
