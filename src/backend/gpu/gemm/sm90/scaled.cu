@@ -14,6 +14,13 @@
 #include "backend/gpu/gemm/sm90/scaled_stages.cuh"
 
 namespace hadal::gpu::sm90 {
+
+HADAL_DEFINE_WGMMA(192,
+                   HADAL_FIRST60 HADAL_TENS(6) HADAL_TENS(7)
+                       HADAL_TENS(8) ",%90,%91,%92,%93,%94,%95",
+                   "%96", "%97", "%98", "%99", "%100", "%101", "%102", HADAL_D32(0), HADAL_D32(32),
+                   HADAL_D32(64))
+
 namespace scaled {
 namespace {
 
@@ -36,7 +43,6 @@ class Consumer {
       : params_(params), gemm_(params.gemm), shared_(shared), warpgroup_(WarpgroupIndex()) {}
 
   __device__ void Run() {
-    constexpr int kPasses = C::kN / C::kPassRows;
     if (warpgroup_ == 1) PassTurn();
     AwaitBeside(params_.overlap);
     ForEachWork(params_, [&](const Work& work) {
@@ -44,11 +50,11 @@ class Consumer {
       if (warpgroup_ * kWarpgroupTokens >= tile.tokens) return Idle();
       float sums[C::kN / 2] = {};
       const bool takes_turns = tile.tokens > kWarpgroupTokens;
-      if (kPasses > 1 && !gemm_.gated() &&
+      if (kTilePasses > 1 && !gemm_.gated() &&
           tile.row_tile * C::kN + C::kPassRows >= gemm_.weight.rows) {
         Multiply<1>(sums, takes_turns);
       } else {
-        Multiply<kPasses>(sums, takes_turns);
+        Multiply<kTilePasses>(sums, takes_turns);
       }
       if constexpr (C::kSplits) {
         if (params_.pairing == Pairing::kUnits && !JoinSums(sums)) return;
@@ -74,10 +80,11 @@ class Consumer {
     ForEachWork(params_, [&](const Work& work) {
       if (work.tile.tokens == 0) return Idle();
       const int row_tile = Uniform(work.tile.row_tile);
-      if (row_tile * C::kN + C::kPassRows >= gemm_.weight.rows) {
+      in_odd_tile_ = row_tile % 2 == 1;
+      if (kTilePasses == 1 || row_tile * C::kN + C::kPassRows >= gemm_.weight.rows) {
         MultiplyWide<1, false, true>(sums, params_.input.units);
       } else {
-        MultiplyWide<2, false, true>(sums, params_.input.units);
+        MultiplyWide<kTilePasses, false, true>(sums, params_.input.units);
       }
       unstored_ = work.tile;
       unstored_.row_tile = row_tile;
@@ -88,6 +95,9 @@ class Consumer {
   }
 
  private:
+  static constexpr int kTilePasses = C::kN / C::kPassRows;
+  static constexpr int kParts = C::kN == kThirdsWidth ? 3 : 2;  // Each has one scale in a unit.
+
   // Either block may write to the stage next.
   __device__ void Release(int stage) {
     __syncwarp();
@@ -141,7 +151,7 @@ class Consumer {
       const int stage = cursor_.stage;
       if (kOverlaps ? replaces : !ready) shared_.full[stage].Wait(cursor_.parity);
       float unscaled[kCount];
-      float factors[2][2];
+      float factors[kParts][2];
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if (kTurns) AwaitTurn();
@@ -180,7 +190,7 @@ class Consumer {
 #pragma unroll
     for (int& stage : stages) stage = AwaitStage();
     float unscaled[kUnits][C::kN / 2];
-    float factors[kUnits][2][2];
+    float factors[kUnits][kParts][2];
     if (takes_turns) AwaitTurn();
 #pragma unroll
     for (int u = 0; u < kUnits; ++u)
@@ -202,24 +212,25 @@ class Consumer {
     return shared_.inputs[stage] + warpgroup_ * kWarpgroupTokens * kRowBytes;
   }
 
-  // For each half of the tile's rows, and each of the thread's tokens.
-  __device__ void LoadFactors(int stage, float (&factors)[2][2]) const {
+  // For each part of the tile's rows, and each of the thread's tokens.
+  __device__ void LoadFactors(int stage, float (&factors)[kParts][2]) const {
     const float2 halves = shared_.weight_scales[stage];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float scale = shared_.token_scales[stage][FirstTileToken() + i * 8];
       factors[0][i] = halves.x * scale;
-      factors[1][i] = halves.y * scale;
+      factors[kParts - 1][i] = halves.y * scale;
+      if (kParts == 3) factors[1][i] = (in_odd_tile_ ? halves.y : halves.x) * scale;
     }
   }
 
   __device__ static void AddScaled(const float (&unscaled)[C::kPassRows / 2],
-                                   const float (&factors)[2][2], int pass, float (&sums)[C::kN / 2],
-                                   bool replaces = false) {
+                                   const float (&factors)[kParts][2], int pass,
+                                   float (&sums)[C::kN / 2], bool replaces = false) {
 #pragma unroll
     for (int i = 0; i < C::kPassRows / 2; ++i) {
       const int sum = pass * C::kPassRows / 2 + i;
-      const float factor = factors[sum / (C::kN / 4)][i / 2 % 2];
+      const float factor = factors[sum / (C::kN / 2 / kParts)][i / 2 % 2];
       sums[sum] = replaces ? unscaled[i] * factor : fmaf(unscaled[i], factor, sums[sum]);
     }
   }
@@ -295,6 +306,7 @@ class Consumer {
   const int warpgroup_;
   Cursor<C::kStages> cursor_;
   unsigned box_ = 0;
+  bool in_odd_tile_ = false;
   Tile unstored_ = {};  // Past the last row if there is none.
 };
 
@@ -348,6 +360,10 @@ bool TakesBoxes(const Gemm& gemm) {
          reinterpret_cast<uintptr_t>(gemm.out.data) % 16 == 0;
 }
 
+bool Overlaps(const Gemm& gemm) {
+  return TakesBoxes(gemm) && !gemm.routed() && !gemm.gated() && gemm.weight.groups == 1;
+}
+
 template <int kN>
 void Launch(Stream& stream, Params params) {
   using C = Config<kN>;
@@ -360,9 +376,8 @@ void Launch(Stream& stream, Params params) {
     params.out = MapSwizzledBoxes(gemm.out.Cols(0, last_group + gemm.weight.rows), kBoxTokens);
   params.row_tiles = RowTiles(gemm, kN);
   const int pairs = std::min(params.pair_rows() * params.pair_cols(), stream.num_sms() / 2);
-  const bool overlapped =
-      params.boxed && !gemm.routed() && !gemm.gated() && gemm.weight.groups == 1;
-  stream.Launch(overlapped ? ScaledGemmKernel<C, (C::kBoxes > 0)> : ScaledGemmKernel<C, false>,
+  stream.Launch(Overlaps(gemm) ? ScaledGemmKernel<C, (C::kBoxes > 0)>
+                               : ScaledGemmKernel<C, kN == kThirdsWidth>,
                 {.grid = dim3(2 * pairs),
                  .block = kTileThreads,
                  .shared_bytes = sizeof(typename C::Shared),
@@ -394,6 +409,9 @@ void PlanAndLaunch(Stream& stream, const Gemm& gemm, const Fp8Input& input,
     params.pairing = Pairing::kUnits;
     break;
   }
+  const auto cost = [&](int choice) { return CostOfWidth(gemm, tiles, choice, overlap.sms); };
+  if (width == 256 && Overlaps(gemm) && cost(kThirdsWidth) < cost(width))
+    return Launch<kThirdsWidth>(stream, params);
   switch (width) {
     case 32:
       return Launch<32>(stream, params);

@@ -1,8 +1,6 @@
 // The work of scaled.cu's pairs of blocks, and how their producers fill the stages.
 #pragma once
 
-#include <algorithm>
-
 #include "backend/gpu/core/sm90_cluster.cuh"
 #include "backend/gpu/core/sm90_copies.cuh"
 #include "backend/gpu/gemm/elements.cuh"
@@ -22,13 +20,17 @@ inline constexpr int kBoxBytes = kBoxTokens * kRowBytes;
 
 inline constexpr int kWidestSplit = 128;
 
+// Only for overlapped products. A tile's outer thirds lie in different blocks of scales, and the
+// middle one goes with the first in even tiles and with the last in odd ones.
+inline constexpr int kThirdsWidth = 192;
+
 template <int kRows>
 struct Config {
   static constexpr int kN = kRows;
-  static constexpr int kBoxes = kN == 256 ? 2 : 0;  // For each warp. Narrow tiles store directly.
+  static constexpr int kBoxes = kN > 128 ? 2 : 0;  // For each warp. Narrow tiles store directly.
   static constexpr int kHalfStrips = kN / kStripRows / 2;
   static constexpr int kHalfBytes = kHalfStrips * kUnitBytes;
-  static constexpr int kPassRows = std::min(kN, kFp8BlockSize);  // What the registers allow.
+  static constexpr int kPassRows = kN == 256 ? kN / 2 : kN;  // What the registers allow.
   static constexpr int kInputBytes = kTileTokens * kRowBytes;
   static constexpr bool kSplits = kN <= kWidestSplit;
   static constexpr int kOutputBytes =
@@ -154,7 +156,8 @@ __device__ void FetchWeights(const Params& params, typename C::Shared& shared, i
     const Tile& tile = work.tile;
     const int strip =
         matrix.Strip((gemm.gated() ? tile.row_tile : 2 * tile.row_tile + half) * C::kHalfStrips);
-    const float* scales = matrix.BlockScales(tile.group, strip);
+    const int to_last_third = C::kN == kThirdsWidth ? half * C::kHalfStrips / 3 : 0;
+    const float* scales = matrix.BlockScales(tile.group, strip + to_last_third);
     for (int unit = params.first_unit(); unit < params.end_unit(); ++unit, cursor.Advance()) {
       shared.empty[cursor.stage].Wait(cursor.parity ^ 1);
       Barrier& full = shared.full[cursor.stage];

@@ -38,12 +38,15 @@ __device__ inline void AwaitOthers() {
   if (blockIdx.x == 0) AwaitInputs();
 }
 
-// The width that ends soonest. Wider tiles load less for each product but fill fewer SMs.
-inline int ChooseWidth(const Gemm& gemm, int token_tiles, int narrowest, int num_sms) {
+// Wider tiles load less for each product but fill fewer SMs.
+inline int CostOfWidth(const Gemm& gemm, int token_tiles, int width, int num_sms) {
   constexpr int kFixedCost = 64;
-  const auto cost = [&](int width) {
-    return CeilDiv(token_tiles * RowTiles(gemm, width), num_sms) * (width + kFixedCost);
-  };
+  return CeilDiv(token_tiles * RowTiles(gemm, width), num_sms) * (width + kFixedCost);
+}
+
+// The power of two that ends soonest.
+inline int ChooseWidth(const Gemm& gemm, int token_tiles, int narrowest, int num_sms) {
+  const auto cost = [&](int width) { return CostOfWidth(gemm, token_tiles, width, num_sms); };
   int best = 256;
   for (int width = best / 2; width >= narrowest; width /= 2) {
     if (cost(width) < cost(best)) best = width;
