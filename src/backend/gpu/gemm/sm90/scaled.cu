@@ -86,10 +86,10 @@ class Consumer {
       } else {
         MultiplyWide<kTilePasses, false, true>(sums, params_.input.units);
       }
-      unstored_ = work.tile;
+      unstored_.first_token = Uniform(work.tile.first_token);
       unstored_.row_tile = row_tile;
     });
-    StoreBoxes<false>(unstored_, sums);
+    StoreBoxes<false, true>(unstored_, sums);
     AwaitStoreSources<0>();
     AwaitOthers();
   }
@@ -164,7 +164,7 @@ class Consumer {
         CommitWgmma();
         if (kTurns) PassTurn();
         if constexpr (kOverlaps) {
-          if (replaces) StoreBoxes<false>(unstored_, sums, pass, pass + 1 == kPasses ? 2 : 1);
+          if (replaces) StoreBoxes<false, true>(unstored_, sums, pass, pass + 1 == kPasses ? 2 : 1);
         }
         if (pass == 0) LoadFactors(stage, factors);
         if (pass == kPasses - 1) {
@@ -256,8 +256,10 @@ class Consumer {
     return true;
   }
 
-  // The copy engine writes the outputs while the next tile is multiplied.
-  template <bool kGated>
+  // The copy engine writes the outputs while the next tile is multiplied. kUniform: the
+  // compiler knows that the lanes agree on `tile`, so it can start a store without a loop over
+  // them.
+  template <bool kGated, bool kUniform = false>
   __device__ HADAL_INLINE void StoreBoxes(const Tile& tile, const float (&sums)[C::kN / 2],
                                           int first_half = 0, int end_half = 2) {
     constexpr int kOutputStrips = kGated ? C::kHalfStrips : 2 * C::kHalfStrips;
@@ -268,6 +270,7 @@ class Consumer {
       }
       return uint2{PackBf16(values.x, values.y), PackBf16(values.z, values.w)};
     };
+    const int warp = kUniform ? warp_ : WarpIndex();
     // Odd tokens take the strips in another order, which keeps them out of the even ones' banks.
     const bool odd = LaneIndex() / 4 % 2 == 1;
 #pragma unroll
@@ -275,7 +278,7 @@ class Consumer {
          first += kBoxStrips) {
       const int row = (tile.row_tile * kOutputStrips + first) * kStripRows;
       if (row >= gemm_.weight.rows) break;
-      std::byte* box = shared_.outputs() + (WarpIndex() * C::kBoxes + box_) * kBoxBytes;
+      std::byte* box = shared_.outputs() + (warp * C::kBoxes + box_) * kBoxBytes;
       box_ = (box_ + 1) % C::kBoxes;
       AwaitStoreSources<C::kBoxes - 1>();
       __syncwarp();
@@ -292,8 +295,8 @@ class Consumer {
       }
       FenceAsyncProxy();
       __syncwarp();
-      if (LaneIndex() == 0) {
-        StoreBox(params_.out, tile.first_token + WarpIndex() * kBoxTokens,
+      if (kUniform ? Elected() : LaneIndex() == 0) {
+        StoreBox(params_.out, tile.first_token + warp * kBoxTokens,
                  tile.io_group * gemm_.out_group_stride + row, box, gemm_.accumulate);
       }
       __syncwarp();
@@ -304,6 +307,7 @@ class Consumer {
   const Gemm& gemm_;
   typename C::Shared& shared_;
   const int warpgroup_;
+  const int warp_ = Uniform(WarpIndex());
   Cursor<C::kStages> cursor_;
   unsigned box_ = 0;
   bool in_odd_tile_ = false;
@@ -376,8 +380,8 @@ void Launch(Stream& stream, Params params) {
     params.out = MapSwizzledBoxes(gemm.out.Cols(0, last_group + gemm.weight.rows), kBoxTokens);
   params.row_tiles = RowTiles(gemm, kN);
   const int pairs = std::min(params.pair_rows() * params.pair_cols(), stream.num_sms() / 2);
-  stream.Launch(Overlaps(gemm) ? ScaledGemmKernel<C, (C::kBoxes > 0)>
-                               : ScaledGemmKernel<C, kN == kThirdsWidth>,
+  stream.Launch(Overlaps(gemm) ? ScaledGemmKernel<C, (C::kBoxes > 0)> : ScaledGemmKernel < C,
+                kN == kThirdsWidth >,
                 {.grid = dim3(2 * pairs),
                  .block = kTileThreads,
                  .shared_bytes = sizeof(typename C::Shared),
