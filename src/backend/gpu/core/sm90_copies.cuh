@@ -27,15 +27,6 @@ __device__ inline void CopyBoxWith(uint64_t policy, void* shared, const CUtensor
 }
 
 // Likewise from one group of a map of MapLargeBoxes.
-__device__ inline void CopyGroupBox(void* shared, const CUtensorMap& map, int group, int row,
-                                    int column, Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
-      "[%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(shared)),
-      "l"(&map), "r"(column), "r"(row), "r"(group), "r"(barrier.address())
-      : "memory");
-}
-
 __device__ inline void CopyGroupBoxWith(uint64_t policy, void* shared, const CUtensorMap& map,
                                         int group, int row, int column, Barrier& barrier) {
   asm volatile(
