@@ -192,6 +192,12 @@ __device__ HADAL_INLINE void AdvanceSoftmax(RunningSoftmax& softmax,
   }
 }
 
+template <typename Kind>
+__device__ void AwaitHalf(Shared<Kind>& shared, int turn, int half) {
+  shared.halves[half].Await(turn);
+  if (!Kind::kPacked) FenceAsyncProxy();  // The copies could not.
+}
+
 // Starts the products of the queries with one half of a tile, or with some of its panels.
 template <typename Kind>
 __device__ void StartHalfScores(float (&scores)[kTileEntries / 2], Shared<Kind>& shared, int turn,
@@ -255,7 +261,7 @@ __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Split
   const auto start_scores = [&]() __attribute__((always_inline)) {
 #pragma unroll
     for (int half = 0; half < kConsumers; ++half) {
-      shared.halves[half].Await(turn);
+      AwaitHalf(shared, turn, half);
       StartHalfScores(scores, shared, turn, half);
     }
   };
@@ -294,12 +300,12 @@ __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Split
     AwaitWgmma<0>();
     for (; turn + 1 < end; ++turn, visible -= kTileEntries) {
       start_values();
-      shared.halves[0].Await(turn + 1);
+      AwaitHalf(shared, turn + 1, 0);
       StartHalfScores(scores, shared, turn + 1, 0, 0, 1);
       AwaitWgmma<1>();
       shared.halves[0].Release(turn);
       StartHalfScores(scores, shared, turn + 1, 0, 1);
-      shared.halves[1].Await(turn + 1);
+      AwaitHalf(shared, turn + 1, 1);
       StartHalfScores(scores, shared, turn + 1, 1);
       SyncNamed(kWeightsTaken, kConsumerThreads);
       AwaitWgmma<0>();
