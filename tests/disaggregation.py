@@ -134,18 +134,26 @@ def check_miniature(args: argparse.Namespace, name: str, router_name: str, ranks
             require(metric(part.server, "hadal_transfer_failures_total") == 0, "a transfer failed")
             addresses = part.process.listening()
             require(all(a.startswith(LOOPBACK) for a in addresses), f"it listens on {addresses}")
-        more = check_forms(router, decode, requests[0][1]) if name == "v4-mtp" else ""
-        if more and router_name == "sglang":
-            check_generate(router, decode, requests[0][1]["prompt"])
+        more = ""
+        if name == "v4-mtp":
+            chats = json.loads(expected_file(args.minis, name).read_text())["chats"]
+            more = check_forms(router, decode, requests[0][1], chats)
+            if router_name == "sglang":
+                check_generate(router, decode, requests[0][1]["prompt"])
     return f"{len(requests)} requests, {passed:.0f} tokens passed, {computed:.0f} computed{more}"
 
 
-def check_forms(router: Server, decode: Part, request: Json) -> str:
-    """Several samples and prompts, and scores of the prompt."""
-    text, model = request["prompt"], {"model": request["model"]}
+def check_forms(router: Server, decode: Part, request: Json, chats: Json) -> str:
+    """Several samples and prompts, and scores of the prompt.
+
+    Which samples share a step depends on timing, and so does their rounding. These replies have no
+    near tie, and recall what only the prompts' first page says.
+    """
+    model = {"model": request["model"]}
+    recalls = [chats["recall-700"], chats["recall-700-thinking"]]
     forms = [
-        ("/v1/completions", request | {"prompt": ["A" + text, "B" + text]}, 256),
-        ("/v1/chat/completions", model | {"messages": [{"role": "user", "content": text}]}, 128),
+        ("/v1/completions", model | {"prompt": [case["prompt"] for case in recalls]}, 512),
+        ("/v1/chat/completions", model | {"messages": recalls[0]["request"]["messages"]}, 256),
     ]
     for path, form, least in forms:
         decode.server.request("/flush_cache")
