@@ -1,9 +1,14 @@
 #!/usr/bin/env python3
-"""Draws docs/kernels.svg from the output of `hadal bench kernels --json` on standard input."""
+"""Draws docs/kernels.svg from the output of `hadal bench kernels --json` on standard input.
+
+The peers' times in that are an H100's. An argument names a file of others, by family and row.
+"""
 
 import json
 import statistics
 import sys
+from html import escape
+from pathlib import Path
 from typing import Any
 
 # Each bar's families, and whether it compares summed times or takes the geometric mean.
@@ -28,10 +33,11 @@ def speedup(report: dict[str, Any], names: tuple[str, ...], summed: bool) -> flo
     ]
     if summed:
         return float(sum(row["peer_us"] for row in rows) / sum(row["us"] for row in rows))
-    return statistics.geometric_mean(row["speedup"] for row in rows)
+    return statistics.geometric_mean(row["peer_us"] / row["us"] for row in rows)
 
 
 def draw(report: dict[str, Any]) -> str:
+    card = escape(report["device"].split(",")[0])
     bottom = TOP + ROW * len(BARS)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 28}" '
@@ -39,7 +45,7 @@ def draw(report: dict[str, Any]) -> str:
         '<rect width="100%" height="100%" fill="white"/>',
         '<text x="12" y="22" font-weight="bold">'
         "Hadal's kernels against DeepGEMM and FlashMLA</text>",
-        '<text x="12" y="40" fill="#555">Their time over ours on an H100. Longer is faster.</text>',
+        f'<text x="12" y="40" fill="#555">Their time over ours, {card}. Longer is faster.</text>',
         f'<path d="M{LEFT + UNIT} {TOP - 4}V{bottom + 4}" stroke="#555" stroke-dasharray="3"/>',
         f'<text x="{LEFT + UNIT}" y="{bottom + 18}" text-anchor="middle">as fast</text>',
     ]
@@ -54,5 +60,16 @@ def draw(report: dict[str, Any]) -> str:
     return "\n".join([*parts, "</svg>"])
 
 
+def main() -> None:
+    report = json.load(sys.stdin)
+    if sys.argv[1:]:
+        peers = json.loads(Path(sys.argv[1]).read_text())
+        for family in report["families"]:
+            for row in family["rows"]:
+                if "peer_us" in row:
+                    row["peer_us"] = peers[family["name"]][row["shape"]]
+    print(draw(report))
+
+
 if __name__ == "__main__":
-    print(draw(json.load(sys.stdin)))
+    main()
