@@ -41,10 +41,17 @@ MlaAttention::MlaAttention(Builder& builder, const LayerSpec& layer)
 
   const MatrixPart q = {prefix + (rank > 0 ? "q_b_proj" : "q_proj"), all_heads * kQueryDim,
                         rank > 0 ? rank : d};
+  const MatrixPart o = {prefix + "o_proj", d, all_heads * kNopeDim};
   const int granule = builder.weights().Granule(q);
+  const int o_granule = builder.weights().Granule(o, MatrixRole::kBranchOutput);
   cut_ = builder.CutHeads(
-      fmt::format("{} heads and query rows in blocks of {}", all_heads, granule),
-      [&](int ways) { return all_heads % ways == 0 && q.rows / ways % granule == 0; });
+      fmt::format(
+          "{} heads and query rows in blocks of {}{}", all_heads, granule,
+          o_granule > kNopeDim ? fmt::format(", and outputs in blocks of {}", o_granule) : ""),
+      [&](int ways) {
+        return all_heads % ways == 0 && q.rows / ways % granule == 0 &&
+               o.cols / ways % o_granule == 0;
+      });
   const Slice heads = cut_.Of(all_heads);
 
   if (rank > 0) {
@@ -58,8 +65,7 @@ MlaAttention::MlaAttention(Builder& builder, const LayerSpec& layer)
            builder.Activation("kv", kLatentEntryDim)};
   kv_norm_ = builder.RmsNorm(prefix + "kv_a_layernorm", kLatentDim);
   kv_b_ = DeclareLatentUp(builder, prefix, heads);
-  o_proj_ = builder.AttentionLinear({prefix + "o_proj", d, all_heads * kNopeDim},
-                                    heads.Times(kNopeDim), MatrixRole::kBranchOutput);
+  o_proj_ = builder.AttentionLinear(o, heads.Times(kNopeDim), MatrixRole::kBranchOutput);
   heads_ = builder.Activation("heads", heads.count * kNopeDim);
   cache_ = builder.caches().Pool({.name = layer.name + ".latent",
                                   .format = builder.ChooseCacheFormat(CacheFormat::kLatentFp8),
