@@ -120,6 +120,13 @@ def check_miniature(args: argparse.Namespace, name: str, router_name: str, ranks
         )
         router = stack.enter_context(start_router(router_name, prefill, decode))
         requests = routed_requests(args, name, decode)
+        chats = json.loads(expected_file(args.minis, name).read_text())["chats"]
+        if len(set(ranks.split(":"))) > 1 and "recall-700" in chats:
+            # Other numbers of ranks round differently, which turns the near ties of free text.
+            requests[:2] = [
+                ("/v1/completions", {"model": model_of(decode), "prompt": chats[case]["prompt"]})
+                for case in ("recall-700", "recall-1800")
+            ]
         alone = [text_of(decode.server, *request) for request in requests]
         decode.server.request("/flush_cache")
         before = metric(decode.server, "hadal_prefill_tokens_total")
@@ -136,7 +143,6 @@ def check_miniature(args: argparse.Namespace, name: str, router_name: str, ranks
             require(all(a.startswith(LOOPBACK) for a in addresses), f"it listens on {addresses}")
         more = ""
         if name == "v4-mtp":
-            chats = json.loads(expected_file(args.minis, name).read_text())["chats"]
             more = check_forms(router, decode, requests[0][1], chats)
             if router_name == "sglang":
                 check_generate(router, decode, requests[0][1]["prompt"])
