@@ -65,6 +65,8 @@ class Case:
             "thinking": {"type": "disabled"},
             "temperature": 0,
             "ignore_eos": True,
+            # The store of responses is bounded, but would take far longer than the run to fill.
+            **({"store": False} if protocol.path == "/v1/responses" else {}),
         }
 
 
