@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Draws docs/kernels.svg from the output of `hadal bench kernels --json` on standard input.
 
-The peers' times in that are an H100's. An argument names a file of others, by family and row.
+The peers' times in that are built in. An argument names a file of others, by family and row.
 """
 
 import json
