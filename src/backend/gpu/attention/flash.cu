@@ -162,8 +162,8 @@ __device__ void Attend(const FlashArgs& args, const BlockWork& work, Destination
       MaskScores(scores, left, left);
     }
     float decay[2];
-    softmax.Advance(scores, {args.scale * kLog2E, args.scale * kLog2E}, decay);
-    DecayRows(out, decay);
+    softmax.Advance(scores, {args.scale * kLog2E, args.scale * kLog2E}, decay,
+                    [&] { ScaleRows(out, decay); });
     Accumulate(out, scores, stages[tile % 2]);
   }
 

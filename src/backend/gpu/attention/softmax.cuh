@@ -50,22 +50,32 @@ __device__ inline void PackOperands(const float (&d)[kCount], uint32_t (&a)[kCou
 
 // The state of a thread's two rows. Each of the four lanes of a row sums only its own columns.
 struct RunningSoftmax {
-  // Scores may exceed `peak` by this much, so that it seldom moves and DecayRows has nothing to do.
+  // Scores may exceed `peak` by this much, so that it seldom moves.
   static constexpr float kSlack = 6;
 
-  // Turns scores into weights. What was accumulated so far must then be scaled by `decay`.
-  template <int kCount>
-  __device__ void Advance(float (&scores)[kCount], const float (&scale)[2], float (&decay)[2]) {
-    float top[2] = {-kInfinity, -kInfinity};
+  // Turns scores into weights. What was accumulated so far must then be scaled by `decay`, which
+  // is 1 in the whole warp unless `on_raise` is called.
+  template <int kCount, typename OnRaise>
+  __device__ HADAL_INLINE void Advance(float (&scores)[kCount], const float (&scale)[2],
+                                       float (&decay)[2], OnRaise on_raise) {
+    float top[2][2];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) top[RowHalf(i)] = fmaxf(top[RowHalf(i)], scores[i]);
+    for (int i = 0; i < kCount; ++i) {
+      float& own = top[RowHalf(i)][i % 2];
+      own = i < 4 ? scores[i] : fmaxf(own, scores[i]);
+    }
+    const float highest[2] = {fmaxf(top[0][0], top[0][1]) * scale[0],
+                              fmaxf(top[1][0], top[1][1]) * scale[1]};
+    decay[0] = decay[1] = 1;
+    if (__any_sync(kAllLanes, highest[0] > peak[0] + kSlack || highest[1] > peak[1] + kSlack)) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float highest = WarpMax<4>(top[half]) * scale[half];
-      const float raised = highest > peak[half] + kSlack ? highest : peak[half];
-      decay[half] = Exp2(peak[half] - raised);
-      peak[half] = raised;
-      sum[half] *= decay[half];
+      for (int half = 0; half < 2; ++half) {
+        const float raised = fmaxf(WarpMax<4>(highest[half]), peak[half]);
+        decay[half] = Exp2(peak[half] - raised);
+        peak[half] = raised;
+        sum[half] *= decay[half];
+      }
+      on_raise();
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

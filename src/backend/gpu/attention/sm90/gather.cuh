@@ -184,9 +184,15 @@ class MixedGather {
 template <typename Kind>
 class TileGatherer {
  public:
+  // `prefetches`: whether this lane asks L2 for its entry of each tile.
   __device__ TileGatherer(const SharedKvArgs& args, const EntryList<Kind>& list, Reuse reuse,
-                          int first_tile, int end_tile)
-      : args_(args), list_(list), reuse_(reuse), tile_(first_tile), end_tile_(end_tile) {
+                          bool prefetches, int first_tile, int end_tile)
+      : args_(args),
+        list_(list),
+        reuse_(reuse),
+        prefetches_(prefetches),
+        tile_(first_tile),
+        end_tile_(end_tile) {
     const auto first = Select(0);
     paged_ = Select(1);
     selected_ = Select(2);
@@ -219,8 +225,7 @@ class TileGatherer {
       return;
     }
     gather.Fetch(own);
-    if (++tile_ < end_tile_ && LaneIndex() < 16 && (Kind::kPacked || reuse_ == Reuse::kRare))
-      PrefetchEntry<Kind>(next_);
+    if (++tile_ < end_tile_ && prefetches_) PrefetchEntry<Kind>(next_);
     __syncwarp();
 #pragma unroll
     for (int half = 0; half < kConsumers; ++half) {
@@ -246,6 +251,7 @@ class TileGatherer {
   const SharedKvArgs& args_;
   const EntryList<Kind>& list_;
   Reuse reuse_;
+  bool prefetches_;
   int tile_;
   int end_tile_;
   const std::byte* next_;

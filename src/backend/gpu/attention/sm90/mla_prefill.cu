@@ -95,7 +95,7 @@ __device__ void Consume(Shared& shared, const FlashArgs& args, const BlockWork& 
       const int own = visible + FirstWarpRow() + LaneIndex() / 4;
       MaskScores(scores, own, own + 8);
     }
-    softmax.Advance(scores, {scale, scale}, decay);
+    softmax.Advance(scores, {scale, scale}, decay, [] {});  // `out` is still being written.
     PinRegisters(scores);
   };
 

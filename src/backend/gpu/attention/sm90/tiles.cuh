@@ -88,8 +88,8 @@ __device__ inline void StartValues(float (&out)[kCount], uint32_t (&weights)[kKe
 }
 
 // Writes a warp's 16 rows to `destination(row)`, unless that is null, in whole cache lines. They
-// pass through the rows from `first_row` on of `staging`.
-template <int kCount, int kRows, typename Destination>
+// pass through the rows from `first_row` on of `staging`. kStreams: they leave L2 first.
+template <bool kStreams = false, int kCount, int kRows, typename Destination>
 __device__ inline void StoreRows(const float (&out)[kCount], Panel<kRows>* staging, int first_row,
                                  Destination destination) {
 #pragma unroll
@@ -105,7 +105,12 @@ __device__ inline void StoreRows(const float (&out)[kCount], Panel<kRows>* stagi
     if (runs == nullptr) continue;
 #pragma unroll
     for (int panel = 0; panel < kCount / 32; ++panel) {
-      runs[8 * panel + LaneIndex() % 8] = staging[panel].Run(row, LaneIndex() % 8);
+      const uint4 run = staging[panel].Run(row, LaneIndex() % 8);
+      if constexpr (kStreams) {
+        __stcs(runs + 8 * panel + LaneIndex() % 8, run);
+      } else {
+        runs[8 * panel + LaneIndex() % 8] = run;
+      }
     }
   }
 }

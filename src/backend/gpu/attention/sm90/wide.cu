@@ -40,39 +40,6 @@ struct Tasks {
 
 __device__ int ConsumerThread() { return threadIdx.x % kWarpgroupThreads; }
 
-// RunningSoftmax::Advance and DecayRows in one. The lanes of a row compare their scores only if one
-// of the warp's exceeds the slack.
-__device__ HADAL_INLINE void AdvanceSoftmax(RunningSoftmax& softmax,
-                                            float (&scores)[kTileEntries / 2],
-                                            const float (&scale)[2], float (&decay)[2],
-                                            float (&out)[kHalfDim / 2]) {
-  float top[2][2];
-#pragma unroll
-  for (int i = 0; i < kTileEntries / 2; ++i) {
-    float& own = top[RowHalf(i)][i % 2];
-    own = i < 4 ? scores[i] : fmaxf(own, scores[i]);
-  }
-  const float highest[2] = {fmaxf(top[0][0], top[0][1]) * scale[0],
-                            fmaxf(top[1][0], top[1][1]) * scale[1]};
-  decay[0] = decay[1] = 1;
-  if (__any_sync(kAllLanes, highest[0] > softmax.peak[0] + RunningSoftmax::kSlack ||
-                                highest[1] > softmax.peak[1] + RunningSoftmax::kSlack)) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float raised = fmaxf(WarpMax<4>(highest[half]), softmax.peak[half]);
-      decay[half] = Exp2(softmax.peak[half] - raised);
-      softmax.peak[half] = raised;
-      softmax.sum[half] *= decay[half];
-    }
-    ScaleRows(out, decay);
-  }
-#pragma unroll
-  for (int i = 0; i < kTileEntries / 2; ++i) {
-    scores[i] = Exp2(fmaf(scores[i], scale[RowHalf(i)], -softmax.peak[RowHalf(i)]));
-    softmax.sum[RowHalf(i)] += scores[i];
-  }
-}
-
 template <typename Kind>
 __device__ void AwaitHalf(Shared<Kind>& shared, int turn, int half) {
   shared.halves[half].Await(turn);
@@ -101,12 +68,12 @@ __device__ void StoreHalf(const float (&out)[kHalfDim / 2], Shared<Kind>& shared
   // Each lane finds the place of one of the warp's rows.
   Bf16* const own =
       task.piece.Destination(splits, task.first_row + FirstWarpRow() + LaneIndex() % 16);
-  StoreRows(out, shared.stages[last_turn % kStages] + half * kHalfPanels, FirstWarpRow(),
-            [&](int row) {
-              auto* destination = reinterpret_cast<Bf16*>(
-                  __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), row % 16));
-              return destination == nullptr ? nullptr : destination + half * kHalfDim;
-            });
+  StoreRows<!Kind::kPacked>(
+      out, shared.stages[last_turn % kStages] + half * kHalfPanels, FirstWarpRow(), [&](int row) {
+        auto* destination = reinterpret_cast<Bf16*>(
+            __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), row % 16));
+        return destination == nullptr ? nullptr : destination + half * kHalfDim;
+      });
   __syncwarp();
   shared.halves[half].Release(last_turn);
 }
@@ -151,7 +118,7 @@ __device__ void Lead(Shared<Kind>& shared, const SharedKvArgs& args, const Split
     if (turn + 1 == end && LaneIndex() == 0) shared.queries_free.Arrive();
     if (visible < kTileEntries) MaskScores(scores, visible, visible);
     float decay[2];
-    AdvanceSoftmax(softmax, scores, scale, decay, out);
+    softmax.Advance(scores, scale, decay, [&] { ScaleRows(out, decay); });
     uint32_t weights[kWeightSteps][4];
     PackOperands(scores, weights);
 #pragma unroll
@@ -306,6 +273,14 @@ class Producer {
 
   __device__ void AwaitRoom() { shared_.queries_free.Wait((round_ + 1) % 2); }
 
+  // The blocks of a unit read the same entries at about the same time. If each asked for all of
+  // those in BF16, L2 would bound the speed.
+  __device__ bool Prefetches(int first_row) const {
+    if (Kind::kPacked) return LaneIndex() < kWarpRows;
+    return tasks_.reuse == Reuse::kRare &&
+           LaneIndex() * tasks_.row_tiles / kWarpRows == first_row / kRows;
+  }
+
   __device__ void DrawTicket() {
     if (threadIdx.x == 0 && tasks_.count > gridDim.x)
       ticket_ = atomicInc(tasks_.tickets, tasks_.count - 1);
@@ -343,7 +318,8 @@ class Producer {
       if (Kind::kMla) Prefetch(args_.q_rope.Row<Bf16>(token) + head * (kNopeDim + kRopeDim));
     }
     piece.Announce(splits_);
-    TileGatherer<Kind> gatherer(args_, list, tasks_.reuse, piece.first_tile(), piece.end_tile());
+    TileGatherer<Kind> gatherer(args_, list, tasks_.reuse, Prefetches(first_row),
+                                piece.first_tile(), piece.end_tile());
 #pragma unroll 1
     for (bool needs_queries = round_ > 0; !gatherer.done(); needs_queries = false) {
       if (gatherer.at_last()) DrawTicket();
@@ -417,8 +393,9 @@ int UnitTokens(const SharedKvArgs& args) {
 }
 
 Reuse ReuseOf(const SharedKvArgs& args, int row_tiles) {
+  // V4's unpacked entries are compressed, and so few enough to stay in L2.
+  if (!args.selection.absent() && (args.is_mla() || !args.unpacked)) return Reuse::kRare;
   if (args.unpacked) return Reuse::kLikely;
-  if (!args.selection.absent()) return Reuse::kRare;
   const bool has_one_reader =
       args.is_mla() && row_tiles == 1 && UnitTokens(args) == args.rows_per_sequence;
   return has_one_reader ? Reuse::kNone : Reuse::kLikely;

@@ -53,7 +53,8 @@ __device__ inline float SumOfSquares(uint4 run) {
   return sum;
 }
 
-// A warp starts copying kCount heads of one token, as one group of copies.
+// A warp starts copying kCount heads of one token, as one group of copies. A prompt's queries and
+// results would push its entries out of L2, so they are marked to leave first.
 template <int kCount, typename Kind>
 __device__ void StartQueries(Shared<Kind>& shared, const SharedKvArgs& args, const Task& task,
                              int first_row) {
@@ -61,6 +62,7 @@ __device__ void StartQueries(Shared<Kind>& shared, const SharedKvArgs& args, con
   const int first_head = task.Head(args, first_row);
   const auto* heads =
       reinterpret_cast<const uint4*>(args.q.Row<Bf16>(token) + first_head * kLatentDim);
+  const uint64_t policy = CachePolicy(!Kind::kPacked);
   unsigned lane = LaneIndex();
   asm volatile("" : "+r"(lane));  // Or the addresses would take registers from task to task.
   const int panel = lane / 8;
@@ -69,8 +71,8 @@ __device__ void StartQueries(Shared<Kind>& shared, const SharedKvArgs& args, con
   for (int i = 0; i < kCount; ++i) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      CopyAsync16(&shared.q[half * kHalfPanels + panel].Run(first_row + i, run),
-                  heads + (2 * i + half) * kWarpSize + lane);
+      CopyAsync16With(policy, &shared.q[half * kHalfPanels + panel].Run(first_row + i, run),
+                      heads + (2 * i + half) * kWarpSize + lane);
     }
   }
   if constexpr (Kind::kMla) {
