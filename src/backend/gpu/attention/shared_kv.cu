@@ -179,7 +179,8 @@ struct Tile {
   __device__ void Dequantize() {
     if (!IsQuantized()) return;
 #pragma unroll
-    for (Slice& slice : slices) {
+    for (int group = 0; group < kGroups; ++group) {
+      Slice& slice = slices[group];  // A loop over the range puts V4.1's tile in local memory.
       const uint4 bytes = slice.runs[0];
       const uint32_t scales = slice.runs[1].x;
       if constexpr (Kind::kMixed) {
