@@ -100,14 +100,14 @@ void MixesBlockFormatsWithOthers(Checker& checker) {
                             {.shape = {kIq3Xxs, 1, 130, 256}, .accumulate = true},
                             {.shape = {kMxfp4, 1, 64, 256}},
                             {.shape = {kFp8Block, 1, 8, 256}}},
-            .norm = true},
+         .norm = true},
            {.projections = {{.shape = {kQ8Zero, 3, 72, 160}}}, .token_counts = {1, 7, 130}},
            {.projections = {{.shape = {kNvfp4, 2, 128, 1024}}}, .token_counts = {1, 7, 130}},
            // A warp's ring goes round several times.
            {.projections = {{.shape = {kIq2Xxs, 1, 40, 20480}},
                             {.shape = {kQ3K, 1, 16, 20480}},
                             {.shape = {kQ6K, 1, 16, 20480}}},
-            .token_counts = {1, 9, 33}}}) {
+           .token_counts = {1, 9, 33}}}) {
     checker.Check(test.Description(), test);
   }
 }
@@ -182,6 +182,17 @@ void LinearRealShapes(Checker& checker) {
     const LinearCase test = {.projections = projections,
                              .norm = projections.size() > 1,
                              .token_counts = {1, 16, projections.size() > 1 ? 1030 : 130},
+                             .distinct_rows = kDistinctRowsAtRealShape};
+    checker.Check(test.Description(), test);
+  }
+  // One tile of tokens. Pairs of blocks share out its columns, or a block takes several short
+  // tiles.
+  for (const MatrixShape shape : {MatrixShape{kFp8Block, 1, 2056, 2176},
+                                  {kFp8Block, 1, 4008, 2176},
+                                  {kFp8Block, 1, 7000, 2176},
+                                  {kFp8Block, 1, 32520, 384}}) {
+    const LinearCase test = {.projections = {{.shape = shape, .accumulate = true}},
+                             .token_counts = {33, 64, 65, 128},
                              .distinct_rows = kDistinctRowsAtRealShape};
     checker.Check(test.Description(), test);
   }

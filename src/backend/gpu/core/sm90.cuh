@@ -65,6 +65,15 @@ struct Cursor {
 __device__ inline int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 __device__ inline int WarpgroupIndex() { return Uniform(threadIdx.x / kWarpgroupThreads); }
 
+// True in one lane. A producer's warp stays whole, since a lane that waits alone at a Barrier keeps
+// asking, which takes issue slots from the consumers.
+__device__ inline bool Elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
 // Copies a multiple of 16 bytes and counts them on `barrier`.
 __device__ inline void CopyBulk(void* shared, const void* global, uint32_t bytes,
                                 Barrier& barrier) {

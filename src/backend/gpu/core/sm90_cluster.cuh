@@ -25,12 +25,20 @@ __device__ inline void ArriveIn(int rank, Barrier& barrier) {
       : "memory");
 }
 
-// Counts its 8 bytes on that block's `barrier`. The cluster must have several blocks.
+// These count their bytes on that block's `barrier`. The cluster must have several blocks.
 __device__ inline void SendTo(int rank, float* shared, float2 values, Barrier& barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
           "r"(AddressIn(rank, SharedAddress(shared))),
       "f"(values.x), "f"(values.y), "r"(AddressIn(rank, barrier.address()))
+      : "memory");
+}
+__device__ inline void SendTo(int rank, float4* shared, float4 values, Barrier& barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(AddressIn(rank, SharedAddress(shared))),
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w),
+      "r"(AddressIn(rank, barrier.address()))
       : "memory");
 }
 

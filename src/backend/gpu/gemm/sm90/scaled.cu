@@ -56,15 +56,19 @@ class Consumer {
       } else {
         Multiply<kTilePasses>(sums, takes_turns);
       }
+      int omitted_half = -1;
       if constexpr (C::kSplits) {
-        if (params_.pairing == Pairing::kUnits && !JoinSums(sums)) return;
+        if (params_.pairing == Pairing::kUnits) {
+          Rank() == 0 ? JoinSums<0>(tile, sums) : JoinSums<1>(tile, sums);
+          omitted_half = 1 - Rank();
+        }
       }
       if constexpr (C::kBoxes > 0) {
         if (params_.boxed && (Uniform(WarpIndex()) + 1) * kBoxTokens <= tile.tokens) {
           return gemm_.gated() ? StoreBoxes<true>(tile, sums) : StoreBoxes<false>(tile, sums);
         }
       }
-      StoreTile<false, true>(gemm_, tile, sums);
+      StoreTile<false, true>(gemm_, tile, sums, omitted_half);
     });
     if (warpgroup_ == 0) AwaitTurn();
     AwaitStoreSources<0>();
@@ -235,25 +239,22 @@ class Consumer {
     }
   }
 
-  // Warpgroup i of block i gets the sums of the other block's, and returns true. Pairs travel
-  // swapped, for the same reason as in Copied().
-  __device__ bool JoinSums(float (&sums)[C::kN / 2]) {
-    auto* pairs = reinterpret_cast<float2*>(shared_.outputs()) + threadIdx.x % kWarpgroupThreads;
-    if (warpgroup_ != Rank()) {
+  // Of each thread's two tokens, the first block finishes one and the second block the other.
+  template <int kRank>
+  __device__ void JoinSums(const Tile& tile, float (&sums)[C::kN / 2]) {
+    constexpr int kStrips = C::kN / kStripRows;
+    auto* quads = reinterpret_cast<float4*>(shared_.outputs()) + threadIdx.x;
+    if (threadIdx.x == 0)
+      shared_.received.ArriveExpecting(C::kOutputBytes / (tile.tokens > kWarpgroupTokens ? 1 : 2));
 #pragma unroll
-      for (int i = 0; i < C::kN / 4; ++i)
-        SendTo(warpgroup_, &pairs[i * kWarpgroupThreads].x, {sums[2 * i + 1], sums[2 * i]},
-               shared_.received);
-      return false;
+    for (int strip = 0; strip < kStrips; ++strip) {
+      SendTo(1 - kRank, quads + strip * kTileConsumerThreads,
+             Copied(QuadOf(sums, strip, 1 - kRank)), shared_.received);
     }
-    if (threadIdx.x % kWarpgroupThreads == 0) shared_.received.ArriveExpecting(C::kOutputBytes);
     shared_.received.Wait(0);
 #pragma unroll
-    for (int i = 0; i < C::kN / 4; ++i) {
-      const float2 pair = pairs[i * kWarpgroupThreads];
-      sums[2 * i + 1] += pair.x, sums[2 * i] += pair.y;
-    }
-    return true;
+    for (int strip = 0; strip < kStrips; ++strip)
+      AddToQuad(sums, strip, kRank, quads[strip * kTileConsumerThreads]);
   }
 
   // The copy engine writes the outputs while the next tile is multiplied. kUniform: the
@@ -319,6 +320,8 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     ScaledGemmKernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) std::byte scaled_shared[];
   auto& shared = *Settled(reinterpret_cast<typename C::Shared*>(scaled_shared));
+  // Narrower tiles are bound by loading their tokens.
+  if (C::kN >= 128 && params.token_tiles == 1 && params.reads_once) PrefetchFirstWeights<C>(params);
   if (threadIdx.x < C::kStages) {
     shared.full[threadIdx.x].Init(5);  // Twice from each half of the weights, once from the tokens.
     shared.empty[threadIdx.x].Init(2 * kConsumerWarps);
@@ -380,8 +383,8 @@ void Launch(Stream& stream, Params params) {
     params.out = MapSwizzledBoxes(gemm.out.Cols(0, last_group + gemm.weight.rows), kBoxTokens);
   params.row_tiles = RowTiles(gemm, kN);
   const int pairs = std::min(params.pair_rows() * params.pair_cols(), stream.num_sms() / 2);
-  stream.Launch(Overlaps(gemm) ? ScaledGemmKernel<C, (C::kBoxes > 0)> : ScaledGemmKernel < C,
-                kN == kThirdsWidth >,
+  stream.Launch(Overlaps(gemm) ? ScaledGemmKernel<C, (C::kBoxes > 0)>
+                               : ScaledGemmKernel<C, (kN == kThirdsWidth)>,
                 {.grid = dim3(2 * pairs),
                  .block = kTileThreads,
                  .shared_bytes = sizeof(typename C::Shared),
@@ -416,6 +419,9 @@ void PlanAndLaunch(Stream& stream, const Gemm& gemm, const Fp8Input& input,
   const auto cost = [&](int choice) { return CostOfWidth(gemm, tiles, choice, overlap.sms); };
   if (width == 256 && Overlaps(gemm) && cost(kThirdsWidth) < cost(width))
     return Launch<kThirdsWidth>(stream, params);
+  // Storing such a short tile is a good part of its time, so a block does better with two in turn.
+  constexpr int kMostShortUnits = 4;
+  if (width == 256 && params.reads_once && input.units <= kMostShortUnits) width = 128;
   switch (width) {
     case 32:
       return Launch<32>(stream, params);

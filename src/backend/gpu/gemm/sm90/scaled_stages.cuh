@@ -135,27 +135,42 @@ __device__ void ForEachWork(const Params& params, Run run) {
   }
 }
 
-// True in one lane. A producer's warp stays whole, since a lane that waits alone at a Barrier keeps
-// asking, which takes issue slots from the consumers.
-__device__ inline bool Elected() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
-               : "=r"(elected));
-  return elected != 0;
+// Which matrix a half of a tile is in, and its first strip there.
+__device__ inline const PackedMatrix& MatrixOfHalf(const Gemm& gemm, int half) {
+  return gemm.gated() && half == 1 ? gemm.up : gemm.weight;
+}
+template <typename C>
+__device__ int FirstStrip(const Gemm& gemm, int row_tile, int half) {
+  return (gemm.gated() ? row_tile : 2 * row_tile + half) * C::kHalfStrips;
+}
+
+// The consumers ask L2 for the block's first weights. The producers can send for them only once the
+// pair has met and the maps are there. More than this delays the tokens.
+template <typename C>
+__device__ void PrefetchFirstWeights(const Params& params) {
+  constexpr int kLineBytes = 128;
+  constexpr int kStripLines = kUnitBytes / kLineBytes;
+  const int unit = params.first_unit() + threadIdx.x / C::kN;
+  if (threadIdx.x >= kTileConsumerThreads || unit >= params.end_unit()) return;
+  const int row_tile = blockIdx.x / (params.pairing == Pairing::kUnits ? 2 : 1);
+  const int strip = threadIdx.x % C::kN / kStripLines;
+  const int half = strip / C::kHalfStrips;
+  const int first = FirstStrip<C>(params.gemm, row_tile, half);
+  Prefetch(MatrixOfHalf(params.gemm, half).Units(0, first + strip % C::kHalfStrips) +
+           unit * kUnitBytes + threadIdx.x % kStripLines * kLineBytes);
 }
 
 // A warp runs this for each half of the tile.
 template <typename C>
 __device__ void FetchWeights(const Params& params, typename C::Shared& shared, int half) {
   const Gemm& gemm = params.gemm;
-  const PackedMatrix& matrix = gemm.gated() && half == 1 ? gemm.up : gemm.weight;
+  const PackedMatrix& matrix = MatrixOfHalf(gemm, half);
   const uint64_t policy = CachePolicy(params.reads_once);
   if (gemm.routed()) AwaitBeside(params.overlap);
   Cursor<C::kStages> cursor;
   ForEachWork(params, [&](const Work& work) {
     const Tile& tile = work.tile;
-    const int strip =
-        matrix.Strip((gemm.gated() ? tile.row_tile : 2 * tile.row_tile + half) * C::kHalfStrips);
+    const int strip = matrix.Strip(FirstStrip<C>(gemm, tile.row_tile, half));
     const int to_last_third = C::kN == kThirdsWidth ? half * C::kHalfStrips / 3 : 0;
     const float* scales = matrix.BlockScales(tile.group, strip + to_last_third);
     for (int unit = params.first_unit(); unit < params.end_unit(); ++unit, cursor.Advance()) {

@@ -64,6 +64,12 @@ __device__ inline float4 QuadOf(const float (&sums)[kCount], int strip, int half
   return {d[0], d[1], d[4], d[5]};
 }
 
+template <int kCount>
+__device__ inline void AddToQuad(float (&sums)[kCount], int strip, int half, float4 values) {
+  float* d = sums + strip * 8 + half * 2;
+  d[0] += values.x, d[1] += values.y, d[4] += values.z, d[5] += values.w;
+}
+
 // The same values in other registers. A wide store straight from the sums would tie each to the
 // register bank of the unscaled sum that is added to it, which slows every such addition.
 __device__ inline float4 Copied(float4 v) {
@@ -71,8 +77,10 @@ __device__ inline float4 Copied(float4 v) {
 }
 
 // kFinish: the sums still need FinishSums(). kCopy: wide stores take them Copied().
+// `omitted_half` may name one of the thread's two tokens.
 template <bool kFinish, bool kCopy = false, int kCount>
-__device__ inline void StoreTile(const Gemm& gemm, const Tile& tile, const float (&sums)[kCount]) {
+__device__ inline void StoreTile(const Gemm& gemm, const Tile& tile, const float (&sums)[kCount],
+                                 int omitted_half = -1) {
   constexpr int kStrips = 2 * kCount / kStripRows;
   const int tile_strips = gemm.gated() ? kStrips / 2 : kStrips;
   const int first_row = tile.row_tile * tile_strips * kStripRows + LaneIndex() % 4 * 4;
@@ -84,7 +92,7 @@ __device__ inline void StoreTile(const Gemm& gemm, const Tile& tile, const float
   const bool plain = gemm.out.dtype == DType::kBf16 && gemm.bias == nullptr && rows % 4 == 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (FirstTileToken() + half * 8 >= tile.tokens) continue;
+    if (half == omitted_half || FirstTileToken() + half * 8 >= tile.tokens) continue;
     const int token = tile.first_token + FirstTileToken() + half * 8;
     Bf16* out = gemm.out.Row<Bf16>(token) + tile.io_group * gemm.out_group_stride;
     if (gemm.gated()) {
