@@ -66,8 +66,8 @@ class Output {
   bool gated_ = false;
 };
 
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
-    OneTokenKernel(const __grid_constant__ Plan given) {
+// With fewer registers it spills, which costs a microsecond. With more, small kernels find no room.
+__global__ void __maxnreg__(88) OneTokenKernel(const __grid_constant__ Plan given) {
   std::byte* const shared = DynamicShared<std::byte>();
   // The first read of each line of the parameters is slow, so all are read at once.
   __shared__ __align__(16) uint32_t plan_copy[sizeof(Plan) / 4];

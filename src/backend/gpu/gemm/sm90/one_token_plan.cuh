@@ -11,7 +11,7 @@
 
 namespace hadal::gpu::sm90::one_token {
 
-inline constexpr int kMaxWarps = 24;
+inline constexpr int kMaxWarps = 20;
 inline constexpr int kStages = 2;                                 // Slots of each warp.
 inline constexpr int kSlotBytes = 2 * blocks::kLargestUnitBytes;  // Holds a slice.
 inline constexpr int kInputPieces = 3;                            // Of each thread.
