@@ -48,19 +48,16 @@ __global__ void RequestRowsKernel(Batch batch, LookUpNgramsArgs args, RowMailbox
                                   int32_t* counter) {
   BeginKernel();
   volatile uint32_t& posted = mailbox.header->posted;
-  const bool alone = gridDim.x == 1;
-  // Reading host memory takes as long as hashing.
-  const uint32_t early = alone && threadIdx.x == 0 ? posted : 0;
   const int columns = args.hash.columns();
   if (const int column = threadIdx.x; column < columns) {
     mailbox.rows[blockIdx.x * columns + column] = TableRow(batch, args, blockIdx.x, column);
   }
   __syncthreads();
-  if (!alone && threadIdx.x == 0) __threadfence_system();
-  if (!alone && !ArrivesLast(counter, gridDim.x)) return;
+  if (gridDim.x > 1 && threadIdx.x == 0) __threadfence_system();
+  if (gridDim.x > 1 && !ArrivesLast(counter, gridDim.x)) return;
   if (threadIdx.x == 0) {
     mailbox.header->request = {args.table, batch.num_tokens, columns};
-    const uint32_t number = (alone ? early : posted) + 1;
+    const uint32_t number = posted + 1;
     __threadfence_system();
     posted = number;
   }
