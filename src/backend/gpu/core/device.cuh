@@ -31,6 +31,18 @@ __device__ inline void BeginKernel() {
   AwaitInputs();
 }
 
+// Calls AwaitInputs() and then `body(true)`. A short kernel's time goes mostly to fetching its own
+// instructions and addresses. With `rehearses` it does that beforehand, in a call of `body(false)`,
+// which may read any bits as inputs and must change nothing.
+template <typename Body>
+__device__ HADAL_INLINE void AwaitInputsAndRun(bool rehearses, Body body) {
+#pragma unroll 1
+  for (int live = rehearses ? 0 : 1; live < 2; ++live) {
+    if (live != 0) AwaitInputs();
+    body(live != 0);
+  }
+}
+
 // True in the last of `blocks` blocks to arrive, which then sees what the others wrote (through
 // __ldcg). `counter` is one of Stream::counters(). All threads of the block call this.
 __device__ inline bool ArrivesLast(int32_t* counter, int blocks) {

@@ -21,7 +21,7 @@ void CheckCuda(cudaError_t status, std::source_location where) {
 Stream::Stream(const cudaDeviceProp& device, const ChipKernels& chip)
     : num_sms_(device.multiProcessorCount),
       max_shared_bytes_(MaxSharedBytes(device)),
-      early_launch_(device.major >= 9),
+      early_launch_(kIsNvidia && device.major >= 9),
       chip_(chip) {}
 
 void Stream::Open() {

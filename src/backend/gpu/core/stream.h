@@ -46,6 +46,8 @@ class Stream {
   cudaStream_t handle() const { return handle_; }
   int num_sms() const { return num_sms_; }
   size_t max_shared_bytes() const { return max_shared_bytes_; }
+  // Whether a kernel may start while earlier ones run.
+  bool early_launch() const { return early_launch_; }
   const ChipKernels& chip() const { return chip_; }
   void set_chip(const ChipKernels& chip) { chip_ = chip; }
   // While scratch is being measured nothing is launched, and no pointer is real.

@@ -141,10 +141,11 @@ __device__ void ScoreExperts(const RoutingArgs& args, int token, int first,
 }
 
 // Routes one token with one warp, and lane j returns the group of slot j. With `whole_block`, all
-// warps call this for the same token and share out the scores, and the first goes on.
+// warps call this for the same token and share out the scores, and the first goes on. `live` is
+// as in AwaitInputsAndRun().
 template <int kPerLane>
 __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias)[kPerLane],
-                          bool whole_block) {
+                          bool whole_block, bool live) {
   __shared__ float warp_scores[kWarps][kPerLane * kWarpSize];
   __shared__ float warp_keys[kWarps][kPerLane * kWarpSize];
   const Router& router = args.router;
@@ -152,7 +153,7 @@ __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias
   const bool chooses = lane < router.top_k;
   const bool idle = args.idle_rows != nullptr && args.idle_rows[token] != 0;
   int expert = 0;
-  if (router.hash_table != nullptr && chooses) {
+  if (live && router.hash_table != nullptr && chooses) {
     expert = router.hash_table[int64_t{args.tokens[token]} * router.top_k + lane];
   }
 
@@ -181,13 +182,14 @@ __device__ int RouteToken(const RoutingArgs& args, int token, const float (&bias
 
   float weight = chooses ? scores[expert] : 0;
   if (router.normalize) weight = __fdividef(weight, WarpSum(weight) + 1e-20F);
-  if (chooses && args.expert_ids != nullptr) args.expert_ids[token * router.top_k + lane] = expert;
-  if (chooses && args.expert_counts != nullptr) atomicAdd(args.expert_counts + expert, 1);
+  if (live && chooses && args.expert_ids != nullptr)
+    args.expert_ids[token * router.top_k + lane] = expert;
+  if (live && chooses && args.expert_counts != nullptr) atomicAdd(args.expert_counts + expert, 1);
   if (!chooses) expert = args.first_fused_group + lane - router.top_k;
   if (chooses && args.expert_groups != nullptr) expert = args.expert_groups[expert];
   if (chooses && idle) expert = kElsewhere;
   if (expert == kElsewhere) weight = 0;
-  if (lane < args.slots) {
+  if (live && lane < args.slots) {
     args.pair_experts[token * args.slots + lane] = expert;
     args.pair_weights[token * args.slots + lane] = chooses ? weight * router.scale : 1;
   }
@@ -267,7 +269,7 @@ __device__ void SortPairs(const RoutingArgs& args) {
 // One warp for each token; the last block to finish sorts. Bound by latency.
 template <int kPerLane, bool kStored, bool kImages>
 __global__ void __launch_bounds__(kThreads)
-    RouteKernel(const __grid_constant__ RoutingArgs args, int32_t* counter) {
+    RouteKernel(const __grid_constant__ RoutingArgs args, int32_t* counter, bool rehearses) {
   float bias[kPerLane];
   const auto load_bias = [&](const float* values) {
 #pragma unroll
@@ -277,15 +279,18 @@ __global__ void __launch_bounds__(kThreads)
     }
   };
   load_bias(args.router.bias);
-  BeginKernel();
+  AdmitNextKernel();
   const bool alone = args.logits.rows == 1;
   const bool whole_block =
       alone && kPerLane >= kWarps && args.router.score != RouterScore::kSoftmax;
   const int token = whole_block ? 0 : blockIdx.x * kWarps + WarpIndex();
-  if (kImages && token < args.logits.rows && args.tokens[token] == kImageToken) {
-    load_bias(args.image_bias);
-  }
-  const int expert = token < args.logits.rows ? RouteToken(args, token, bias, whole_block) : 0;
+  int expert = 0;
+  AwaitInputsAndRun(!kStored && rehearses, [&](bool live) {
+    if (token >= args.logits.rows) return;
+    if (kImages && live && args.tokens[token] == kImageToken) load_bias(args.image_bias);
+    if (whole_block) __syncthreads();  // The first warp may still be reading the last scores.
+    expert = RouteToken(args, token, bias, whole_block, live);
+  });
   // One token needs no sorting: each pair is a tile.
   __shared__ ExpertTile own_tiles[kWarpSize];
   const bool has_tile = alone && threadIdx.x < args.slots;
@@ -317,8 +322,7 @@ auto RouteKernelFor(const RoutingArgs& args) {
 
 // One thread for eight columns of a token. Bound by memory, or by latency for few tokens.
 template <bool kWithCpu>
-__global__ void CombineKernel(const __grid_constant__ CombineArgs args) {
-  BeginKernel();
+__device__ void CombineColumns(const CombineArgs& args, bool live) {
   const int token = blockIdx.x;
   const int col = (blockIdx.y * blockDim.x + threadIdx.x) * 8;
   const int32_t* rows = args.pair_rows + token * args.slots;
@@ -366,7 +370,15 @@ __global__ void CombineKernel(const __grid_constant__ CombineArgs args) {
     add(load(args.shared, token, offset), 1);
   }
   add(residual, 1);
-  Store8(args.out.Row<Bf16>(token) + col, sums);
+  if (live) Store8(args.out.Row<Bf16>(token) + col, sums);
+}
+
+// Only a single token may be rehearsed, since then no row's number is loaded.
+template <bool kWithCpu>
+__global__ void CombineKernel(const __grid_constant__ CombineArgs args, bool rehearses) {
+  AdmitNextKernel();
+  AwaitInputsAndRun(!kWithCpu && rehearses,
+                    [&](bool live) { CombineColumns<kWithCpu>(args, live); });
 }
 
 }  // namespace
@@ -378,14 +390,14 @@ void Route(Stream& stream, const RoutingArgs& args) {
                 {.grid = dim3(CeilDiv(args.logits.rows, kWarps)),
                  .block = kThreads,
                  .shared_bytes = args.hand_over.SharedBytes(args.num_tiles)},
-                args, stream.counters());
+                args, stream.counters(), stream.early_launch() && args.logits.rows <= kWarps);
 }
 
 void Combine(Stream& stream, const CombineArgs& args) {
   constexpr int kBlock = 128;
   stream.Launch(args.hand_over.posts() ? CombineKernel<true> : CombineKernel<false>,
                 {.grid = dim3(args.out.rows, CeilDiv(args.out.cols, kBlock * 8)), .block = kBlock},
-                args);
+                args, stream.early_launch() && args.out.rows == 1);
 }
 
 }  // namespace hadal::gpu

@@ -12,8 +12,9 @@
 namespace hadal::gpu {
 
 // A kernel starts while earlier ones still run. Every thread of every kernel calls this before it
-// returns, writes to global memory, or reads anything from it but weights. What earlier kernels
-// wrote must not be read through __restrict__ or __ldg, since such loads may move above the wait.
+// returns, writes to global memory, or reads anything from it but weights or the ignored inputs of
+// a rehearsal. What earlier kernels wrote must not be read through __restrict__ or __ldg, since
+// such loads may move above the wait.
 __device__ inline void AwaitInputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -40,7 +40,7 @@ __device__ float SumOfSquares(const uint4 (&x)[kStreams]) {
 // over tiles of eight tokens. Prefill is bound by reading and writing the streams.
 // slice_sums: [T, slices, kSumsWidth].
 __global__ void __launch_bounds__(kSliceThreads, 3)
-    MixAndProjectKernel(HyperConnectArgs args, float* slice_sums) {
+    MixAndProjectKernel(HyperConnectArgs args, float* slice_sums, bool rehearses) {
   // Tiles alternate between two buffers, so that one barrier per tile is enough.
   __shared__ __align__(16) float warp_sums[2][kSliceWarps][kTileTokens][kSumsWidth];
   AdmitNextKernel();
@@ -49,9 +49,9 @@ __global__ void __launch_bounds__(kSliceThreads, 3)
   const int column = blockIdx.x * kSliceColumns + WarpIndex() * 32 + LaneIndex() % 4 * 8;
   const int step = gridDim.y * kTileTokens;
   const FnSlice fn(args, width, column);
-  AwaitInputs();
 
-  for (int first = blockIdx.y * kTileTokens, side = 0; first < num_tokens; first += step) {
+  int side = 0;
+  const auto take_tile = [&](int first, bool live) {
     const int token = first + LaneIndex() / 4;
     uint4 x[kStreams] = {};
     if (token < num_tokens && column < width) {
@@ -64,10 +64,11 @@ __global__ void __launch_bounds__(kSliceThreads, 3)
       }
       if (!args.y.absent()) {
         MixStreams(args.mix.Row<float>(token), args.y.Row<Bf16>(token) + column, x);
-        for (int i = 0; i < kStreams; ++i) *reinterpret_cast<uint4*>(streams + i * width) = x[i];
+        for (int i = 0; i < kStreams && live; ++i)
+          *reinterpret_cast<uint4*>(streams + i * width) = x[i];
       }
     }
-    if (args.fn_rows == 0) continue;
+    if (args.fn_rows == 0) return;
 
     auto& sums = warp_sums[side];
     side ^= 1;
@@ -84,66 +85,51 @@ __global__ void __launch_bounds__(kSliceThreads, 3)
         total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
       }
       float* out = slice_sums + (int64_t{first + row} * gridDim.x + blockIdx.x) * kSumsWidth;
-      reinterpret_cast<float4*>(out)[quad] = total;
+      if (live) reinterpret_cast<float4*>(out)[quad] = total;
     }
-  }
+  };
+  AwaitInputsAndRun(rehearses, [&](bool live) {
+    for (int first = blockIdx.y * kTileTokens; first < num_tokens; first += step)
+      take_tile(first, live);
+  });
 }
 
-// Rows kFirst to kFirst + kCount of scale * (fn * normalised streams) + base, for a whole warp.
-template <int kFirst, int kCount>
-class Logits {
- public:
-  // Reads only weights.
-  __device__ explicit Logits(const HyperConnectArgs& args) {
-    if (args.fn_rows == 0) return;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values_[i] = args.base[kFirst + i];
-#pragma unroll
-    for (int i = 0; i < kCount / 4; ++i) scales_[i] = args.scale[min(kFirst / 4 + i, 2)];
-  }
+// The norm before `fn`.
+__device__ float NormFactor(const HyperConnectArgs& args, float squares) {
+  return rsqrtf(__fdividef(squares, args.streams.cols) + args.norm.eps);
+}
 
-  // token_sums: [slices, kSumsWidth].
-  __device__ void Add(const HyperConnectArgs& args, const float* token_sums, int slices) {
-    float sums[kCount] = {};
-    float squares = 0;
-#pragma unroll
-    for (int first = 0; first < kMaxWidth / kSliceColumns; first += kWarpSize) {
-      const bool present = first + LaneIndex() < slices;
-      const float* row = token_sums + (first + LaneIndex()) * kSumsWidth;
-      squares += present ? row[kSquares] : 0;
-#pragma unroll
-      for (int i = 0; i < kCount; i += 4) {
-        const float4 part = present ? *reinterpret_cast<const float4*>(row + kFirst + i) : float4{};
-        sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
-      }
-    }
-#pragma unroll
-    for (float& sum : sums) sum = WarpSum(sum);
-    const float factor = rsqrtf(__fdividef(WarpSum(squares), args.streams.cols) + args.norm.eps);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values_[i] += scales_[i / 4] * factor * sums[i];
-  }
-
-  __device__ float operator[](int i) const { return values_[i]; }
-
- private:
-  float values_[kCount];
-  float scales_[kCount / 4];
-};
-
-// One warp writes a token's row of `mix`. Its lanes all compute the same values.
+// One warp writes a token's row of `mix`. Lane i adds up the slices for logit i, and the lane after
+// those their squares.
 __device__ void WriteMix(const HyperConnectArgs& args, const float* slice_sums, int slices,
                          int64_t token, bool leaves_logits) {
-  Logits<kStreams, kHyperMixWidth> logits(args);
+  static_assert(kStreams + kHyperMixWidth == kSquares);
+  const int row = min(kStreams + LaneIndex(), kSquares);
+  const float base = row < kFnRows ? args.base[row] : 0;
+  const float scale = args.scale[min(row / kStreams, 2)];
   AwaitInputs();
-  logits.Add(args, slice_sums + token * slices * kSumsWidth, slices);
-  if (!leaves_logits) return FinishMix(args, logits, token, LaneIndex() == 0);
-  if (LaneIndex() != 0) return;
-  auto* out = reinterpret_cast<float4*>(args.mix.Row<float>(token));
+  const float* parts = slice_sums + token * slices * kSumsWidth + row;
+  constexpr int kAtOnce = 32;
+  float sum = 0;
+#pragma unroll 1
+  for (int first = 0; first < slices; first += kAtOnce) {
+    float some[kAtOnce];
 #pragma unroll
-  for (int i = 0; i < kHyperMixWidth; i += 4) {
-    out[i / 4] = {logits[i], logits[i + 1], logits[i + 2], logits[i + 3]};
+    for (int i = 0; i < kAtOnce; ++i)
+      some[i] = first + i < slices ? parts[(first + i) * kSumsWidth] : 0;
+#pragma unroll
+    for (const float part : some) sum += part;
   }
+  const float logit =
+      base + scale * NormFactor(args, __shfl_sync(kAllLanes, sum, kHyperMixWidth)) * sum;
+  if (leaves_logits) {
+    if (LaneIndex() < kHyperMixWidth) args.mix.Row<float>(token)[LaneIndex()] = logit;
+    return;
+  }
+  float logits[kHyperMixWidth];
+#pragma unroll
+  for (int i = 0; i < kHyperMixWidth; ++i) logits[i] = __shfl_sync(kAllLanes, logit, i);
+  FinishMix(args, logits, token, LaneIndex() == 0);
 }
 
 // One thread turns a token's logits into its row of `mix`, in place.
@@ -161,18 +147,37 @@ __global__ void SinkhornKernel(HyperConnectArgs args) {
 class OwnWeights {
  public:
   // Reads only weights.
-  __device__ explicit OwnWeights(const HyperConnectArgs& args) : logits_(args) {}
+  __device__ explicit OwnWeights(const HyperConnectArgs& args) {
+    if (args.fn_rows == 0) return;
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i) logits_[i] = args.base[i];
+    scale_ = args.scale[0];
+  }
 
+  // Each warp adds up the slices for itself.
   __device__ void Find(const HyperConnectArgs& args, const float* slice_sums, int slices,
                        int64_t token) {
-    logits_.Add(args, slice_sums + token * slices * kSumsWidth, slices);
+    float sums[kStreams] = {};
+    float squares = 0;
+#pragma unroll
+    for (int first = 0; first < kMaxWidth / kSliceColumns; first += kWarpSize) {
+      const bool present = first + LaneIndex() < slices;
+      const float* row = slice_sums + (token * slices + first + LaneIndex()) * kSumsWidth;
+      squares += present ? row[kSquares] : 0;
+      const float4 part = present ? *reinterpret_cast<const float4*>(row) : float4{};
+      sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+    }
+    const float factor = scale_ * NormFactor(args, WarpSum(squares));
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i) logits_[i] += factor * WarpSum(sums[i]);
   }
   __device__ float Of(const HyperConnectArgs& args, int stream) const {
     return Sigmoid(logits_[stream]) + args.hc_eps;
   }
 
  private:
-  Logits<0, kStreams> logits_;
+  float logits_[kStreams];
+  float scale_;
 };
 
 // The same in the other modes. It passes the connection's own weights on.
@@ -272,9 +277,11 @@ void Connect(Stream& stream, const HyperConnectArgs& args, bool leaves_logits) {
   const int slices = CeilDiv(width, kSliceColumns);
   Scratch scratch(stream);
   float* slice_sums = scratch.Take<float>(int64_t{num_tokens} * slices * kSumsWidth);
+  const bool rehearses = stream.early_launch() && num_tokens <= kTileTokens;
   const int walkers =
       std::min(CeilDiv(num_tokens, kTileTokens), std::max(3 * stream.num_sms() / slices, 1));
-  stream.Launch(MixAndProjectKernel, {dim3(slices, walkers), kSliceThreads}, args, slice_sums);
+  stream.Launch(MixAndProjectKernel, {dim3(slices, walkers), kSliceThreads}, args, slice_sums,
+                rehearses);
   if (!args.collapses()) return;
 
   const int mix_blocks = args.fn_rows == kFnRows ? CeilDiv(num_tokens, kMixesPerBlock) : 0;

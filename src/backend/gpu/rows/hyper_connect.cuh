@@ -62,24 +62,28 @@ class FnSlice {
 // hc_post on eight columns of a token's streams.
 __device__ inline void MixStreams(const float* mix, const Bf16* sublayer_out,
                                   uint4 (&x)[kStreams]) {
+  const uint4 y = *reinterpret_cast<const uint4*>(sublayer_out);
   float weights[1 + kStreams][kStreams];
-  float sources[1 + kStreams][8];
-  Load8(sublayer_out, sources[0]);
 #pragma unroll
   for (int i = 0; i <= kStreams; ++i) {
     const float4 row = reinterpret_cast<const float4*>(mix)[i];
     weights[i][0] = row.x, weights[i][1] = row.y, weights[i][2] = row.z, weights[i][3] = row.w;
-    if (i > 0) Unpack8(x[i - 1], sources[i]);
   }
+  // Two columns at a time, since FnSlice leaves few registers.
+  const auto mix_pair = [&](uint32_t uint4::*pair) {
+    float2 sources[1 + kStreams] = {UnpackBf16(y.*pair)};
 #pragma unroll
-  for (int j = 0; j < kStreams; ++j) {
-    float mixed[8] = {};
+    for (int i = 0; i < kStreams; ++i) sources[1 + i] = UnpackBf16(x[i].*pair);
 #pragma unroll
-    for (int i = 0; i <= kStreams; ++i) {
-      for (int c = 0; c < 8; ++c) mixed[c] += weights[i][j] * sources[i][c];
+    for (int j = 0; j < kStreams; ++j) {
+      float2 mixed = {};
+#pragma unroll
+      for (int i = 0; i <= kStreams; ++i)
+        mixed.x += weights[i][j] * sources[i].x, mixed.y += weights[i][j] * sources[i].y;
+      x[j].*pair = PackBf16(mixed.x, mixed.y);
     }
-    x[j] = Pack8(mixed);
-  }
+  };
+  mix_pair(&uint4::x), mix_pair(&uint4::y), mix_pair(&uint4::z), mix_pair(&uint4::w);
 }
 
 __device__ inline float Sigmoid(float x) { return FastReciprocal(1 + __expf(-x)); }
