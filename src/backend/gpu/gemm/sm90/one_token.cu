@@ -9,8 +9,8 @@
 namespace hadal::gpu::sm90::one_token {
 namespace {
 
-// About 3 TB/s, in the SM's clock.
-constexpr float kCyclesPerByte = 1.98F / 3000;
+// About 5 TB/s, in the SM's clock. Some blocks start late, so memory sees less.
+constexpr float kCyclesPerByte = 1.98F / 5000;
 
 // False, in all lanes, if the inputs are ready sooner.
 __device__ bool SleepUntil(uint32_t start, float cycles, const volatile int* ready) {
