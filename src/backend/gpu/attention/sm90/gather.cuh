@@ -46,7 +46,7 @@ __device__ inline void PrefetchEntry(const std::byte* entry) {
 enum class Reuse {
   kNone,    // In order, and each by one block.
   kLikely,  // In order, or where L2 still has them.
-  kRare,    // Scattered over memory. These are asked into L2 beforehand, as packed ones always are.
+  kRare,    // Scattered over memory.
 };
 
 // For entries that lie side by side, a whole tile at a time. The producer's first thread brings the
@@ -214,7 +214,8 @@ class TileGatherer {
     selected_ = Select(3);
     if (Kind::kMla && !Kind::kPacked && boxes != nullptr &&
         (tile_ + 1) * kTileEntries <= list_.size()) {
-      ++tile_;
+      if (++tile_ < end_tile_ && prefetches_) PrefetchEntry<Kind>(next_);
+      __syncwarp();
       const int place = (own - Kind::AtPlace(args_, 0)) / Kind::kBytes;
 #pragma unroll
       for (int half = 0; half < kConsumers; ++half) {

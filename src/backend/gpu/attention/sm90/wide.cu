@@ -274,11 +274,11 @@ class Producer {
   __device__ void AwaitRoom() { shared_.queries_free.Wait((round_ + 1) % 2); }
 
   // The blocks of a unit read the same entries at about the same time. If each asked for all of
-  // those in BF16, L2 would bound the speed.
+  // those in BF16, L2 would bound the speed. A lone block that reads in order needs no help.
   __device__ bool Prefetches(int first_row) const {
     if (Kind::kPacked) return LaneIndex() < kWarpRows;
-    return tasks_.reuse == Reuse::kRare &&
-           LaneIndex() * tasks_.row_tiles / kWarpRows == first_row / kRows;
+    const bool pays = tasks_.reuse == Reuse::kRare || (tasks_.boxed && tasks_.row_tiles > 1);
+    return pays && LaneIndex() * tasks_.row_tiles / kWarpRows == first_row / kRows;
   }
 
   __device__ void DrawTicket() {
