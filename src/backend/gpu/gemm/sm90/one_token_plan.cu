@@ -58,9 +58,7 @@ int InputStride(const Gemm& gemm) {
 
 // A block that leaves part of its SM free is not held up by the small kernels before and after it,
 // nor they by it. With still fewer warps, decoding cannot hide the memory's latency.
-int BestWarps(const Gemm& routed) {
-  return routed.weight.element == Element::kE2m1 && !routed.gated() ? 12 : 16;
-}
+constexpr int kBestWarps = 16;
 
 class Planner {
  public:
@@ -91,8 +89,8 @@ class Planner {
     const int fewest_threads =
         std::max({most_slices, CeilDiv(input_threads_, kInputPieces), most_items * kStripRows});
     const int fewest_warps = std::max(CeilDiv(fewest_threads, kWarpSize), kFewestWarps);
-    warps_ = std::min({std::max(BestWarps(gemms.back()), fewest_warps), kMaxWarps,
-                       room / (kStages * kSlotBytes)});
+    warps_ =
+        std::min({std::max(kBestWarps, fewest_warps), kMaxWarps, room / (kStages * kSlotBytes)});
     fits_ = warps_ >= fewest_warps;
     plan_ = unplaced;
     Place(warps_ * kStages * kSlotBytes, most_slices);
