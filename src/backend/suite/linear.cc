@@ -100,14 +100,14 @@ void MixesBlockFormatsWithOthers(Checker& checker) {
                             {.shape = {kIq3Xxs, 1, 130, 256}, .accumulate = true},
                             {.shape = {kMxfp4, 1, 64, 256}},
                             {.shape = {kFp8Block, 1, 8, 256}}},
-         .norm = true},
+            .norm = true},
            {.projections = {{.shape = {kQ8Zero, 3, 72, 160}}}, .token_counts = {1, 7, 130}},
            {.projections = {{.shape = {kNvfp4, 2, 128, 1024}}}, .token_counts = {1, 7, 130}},
            // A warp's ring goes round several times.
            {.projections = {{.shape = {kIq2Xxs, 1, 40, 20480}},
                             {.shape = {kQ3K, 1, 16, 20480}},
                             {.shape = {kQ6K, 1, 16, 20480}}},
-           .token_counts = {1, 9, 33}}}) {
+            .token_counts = {1, 9, 33}}}) {
     checker.Check(test.Description(), test);
   }
 }

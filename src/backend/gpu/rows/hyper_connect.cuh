@@ -70,7 +70,7 @@ __device__ inline void MixStreams(const float* mix, const Bf16* sublayer_out,
     weights[i][0] = row.x, weights[i][1] = row.y, weights[i][2] = row.z, weights[i][3] = row.w;
   }
   // Two columns at a time, since FnSlice leaves few registers.
-  const auto mix_pair = [&](uint32_t uint4::*pair) {
+  const auto mix_pair = [&](uint32_t uint4::* pair) {
     float2 sources[1 + kStreams] = {UnpackBf16(y.*pair)};
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) sources[1 + i] = UnpackBf16(x[i].*pair);
