@@ -24,7 +24,13 @@ std::array<uint32_t, kWords> LoadWords(std::span<const std::byte> row, size_t fi
   return words;
 }
 
-#if defined(__x86_64__)
+// The loader would choose a clone before ThreadSanitizer is ready for that call.
+#ifdef __has_feature
+#if __has_feature(thread_sanitizer)
+#define HADAL_NO_CLONES
+#endif
+#endif
+#if defined(__x86_64__) && !defined(HADAL_NO_CLONES)
 [[gnu::target_clones("avx2", "default")]]
 #endif
 void PackE2m1Row(std::span<const std::byte> values, std::span<const std::byte> scales,
