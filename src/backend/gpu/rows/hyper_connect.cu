@@ -94,11 +94,6 @@ __global__ void __launch_bounds__(kSliceThreads, 3)
   });
 }
 
-// The norm before `fn`.
-__device__ float NormFactor(const HyperConnectArgs& args, float squares) {
-  return rsqrtf(__fdividef(squares, args.streams.cols) + args.norm.eps);
-}
-
 // One warp writes a token's row of `mix`. Lane i adds up the slices for logit i, and the lane after
 // those their squares.
 __device__ void WriteMix(const HyperConnectArgs& args, const float* slice_sums, int slices,

@@ -86,6 +86,11 @@ __device__ inline void MixStreams(const float* mix, const Bf16* sublayer_out,
   mix_pair(&uint4::x), mix_pair(&uint4::y), mix_pair(&uint4::z), mix_pair(&uint4::w);
 }
 
+// The norm before `fn`.
+__device__ inline float NormFactor(const HyperConnectArgs& args, float squares) {
+  return rsqrtf(__fdividef(squares, args.streams.cols) + args.norm.eps);
+}
+
 __device__ inline float Sigmoid(float x) { return FastReciprocal(1 + __expf(-x)); }
 
 // Sinkhorn's iteration on m = diag(row_scale) * m0 * diag(column_scale). Only the two vectors
@@ -115,9 +120,9 @@ __device__ inline void Sinkhorn(float (&m)[kStreams][kStreams], float eps, int i
 }
 
 // Turns a token's kHyperMixWidth logits into its row of `mix`, which one thread `writes`.
-template <typename Values>
-__device__ void FinishMix(const HyperConnectArgs& args, const Values& logits, int64_t token,
-                          bool writes) {
+__device__ inline void FinishMix(const HyperConnectArgs& args,
+                                 const float (&logits)[kHyperMixWidth], int64_t token,
+                                 bool writes) {
   float m[kStreams][kStreams];
 #pragma unroll
   for (int i = 0; i < kStreams; ++i) {

@@ -291,7 +291,7 @@ class Courier {
     float sums[2 * kProducts + kStreams];
     Gather<4>(round, kFnRows / 4, sums);
     const float squares = sums[0] + sums[3] + sums[8] + sums[11];
-    const float factor = rsqrtf(__fdividef(squares, args_.streams.cols) + args_.norm.eps);
+    const float factor = NormFactor(args_, squares);
     float own[kStreams];
 #pragma unroll
     for (int i = 0; i < kStreams; ++i)
